@@ -1,0 +1,80 @@
+"""Every error that Turnwheel raises."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from turnwheel.records.runs import RunResult
+
+
+class AgentError(Exception):
+    """The base of every error. `result` is the saved run, when the error ended one."""
+
+    result: RunResult[Any] | None = None
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.message = message
+
+
+class ConfigError(AgentError, ValueError):
+    """A definition, option, plugin or key is wrong or missing."""
+
+
+class InvalidValue(AgentError, ValueError):
+    """A value or a file cannot be stored: it is not JSON, is inconsistent or is past a limit."""
+
+
+class InvalidAnswer(AgentError):
+    """The answers do not fit the run's pause. Nothing was changed."""
+
+
+class DefinitionMismatch(AgentError):
+    """The run does not fit this definition. Nothing was changed."""
+
+
+class IllegalTransition(AgentError):
+    """The state table has no row for this trigger in the run's state."""
+
+
+class RunConflict(AgentError):
+    """The run exists already, has another owner, or has moved on."""
+
+
+class RunNotFound(AgentError):
+    """The store has no such run, snapshot or step."""
+
+
+class StoreError(AgentError):
+    """The store failed, or holds something that cannot be read."""
+
+
+class OutcomeUnknown(AgentError):
+    """Raise this from a tool that cannot tell whether its effect happened. It acts as a timeout."""
+
+
+class ModelError(AgentError):
+    """A model request failed. A client raises it with `retryable=False` to rule out a retry.
+
+    Kinds from clients: `connection`, `timeout`, `rate_limit`, `server`, `bad_reply`, `auth`,
+    `quota`, `bad_request`, `context_overflow`. From the engine: `refusal`, `truncated`,
+    `empty_reply`, `invalid_output`, `reply_too_large`, `cost_unknown`. `retry_after` is in seconds.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        kind: str = "model_error",
+        status: int | None = None,
+        retryable: bool = True,
+        retry_after: float | None = None,
+        request_id: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.status = status
+        self.retryable = retryable
+        self.retry_after = retry_after
+        self.request_id = request_id

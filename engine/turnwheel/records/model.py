@@ -1,0 +1,198 @@
+"""What passes between the engine and a model client."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from attrs import field, frozen
+
+from turnwheel.errors import InvalidValue
+
+_PLUGIN_PREFIX = re.compile(r"([A-Za-z][\w-]*):(.*)", re.DOTALL)
+
+
+def split_model(model: str) -> tuple[str, str]:
+    """The plugin that a model string names, and the model's name within it."""
+    match = _PLUGIN_PREFIX.fullmatch(model)
+    return (match[1], match[2]) if match else ("phaseo", model)
+
+
+@frozen
+class ToolCall:
+    """A call that the model asked for. `input` is the raw text if that was not a JSON object."""
+
+    id: str
+    name: str
+    input: Any
+
+    @classmethod
+    def parse(cls, id: str, name: str, arguments: str) -> ToolCall:
+        """Build a call from arguments as JSON text. Blank text means no arguments."""
+        try:
+            input = json.loads(arguments.strip() or "{}")
+        except (ValueError, RecursionError):
+            input = None
+        return cls(id, name, input if isinstance(input, dict) else arguments)
+
+
+@frozen
+class ToolSpec:
+    """A tool as the model sees it. `parameters` is a JSON Schema."""
+
+    id: str
+    description: str
+    parameters: dict[str, Any]
+
+
+@frozen
+class Image:
+    """An image attached to a user message, as an `https:` or `data:` URL."""
+
+    url: str
+
+    @classmethod
+    def from_bytes(cls, data: bytes, media_type: str) -> Image:
+        return cls(f"data:{media_type};base64,{base64.b64encode(data).decode()}")
+
+    @classmethod
+    def from_file(cls, path: str | Path) -> Image:
+        import mimetypes
+
+        media_type = mimetypes.guess_type(path)[0] or ""
+        if not media_type.startswith("image/"):
+            raise InvalidValue(f"{path} is not named like an image. Use Image.from_bytes.")
+        return cls.from_bytes(Path(path).read_bytes(), media_type)
+
+
+@frozen
+class ProviderData:
+    """Opaque JSON, such as signed reasoning, that goes back only to the client that made it."""
+
+    producer: str
+    data: Any
+
+
+@frozen
+class Message:
+    """One entry of a conversation."""
+
+    role: Literal["user", "assistant", "tool"]
+    content: str = ""
+    tool_calls: Sequence[ToolCall] = field(default=(), converter=tuple)
+    tool_call_id: str | None = None
+    name: str | None = None
+    is_error: bool = False
+    images: Sequence[Image] = field(default=(), converter=tuple)
+    provider_data: ProviderData | None = None
+
+    @classmethod
+    def user(cls, text: str, images: Iterable[Image] = ()) -> Message:
+        return cls("user", text, images=tuple(images))
+
+    @classmethod
+    def assistant(cls, text: str = "", tool_calls: Iterable[ToolCall] = ()) -> Message:
+        return cls("assistant", text, tuple(tool_calls))
+
+
+@frozen
+class UsageSummary:
+    """Tokens and dollars. Cached tokens are part of the input. An unknown cost is `None`."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    total_tokens: int = 0
+    cost: float | None = None
+
+    def __add__(self, other: UsageSummary) -> UsageSummary:
+        if self.cost is not None and other.cost is not None:
+            cost: float | None = self.cost + other.cost
+        elif not other.total_tokens and other.cost is None:
+            return self
+        elif not self.total_tokens and self.cost is None:
+            return other
+        else:
+            cost = None
+        return UsageSummary(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.total_tokens + other.total_tokens,
+            cost,
+        )
+
+
+NO_USAGE = UsageSummary()
+
+
+@frozen(kw_only=True)
+class ModelSettings:
+    """Sampling options. `None` leaves the provider's default.
+
+    `tool_choice` is `auto`, `none`, `required` or a tool's id. `extra` is merged into the
+    request body.
+    """
+
+    temperature: float | None = None
+    top_p: float | None = None
+    max_tokens: int | None = None
+    tool_choice: str | None = None
+    extra: dict[str, Any] | None = None
+
+
+@frozen
+class ModelRequest:
+    """One request to a model. A client only reads it, and never sends `context` to a provider.
+
+    `model` is the whole string, plugin prefix included.
+    """
+
+    agent_id: str
+    model: str
+    instructions: str = ""
+    messages: Sequence[Message] = ()
+    tools: Sequence[ToolSpec] = ()
+    context: Any = None
+    settings: ModelSettings = ModelSettings()
+    output_schema: dict[str, Any] | None = None
+
+
+@frozen
+class ModelResponse:
+    """A whole reply.
+
+    The engine acts on these values of `finish_reason`: `length` (cut off), `refusal`,
+    `content_filter` and `pause_turn` (ask again). Any other is only recorded.
+    """
+
+    message: Message
+    usage: UsageSummary = NO_USAGE
+    request_id: str | None = None
+    provider: str | None = None
+    model: str | None = None
+    finish_reason: str | None = None
+
+
+@frozen
+class ModelDelta:
+    """A fragment of a streamed reply. For `tool_call`, `text` is part of tool `name`'s input."""
+
+    kind: Literal["text", "reasoning", "tool_call"]
+    text: str
+    name: str | None = None
+
+
+class ModelClient(Protocol):
+    """A way to reach a model. It makes one attempt per call; the engine does the retrying.
+
+    Optional members: `async agenerate(request)`; `stream(request)` and `astream(request)`,
+    generators of `ModelDelta`s that end with the `ModelResponse`; `close()` and
+    `async aclose()`; and `secrets`, strings to keep out of stored errors.
+    """
+
+    def generate(self, request: ModelRequest, /) -> ModelResponse: ...

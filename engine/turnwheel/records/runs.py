@@ -1,0 +1,161 @@
+"""A run as its users see it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Any, Generic, Literal
+
+from attrs import Factory, field, frozen
+from typing_extensions import TypeVar
+
+from turnwheel.records.model import NO_USAGE, Message, ToolCall, UsageSummary
+
+Output = TypeVar("Output", default=Any)
+PendingKind = Literal["approval", "external_output", "interrupted"]
+PauseKind = Literal["human_review", "tool_approval", "external_output", "tool_input", "interrupted"]
+
+
+class RunStatus(StrEnum):
+    """The six states of a run."""
+
+    RUNNING = "running"
+    AWAITING_MODEL = "awaiting_model"
+    AWAITING_TOOLS = "awaiting_tools"
+    PAUSED = "paused"
+    COMPLETED = "completed"
+    FAILED = "failed"
+
+
+ACTIVE = frozenset({RunStatus.RUNNING, RunStatus.AWAITING_MODEL, RunStatus.AWAITING_TOOLS})
+FINISHED = frozenset({RunStatus.COMPLETED, RunStatus.FAILED})
+
+
+@frozen
+class HumanReviewRequest:
+    """Returned by a review callback or a gate, to tell a person why they are asked."""
+
+    reason: str
+    payload: Any = None
+
+
+@frozen
+class PendingToolCall:
+    """A call that waits for an answer. With `needs_output`, an output must follow its approval."""
+
+    call: ToolCall
+    kind: PendingKind
+    reason: str
+    payload: Any = None
+    needs_output: bool = False
+
+
+@frozen
+class HumanPause:
+    """Why a run waits, and for what."""
+
+    id: str
+    reason: str
+    payload: Any
+    kind: PauseKind
+    pending_tool_calls: Sequence[PendingToolCall] = ()
+
+
+@frozen
+class ToolDecision:
+    """An approval or a rejection of one call. `input` replaces an approved call's arguments."""
+
+    tool_call_id: str
+    reason: str | None = None
+    input: Any = None
+    by: str | None = None
+
+
+@frozen
+class ToolOutput:
+    """The result of an external or interrupted call, supplied by the application."""
+
+    tool_call_id: str
+    output: Any
+
+
+@frozen
+class RunError:
+    """A failure, as data. `status` is the HTTP status, if there was one."""
+
+    kind: str
+    message: str
+    status: int | None = None
+    retryable: bool = False
+    request_id: str | None = None
+
+
+@frozen
+class ForkOrigin:
+    """The snapshot that a fork started from."""
+
+    run_id: str
+    seq: int
+
+
+@frozen
+class RunStep:
+    """One model turn. Its `usage` includes the sub-agents that it called."""
+
+    index: int
+    status: Literal["completed", "failed"]
+    model_attempts: int
+    tool_calls: Sequence[ToolCall] = field(default=(), converter=tuple)
+    request_id: str | None = None
+    provider: str | None = None
+    model: str | None = None
+    finish_reason: str | None = None
+    error: str | None = None
+    usage: UsageSummary = NO_USAGE
+
+
+@frozen(kw_only=True)
+class RunRecord:
+    """Where a run stands. `version` is that of the definition that last drove it."""
+
+    id: str
+    agent_id: str
+    model: str
+    max_steps: int
+    status: RunStatus
+    input: Any
+    context: Any
+    step_count: int
+    pause: HumanPause | None
+    stop_reason: str | None
+    created_at_ms: int
+    updated_at_ms: int
+    labels: dict[str, str] = Factory(dict)
+    error: RunError | None = None
+    version: str | None = None
+    parent_id: str | None = None
+    forked_from: ForkOrigin | None = None
+
+
+@frozen(kw_only=True)
+class RunResult(Generic[Output]):
+    """A whole snapshot of a run. `output` is `None` until the run completes."""
+
+    run: RunRecord
+    steps: list[RunStep]
+    output: Output | None
+    messages: list[Message]
+    usage: UsageSummary
+    seq: int
+
+
+@frozen
+class AgentEvent:
+    """Something that happened to a run, heard after it was saved as snapshot `seq`."""
+
+    event_type: str
+    run_id: str
+    agent_id: str
+    timestamp_ms: int
+    details: dict[str, Any]
+    seq: int

@@ -1,0 +1,149 @@
+"""What passes between the engine and a store."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Protocol
+
+from attrs import Factory, define, frozen
+
+from turnwheel.records.runs import RunStatus
+
+
+@frozen
+class RunSummary:
+    """A run's index fields.
+
+    `id`, `agent_id`, `labels`, `parent_id`, `forked_from` and `created_at_ms` never change.
+    `needs_worker` says that the run can go on without a person.
+    """
+
+    id: str
+    agent_id: str
+    status: RunStatus
+    seq: int
+    created_at_ms: int
+    updated_at_ms: int
+    needs_worker: bool = False
+    step_count: int = 0
+    total_tokens: int = 0
+    cost: float | None = None
+    labels: Mapping[str, str] = Factory(dict)
+    parent_id: str | None = None
+    forked_from: str | None = None
+
+
+@define
+class Commit:
+    """One atomic append: `snapshots`, numbered from `seq`, and the run's new index fields.
+
+    There may be no snapshots, except at `seq` 0, which creates the run.
+
+    - `token` is the writer's lease token, random and fresh for each taking.
+    - `take` takes the lease for that many seconds, if it is free or has expired. It is always
+      set at `seq` 0. Without it, the lease must already be `token`'s, expired or not.
+    - `ack` drops the signals up to that number.
+    - `release` frees the lease, unless signals are still waiting: the writer then keeps it, so
+      that a signal always meets either an owner who sees it or a free lease.
+    """
+
+    run_id: str
+    seq: int
+    snapshots: Sequence[bytes]
+    summary: RunSummary
+    token: str
+    take: float | None = None
+    release: bool = False
+    ack: int = 0
+
+
+@frozen
+class Signal:
+    """Opaque bytes left for a run's owner. Numbers start at 1 and are never reused in a run."""
+
+    number: int
+    data: bytes
+
+
+@frozen(kw_only=True)
+class Query:
+    """Which runs to list. Every field that is set must match; time bounds are exclusive.
+
+    `due` keeps the runs that need a worker and whose lease is free or has expired.
+    """
+
+    status: Collection[RunStatus] = ()
+    agent_id: str | None = None
+    labels: Mapping[str, str] = Factory(dict)
+    parent_id: str | None = None
+    forked_from: str | None = None
+    id_prefix: str | None = None
+    created_after_ms: int | None = None
+    updated_before_ms: int | None = None
+    due: bool = False
+    limit: int = 100
+    cursor: str | None = None
+
+    def matches(self, run: RunSummary) -> bool:
+        """Whether `run` passes the filters, for stores with no query language. Ignores leases."""
+        return (
+            (not self.status or run.status in self.status)
+            and self.agent_id in (None, run.agent_id)
+            and self.labels.items() <= run.labels.items()
+            and self.parent_id in (None, run.parent_id)
+            and self.forked_from in (None, run.forked_from)
+            and run.id.startswith(self.id_prefix or "")
+            and (self.created_after_ms is None or run.created_at_ms > self.created_after_ms)
+            and (self.updated_before_ms is None or run.updated_at_ms < self.updated_before_ms)
+            and (run.needs_worker or not self.due)
+        )
+
+
+class Page(list[RunSummary]):
+    """A list of summaries, newest first. `cursor` leads to the next page; `None` means the end."""
+
+    def __init__(self, runs: Iterable[RunSummary] = (), cursor: str | None = None) -> None:
+        super().__init__(runs)
+        self.cursor = cursor
+
+
+class Store(Protocol):
+    """Keeps runs. It is safe across threads, and a write is durable when it returns.
+
+    A missing run raises `RunNotFound`, a lost race `RunConflict`, any other trouble `StoreError`.
+
+    Optional members: `append_many(commits)` makes appends to different runs durable together and
+    returns, for each, its signals or its `AgentError`. `purge()` wipes what deleted runs left
+    in the storage. `blocking = False` lets the async driver call the store without a thread.
+    """
+
+    def append(self, commit: Commit, /) -> Sequence[Signal]:
+        """Apply all of `commit` or none of it, and return the signals that still wait.
+
+        It succeeds only if the run holds exactly `commit.seq` snapshots and the lease allows it.
+        A repeat of the run's latest append, under the same token, succeeds and writes nothing.
+        """
+
+    def read(self, run_id: str, start: int = 0, stop: int | None = None) -> Sequence[bytes]:
+        """The snapshots from `start` up to but not including `stop`."""
+
+    def list(self, query: Query, /) -> Page:
+        """One page of matching runs, newest first by `created_at_ms`. It may lag."""
+
+    def renew(self, run_id: str, token: str, seconds: float) -> Sequence[Signal]:
+        """Extend `token`'s lease to `seconds` from now, and return the signals that wait."""
+
+    def release(self, run_id: str, token: str) -> None:
+        """Free the lease if `token` holds it. Otherwise, or with no such run, do nothing."""
+
+    def signal(self, run_id: str, data: bytes) -> None:
+        """Leave a signal, without the lease."""
+
+    def delete(self, run_id: str) -> None:
+        """Remove the run, if it exists. Late appends are refused, even a repeat of its first.
+
+        Only a new first append, with a fresh token, may use the id again.
+        """
+
+    def close(self) -> None:
+        """Free connections."""

@@ -1,0 +1,100 @@
+"""The one value rule: whatever a run holds is JSON, and is the same live and reloaded."""
+
+import math
+from collections.abc import Mapping
+from os import PathLike, fspath
+from typing import Any, Final, Literal
+
+import msgspec
+
+from turnwheel.errors import InvalidValue
+
+MAX_VALUE_BYTES: Final = 16 * 2**20
+MAX_DEPTH: Final = 100
+MAX_CALLS_PER_TURN: Final = 256
+
+_NON_FINITE = {math.inf: "Infinity", -math.inf: "-Infinity"}
+_TOO_DEEP = f"it refers to itself or nests deeper than the limit of {MAX_DEPTH} levels"
+
+
+def _convert(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json", by_alias=True)
+    if isinstance(value, PathLike):
+        return fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    for base, exact in ((str, str.__str__), (int, int), (float, float)):
+        if isinstance(value, base):
+            return exact(value)
+    raise TypeError(f"{type(value).__name__} has no JSON form; use text, numbers, lists or dicts")
+
+
+def clean_text(text: str) -> str:
+    """Replace lone surrogates, which UTF-8 cannot carry, with U+FFFD."""
+    if text.isascii():
+        return text
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
+
+
+def _repair(value: Any, depth: int = 1) -> Any:
+    kind = type(value)
+    if kind is str:
+        return clean_text(value)
+    if kind is float and not math.isfinite(value):
+        return _NON_FINITE.get(value, "NaN")
+    if kind not in (dict, list, tuple):
+        return value
+    if depth > MAX_DEPTH:
+        raise RecursionError
+    if kind is dict:
+        return {clean_text(key): _repair(item, depth + 1) for key, item in value.items()}
+    return [_repair(item, depth + 1) for item in value]
+
+
+def _encode(value: Any, what: str, order: Literal["sorted"] | None) -> bytes:
+    try:
+        plain = msgspec.to_builtins(value, str_keys=True, enc_hook=_convert)
+        data = msgspec.json.encode(_repair(plain), order=order)
+    except RecursionError:
+        raise InvalidValue(f"{what} cannot be stored: {_TOO_DEEP}.") from None
+    except Exception as error:
+        raise InvalidValue(f"{what} cannot be stored: {error}.") from error
+    _check_size(len(data), what)
+    return data
+
+
+def _check_size(size: int, what: str) -> None:
+    if size > MAX_VALUE_BYTES:
+        raise InvalidValue(
+            f"{what} cannot be stored: its {size:,} bytes are past the limit of "
+            f"{MAX_VALUE_BYTES:,}. Keep the data elsewhere and pass a reference to it."
+        )
+
+
+def to_json(value: Any, what: str) -> Any:
+    """A private copy of `value` made of JSON types. `what` names it in the error."""
+    if value is None:
+        return None
+    try:
+        return msgspec.json.decode(_encode(value, what, None))
+    except msgspec.DecodeError as error:
+        raise InvalidValue(f"{what} cannot be stored: {error}.") from error
+
+
+def to_text(value: Any, what: str) -> str:
+    """What the model reads: text as it is, anything else as JSON with sorted keys."""
+    if type(value) is not str:
+        data = _encode(value, what, "sorted")
+        return msgspec.json.decode(data, type=str) if data[:1] == b'"' else data.decode()
+    _check_size(len(value) if value.isascii() else len(value.encode(errors="replace")), what)
+    return clean_text(value)
+
+
+def copy_json(value: Any) -> Any:
+    """A deep copy of a value that already follows the rule."""
+    return msgspec.to_builtins(value)
