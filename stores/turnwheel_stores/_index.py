@@ -1,0 +1,64 @@
+"""How the built-in stores index runs.
+
+A run is filed under each of its *tags*, which never change, and in one *phase*, which changes
+only when it pauses, resumes or ends. Within a tag and a phase, runs are ordered by their *rank*:
+creation time, then order of arrival. So a page is the merge of a few ordered ranges, and a step
+touches no index.
+"""
+
+import re
+from collections.abc import Sequence
+
+from turnwheel import InvalidValue, Page, Query, RunStatus, RunSummary
+
+Rank = tuple[int, int]
+
+LAST_CHARACTER = "\U0010ffff"  # not printable, so `prefix + this` sorts after every id under it
+_EVERY_RUN = "all"
+_GROUPS = {
+    RunStatus.RUNNING: 0,
+    RunStatus.AWAITING_MODEL: 0,
+    RunStatus.AWAITING_TOOLS: 0,
+    RunStatus.PAUSED: 2,
+    RunStatus.COMPLETED: 4,
+    RunStatus.FAILED: 6,
+}
+
+
+def phase_of(run: RunSummary) -> int:
+    """The run's group of statuses; odd if it needs a worker."""
+    return _GROUPS[run.status] + run.needs_worker
+
+
+def phases_for(query: Query) -> list[int]:
+    """Every phase that can hold a match."""
+    groups = sorted({_GROUPS[status] for status in query.status or _GROUPS})
+    return [group + needed for group in groups for needed in ((1,) if query.due else (0, 1))]
+
+
+def tags_of(fields: RunSummary | Query) -> list[str]:
+    """The tags that a run has, or that a query asks for, likely narrowest first."""
+    named = [
+        ("parent", fields.parent_id),
+        ("fork", fields.forked_from),
+        *((f"label\t{name}", value) for name, value in fields.labels.items()),
+        ("agent", fields.agent_id),
+    ]
+    return [*(f"{kind}\t{value}" for kind, value in named if value is not None), _EVERY_RUN]
+
+
+def cursor_rank(query: Query) -> Rank | None:
+    """The rank that every run on this page is below, unless it is the first page."""
+    if query.cursor is None:
+        return None
+    found = re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})", query.cursor)
+    if not found:
+        raise InvalidValue(f"{query.cursor!r} is not a cursor. Pass the last page's `cursor`.")
+    return int(found[1]), int(found[2])
+
+
+def page(ranked: Sequence[tuple[Rank, RunSummary]], limit: int) -> Page:
+    """A page from matches in order. One more than `limit` shows that another page follows."""
+    shown = ranked[:limit]
+    cursor = "{}-{}".format(*shown[-1][0]) if shown and len(ranked) > limit else None
+    return Page([run for _, run in shown], cursor)

@@ -1,0 +1,54 @@
+"""The SQLite schema. Migrations are only ever added, and each one raises `file.FORMAT` by one."""
+
+import sqlite3
+
+from sqlite_utils import Database, Migrations
+
+migrations = Migrations("turnwheel")
+
+
+def migrate(connection: sqlite3.Connection) -> None:
+    """Apply what is pending, inside the caller's transaction."""
+    migrations.apply(Database(connection, execute_plugins=False))
+
+
+@migrations()
+def format_1(db: Database) -> None:
+    # What a step does not change.
+    db.execute("""
+        CREATE TABLE runs (
+            number INTEGER PRIMARY KEY,
+            id TEXT NOT NULL UNIQUE,
+            agent_id TEXT NOT NULL,
+            created_at_ms INTEGER NOT NULL,
+            labels TEXT NOT NULL,
+            parent_id TEXT,
+            forked_from TEXT,
+            phase INTEGER NOT NULL,
+            first_token TEXT NOT NULL,
+            token TEXT NOT NULL,
+            lease_until REAL,
+            signals_sent INTEGER NOT NULL DEFAULT 0,
+            signals_acked INTEGER NOT NULL DEFAULT 0
+        )""")
+    # `position` is (run number << 32) + the run's length after this append. A run's last row
+    # holds its changing index fields, so that a step writes one row in one table.
+    db.execute("""
+        CREATE TABLE appends (
+            position INTEGER PRIMARY KEY CHECK (position > 0),
+            status TEXT NOT NULL,
+            seq INTEGER NOT NULL,
+            updated_at_ms INTEGER NOT NULL,
+            step_count INTEGER NOT NULL,
+            total_tokens INTEGER NOT NULL,
+            cost REAL,
+            snapshots BLOB NOT NULL
+        )""")
+    # `position` is (run number << 32) + the signal's number.
+    db.execute("CREATE TABLE signals (position INTEGER PRIMARY KEY, data BLOB NOT NULL)")
+    db.execute("""
+        CREATE TABLE tags (
+            tag TEXT, phase INTEGER, created_at_ms INTEGER, number INTEGER,
+            PRIMARY KEY (tag, phase, created_at_ms, number)
+        ) WITHOUT ROWID""")
+    db.execute("CREATE TABLE tombstones (token TEXT PRIMARY KEY) WITHOUT ROWID")
