@@ -81,7 +81,7 @@ def _to_response(reply: Reply) -> ModelResponse:
     if isinstance(reply, ModelResponse):
         return reply
     if isinstance(reply, ToolCall):
-        return ModelResponse(Message("assistant", "", (reply,)))
+        return ModelResponse(Message.assistant("", (reply,)))
     if isinstance(reply, str):
         return ModelResponse(Message("assistant", reply))
     if isinstance(reply, Message):
@@ -89,7 +89,7 @@ def _to_response(reply: Reply) -> ModelResponse:
     if isinstance(reply, BaseException):
         raise reply
     if isinstance(reply, list | tuple) and all(isinstance(call, ToolCall) for call in reply):
-        return ModelResponse(Message("assistant", "", reply))
+        return ModelResponse(Message.assistant("", reply))
     raise ModelError(
         f"A script cannot reply with this {type(reply).__name__}. "
         "Use text, tool calls, a Message, a ModelResponse or an exception.",

@@ -1,0 +1,1 @@
+"""One module for each wire format. None of them does I/O."""

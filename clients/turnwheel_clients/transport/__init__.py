@@ -1,0 +1,1 @@
+"""The one HTTP transport, shared by every wire format."""

@@ -1,0 +1,167 @@
+"""One request and its reply, as bytes in and out. The sync and async clients both drive this."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from time import monotonic
+from typing import Any
+
+import msgspec
+
+from turnwheel import MAX_VALUE_BYTES, ModelDelta, ModelError, ModelRequest, ModelResponse
+from turnwheel_clients.formats.wire import Assembler, Json, ReportedFailure, Wire, text_or_none
+from turnwheel_clients.transport.failures import read_failure
+from turnwheel_clients.transport.sse import EventParser
+
+_MAX_ERROR_BYTES = 64 * 1024
+# Each token of a stream comes in a few hundred bytes of framing, which is not kept.
+_MAX_STREAM_BYTES = 8 * MAX_VALUE_BYTES
+_HEARTBEATS = ("ping", "keepalive")
+# What reading JSON of the wrong shape raises.
+MALFORMED = (LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError)
+
+
+class Exchange:
+    """Send `content`, call `begin`, `feed` the reply until it ends or is `done`, then `finish`."""
+
+    def __init__(self, wire: Wire, request: ModelRequest, streamed: bool) -> None:
+        try:
+            self._sent = wire.body(request, streamed)
+            self.content = msgspec.json.encode(self._sent)
+        except MALFORMED as error:
+            message = f"the request cannot be sent as JSON: {error}"
+            raise ModelError(message, kind="bad_request", retryable=False) from None
+        self.extra_headers = wire.extra_headers(self._sent)
+        self.status: int | None = None
+        self.request_id: str | None = None
+        self.done = False
+        self._wire = wire
+        self._streamed = streamed
+        self._assembler: Assembler | None = None
+        self._chunks: list[bytes] = []
+        self._received = self._kept = 0
+
+    def begin(self, status: int, headers: Mapping[str, str], patience: float | None) -> None:
+        """`patience` is how many seconds the server may spend sending only keep-alives."""
+        self.status = self._status = status
+        self.request_id = headers.get("x-request-id") or headers.get("request-id")
+        self._headers, self._patience, self._progressed = headers, patience, monotonic()
+        if status >= 300:
+            return
+        media = headers.get("content-type", "")
+        if "event-stream" in media or (self._streamed and not ("json" in media or "html" in media)):
+            self._assembler, self._events = type(self._wire).assembler(), EventParser()
+        else:
+            _check_size(int(headers.get("content-length", 0)))
+
+    def feed(self, chunk: bytes) -> Iterator[ModelDelta]:
+        self._received += len(chunk)
+        if self._assembler:
+            _check_size(self._received, _MAX_STREAM_BYTES)
+            yield from self._feed_events(self._assembler, chunk)
+        else:
+            self._chunks.append(chunk)
+            if self._status >= 300 and self._received > _MAX_ERROR_BYTES:
+                raise self._failure(_json_or_text(b"".join(self._chunks)))
+            _check_size(self._received)
+            if not chunk.isspace():
+                self._progressed = monotonic()
+        if self._patience and not self.done and monotonic() - self._progressed > self._patience:
+            raise ModelError(f"only keep-alives for {self._patience:g} s", kind="timeout")
+
+    def finish(self) -> Iterator[ModelDelta | ModelResponse]:
+        """Any deltas still owed, then the response."""
+        if self._assembler:
+            yield from self._flush(self._assembler)
+        reply = self._assembler.reply() if self._assembler else self._plain_reply()
+        if reply is None:
+            raise _cut()
+        try:
+            response = self._wire.parse(reply, self._sent, self.request_id)
+        except ReportedFailure as failure:
+            self.request_id = self.request_id or text_or_none(reply.get("id"))
+            raise self._failure(failure.body) from None
+        if self._streamed and not self._assembler and response.message.content:
+            yield ModelDelta("text", response.message.content)
+        yield response
+
+    def _feed_events(self, assembler: Assembler, chunk: bytes) -> Iterator[ModelDelta]:
+        for name, data in self._events.feed(chunk):
+            _check_size(len(data))
+            if name not in _HEARTBEATS:
+                yield from self._read_event(assembler, name, data)
+            if assembler.done:
+                self.done = True
+                return
+        _check_size(self._events.pending)
+
+    def _read_event(self, assembler: Assembler, name: str, data: bytes) -> Iterator[ModelDelta]:
+        if data.strip() == b"[DONE]":
+            assembler.close()
+            return
+        event = _json_or_text(data) if name == "error" else _decode(data)
+        if name == "error" or event.get("error") or event.get("type") == "error":
+            raise self._failure(event)
+        kind = event.get("type") or name
+        try:
+            deltas = list(assembler.feed(kind, event))
+        except ReportedFailure as failure:
+            raise self._failure(failure.body) from None
+        for delta in deltas:
+            self._kept += len(delta.text.encode(errors="replace"))
+            _check_size(self._kept)
+            if delta.text:
+                yield delta
+        if kind not in _HEARTBEATS:
+            self._progressed = monotonic()  # after the yield: a slow consumer is not a stall
+
+    def _flush(self, assembler: Assembler) -> Iterator[ModelDelta]:
+        """Read a last event that lacks its blank line."""
+        if not self.done:
+            try:
+                yield from self._feed_events(assembler, b"\n\n\n")
+            except json.JSONDecodeError:
+                raise _cut() from None
+
+    def _plain_reply(self) -> Json:
+        reply = _json_or_text(b"".join(self._chunks))
+        if self._status >= 300:
+            raise self._failure(reply)
+        if not isinstance(reply, dict):
+            failure = self._failure(reply)
+            if failure.kind == "server":
+                raise ModelError(f"not a JSON object: {failure.message}", kind="bad_reply")
+            raise failure
+        if reply.get("error") or reply.get("object") == "error":
+            self.request_id = self.request_id or text_or_none(reply.get("id"))
+            raise self._failure(reply)
+        return reply
+
+    def _failure(self, body: Any) -> ModelError:
+        return read_failure(self._status, self._headers, body)
+
+
+def _cut() -> ModelError:
+    return ModelError("the stream ended before the reply did", kind="connection")
+
+
+def _check_size(size: int, limit: int = MAX_VALUE_BYTES) -> None:
+    if size > limit:
+        message = f"the reply is past the limit of {limit:,} bytes. Set max_tokens."
+        raise ModelError(message, kind="reply_too_large", retryable=False)
+
+
+def _decode(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except ValueError:
+        # A token can end inside a character, and only the lenient parser takes half of one.
+        return json.loads(data.decode("utf-8-sig", errors="replace"))
+
+
+def _json_or_text(data: bytes) -> Any:
+    try:
+        return _decode(data)
+    except (ValueError, RecursionError):
+        return data[:_MAX_ERROR_BYTES].decode(errors="replace")
