@@ -14,7 +14,7 @@ pack = msgspec.msgpack.Encoder().encode
 _unpack = msgspec.msgpack.Decoder(list[bytes]).decode
 _labels = msgspec.json.Decoder(dict[str, str]).decode
 
-SUMMARY = """id, agent_id, status, seq, r.created_at_ms, updated_at_ms, r.phase & 1, step_count,
+_SUMMARY = """id, agent_id, status, seq, r.created_at_ms, updated_at_ms, r.phase & 1, step_count,
     total_tokens, cost, labels, parent_id, forked_from, r.number"""
 
 
@@ -101,7 +101,7 @@ class Dialect:
             filters.append(f"({by}.created_at_ms, {by}.number) < ({', '.join(map(bind, rank))})")
         newest_of_each = " UNION ALL ".join(
             f"""SELECT * FROM (
-                SELECT {SUMMARY} FROM {source} WHERE {" AND ".join([within, *filters])}
+                SELECT {_SUMMARY} FROM {source} WHERE {" AND ".join([within, *filters])}
                 ORDER BY {by}.created_at_ms DESC, {by}.number DESC {limit}) AS newest"""
             for within in ranges
         )

@@ -265,7 +265,9 @@ def _delete(db: Connection, run_id: str) -> None:
     db.execute("BEGIN IMMEDIATE")
     if not (head := _head(db, run_id)):
         return
-    select = f"SELECT {_sql.SUMMARY} FROM {_DIALECT.runs} WHERE id = ?"
+    # Only the fixed fields matter here, so a run whose appends are corrupt can still go.
+    select = """SELECT id, agent_id, 'failed', 0, created_at_ms, 0, 0, 0, 0, 0, labels, parent_id,
+        forked_from FROM runs WHERE id = ?"""
     _untag(db, _sql.summary(db.execute(select, (run_id,)).fetchone()), head.phase, head.number)
     for statement in (
         "INSERT OR IGNORE INTO tombstones SELECT first_token FROM runs WHERE number = ?1",

@@ -1,0 +1,120 @@
+"""Connections to one PostgreSQL database, and its migrations."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from psycopg_pool import ConnectionPool
+
+from turnwheel_stores import _remote
+
+FORMAT = 1  # each format has a file, format_N.sql, that migrates from the one before
+
+_MIGRATION_LOCK = int.from_bytes(b"Turn")
+# With these, a server that has vanished is noticed in seconds instead of hours.
+_DEFAULTS = {
+    "connect_timeout": 10,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 25_000,
+    "fallback_application_name": "turnwheel",
+}
+# No prepared statements: behind a transaction pooler, the next call meets another session.
+_SESSION: dict[str, Any] = {"autocommit": True, "prepare_threshold": None}
+# Connection trouble, deadlock or serialization failure, too many connections, shutdown.
+_TRANSIENT_STATES = ("08", "40", "53300", "57P")
+
+
+class Database:
+    """Runs single statements, each safe to repeat, on a pool that belongs to this process."""
+
+    def __init__(self, url: str, *, create: bool, pool_size: int, retry_seconds: float) -> None:
+        self._server = _remote.Server(url, psycopg.Error, _transient, retry_seconds)
+        try:
+            options: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
+        except (psycopg.Error, UnicodeError):
+            raise _remote.bad_url() from None
+        self._conninfo = make_conninfo(**options | {"client_encoding": "utf8"})
+        self._pool_size = pool_size
+        # By process id. A forked child leaves its parent's connections alone.
+        self._pools: dict[int, ConnectionPool] = {}
+        weakref.finalize(self, _close_own, self._pools)
+        found = self._server.call(lambda: self._set_up(create), retry=False)
+        self._server.check_format(found, FORMAT)
+
+    def rows(self, statement: str, values: Sequence[object] | Mapping[str, object]) -> list[Any]:
+        def attempt() -> list[Any]:
+            pool = self._pools.get(os.getpid()) or self._new_pool()
+            pool.open()
+            connection = pool.getconn()
+            try:
+                return connection.execute(statement, values, binary=True).fetchall()
+            finally:
+                broken = connection.broken
+                pool.putconn(connection)
+                if broken:
+                    pool.check()  # the idle ones have most likely gone the same way
+
+        return self._server.call(attempt)
+
+    def close(self) -> None:
+        _close_own(self._pools)
+
+    def _new_pool(self) -> ConnectionPool:
+        # Short timeouts leave the waiting to `Server.call`, in place of the pool's long backoff.
+        pool: ConnectionPool = ConnectionPool(
+            self._conninfo,
+            kwargs=_SESSION,
+            min_size=1,
+            max_size=self._pool_size,
+            open=False,
+            timeout=1,
+            reconnect_timeout=0.5,
+            num_workers=1,
+        )
+        return self._pools.setdefault(os.getpid(), pool)
+
+    def _set_up(self, create: bool) -> int:
+        """Bring the schema up to date, and return its format."""
+        with psycopg.connect(self._conninfo, **_SESSION) as connection:
+            exists = _value(connection, "SELECT to_regclass('turnwheel_formats')")
+            found = _format(connection) if exists else 0
+            return _migrate(connection) if found < FORMAT and (found or create) else found
+
+
+def _migrate(connection: psycopg.Connection) -> int:
+    with connection.transaction():
+        # At a stricter level, what the lock's last holder did would stay invisible.
+        connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        connection.execute("SELECT pg_advisory_xact_lock(%s)", (_MIGRATION_LOCK,))
+        connection.execute("CREATE TABLE IF NOT EXISTS turnwheel_formats (format int PRIMARY KEY)")
+        for number in range(_format(connection) + 1, FORMAT + 1):
+            connection.execute(files(__package__).joinpath(f"format_{number}.sql").read_bytes())
+            connection.execute("INSERT INTO turnwheel_formats VALUES (%s)", (number,))
+        return _format(connection)
+
+
+def _format(connection: psycopg.Connection) -> int:
+    return int(_value(connection, "SELECT coalesce(max(format), 0) FROM turnwheel_formats"))
+
+
+def _value(connection: psycopg.Connection, select: str) -> Any:
+    return connection.execute(select).fetchall()[0][0]
+
+
+def _transient(error: Exception) -> bool:
+    return isinstance(error, psycopg.OperationalError) and (
+        error.sqlstate is None or error.sqlstate.startswith(_TRANSIENT_STATES)
+    )
+
+
+def _close_own(pools: dict[int, ConnectionPool]) -> None:
+    if pool := pools.pop(os.getpid(), None):
+        pool.close()
