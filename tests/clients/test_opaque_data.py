@@ -1,0 +1,190 @@
+"""Reasoning and signatures go back unchanged, and only to the model that made them."""
+
+import json
+
+import pytest
+from attrs import evolve
+
+from tests.clients.replies import (
+    ARGUMENTS,
+    OPENAI_ITEMS,
+    REASONING,
+    answer,
+    ask,
+    body_for,
+    delta,
+    messages_stream,
+    read,
+    sse,
+)
+from tests.clients.server import KEY, respond
+from turnwheel import AgentDefinition, ModelRequest, ModelSettings, create_agent, define_tool
+
+BLOCKS = [
+    {"type": "thinking", "thinking": "", "signature": "OPAQUE"},
+    {"type": "text", "text": "Checking"},
+    {"type": "redacted_thinking", "data": "OPAQUE"},
+    {"type": "text", "text": " now"},
+    {"type": "tool_use", "id": "c1", "name": "refund", "input": {"order": "A-1"}},
+]
+CALL = {"id": "c1", "type": "function", "function": {"name": "refund", "arguments": ARGUMENTS}}
+SIGNATURE = {"google": {"thought_signature": "OPAQUE"}}
+DETAILS = [
+    {"type": "reasoning.text", "index": 0, "text": "ab", "signature": "OPAQUE"},
+    {"type": "reasoning.encrypted", "index": 0, "data": "OPAQUE"},
+]
+CHAT = {
+    "gemini": {"role": "assistant", "tool_calls": [{**CALL, "extra_content": SIGNATURE}]},
+    "deepseek": {"role": "assistant", "tool_calls": [CALL], "reasoning_content": "OPAQUE"},
+    "openrouter": {"role": "assistant", "tool_calls": [CALL], "reasoning_details": DETAILS},
+}
+REPLIES = {
+    "openai": {"output": OPENAI_ITEMS},
+    "anthropic": {"content": BLOCKS},
+    **{provider: {"choices": [{"message": message}]} for provider, message in CHAT.items()},
+}
+RESENT = {
+    "openai": OPENAI_ITEMS,
+    "anthropic": [{"role": "assistant", "content": BLOCKS}],
+    **{provider: [message] for provider, message in CHAT.items()},
+}
+STREAMS = {
+    "openai": sse(
+        {"type": "response.output_item.added", "item": {**REASONING, "encrypted_content": "OP"}},
+        {"type": "response.output_item.done", "item": REASONING},
+        {
+            "type": "response.completed",
+            "response": {"output": [{"type": "reasoning", "id": "rs_1"}, *OPENAI_ITEMS[1:]]},
+        },
+    ),
+    "anthropic": messages_stream({"content": BLOCKS}),
+    "gemini": sse(
+        delta(tool_calls=[CALL]), delta("stop", tool_calls=[{"extra_content": SIGNATURE}])
+    ),
+    "deepseek": sse(
+        delta(reasoning_content="OPA"), delta("stop", reasoning_content="QUE", tool_calls=[CALL])
+    ),
+    "openrouter": sse(
+        delta(reasoning_details=[{**DETAILS[0], "text": "a", "signature": None}]),
+        delta(reasoning_details=[{**DETAILS[0], "text": "b"}, DETAILS[1]]),
+        delta("stop", tool_calls=[CALL]),
+    ),
+}
+
+
+@define_tool(require_approval=True)
+def refund(order: str) -> str:
+    """Refund an order."""
+    return "refunded"
+
+
+def history(body):
+    return body.get("input") or body["messages"]
+
+
+@pytest.mark.parametrize("provider", REPLIES)
+def test_a_stream_gives_the_same_data_with_no_copy_of_text_or_arguments(provider):
+    message = read(provider, REPLIES[provider]).message
+    assert read(provider, STREAMS[provider]).message == message
+    assert "Checking" not in repr(message.provider_data)
+    assert "A-1" not in repr(message.provider_data)
+
+
+@pytest.fixture
+def resume(server, monkeypatch, tmp_path):
+    """Pauses on one provider's reply, then continues from the file with a new agent and client."""
+
+    def resume(provider, model=None):
+        for name in REPLIES:
+            monkeypatch.setenv(f"{name.upper()}_API_KEY", KEY)
+            monkeypatch.setenv(f"{name.upper()}_BASE_URL", server.url)
+        server.will(respond(REPLIES[provider]), answer("Done"))
+        definition = AgentDefinition("support", f"{provider}:m", tools=[refund])
+        store = f"sqlite:///{tmp_path}/runs.db"
+        run_id = create_agent(definition, store=store).run("Refund A-1").run.id
+        agent = create_agent(definition, store=store)
+        assert agent.continue_run(run_id, approvals=["c1"], model=model).output == "Done"
+        return server.requests[1].body
+
+    return resume
+
+
+@pytest.mark.parametrize("provider", REPLIES)
+def test_data_survives_a_pause_and_a_restart(resume, provider):
+    assert history(resume(provider))[1:-1] == RESENT[provider]
+
+
+@pytest.mark.parametrize(
+    ("provider", "model"),
+    [
+        ("openai", "anthropic:m"),
+        ("anthropic", "deepseek:m"),
+        ("deepseek", "gemini:m"),
+        ("gemini", "openai:m"),
+        ("openrouter", "openrouter:other"),
+    ],
+)
+def test_data_stays_behind_when_the_run_changes_provider(resume, provider, model):
+    text = json.dumps(resume(provider, model))
+    assert "A-1" in text
+    assert not any(mark in text for mark in ("OPAQUE", "fc_1", "msg_1"))
+
+
+@pytest.mark.parametrize("provider", REPLIES)
+def test_ids_text_and_arguments_come_from_the_message(provider):
+    message = read(provider, REPLIES[provider]).message
+    call = evolve(message.tool_calls[0], id="new-id", input={"order": "B-2"})
+    text = json.dumps(
+        body_for(provider, messages=[evolve(message, content="Edited", tool_calls=[call])])
+    )
+    assert all(mark in text for mark in ("OPAQUE", "new-id", "B-2", "Edited"))
+    assert not any(mark in text for mark in ('"c1"', "A-1", "Checking"))
+
+
+def test_reasoning_without_content_is_dropped_with_the_turns_ids():
+    items = [{"type": "reasoning", "id": "rs_1", "summary": []}, *OPENAI_ITEMS[1:]]
+    resent = body_for("openai", messages=[read("openai", {"output": items}).message])["input"]
+    assert [(item["type"], item.get("id")) for item in resent] == [
+        ("message", None),
+        ("function_call", None),
+    ]
+    assert resent[0]["phase"] == "commentary"
+
+
+def test_the_gateway_gets_no_ids_that_point_at_reasoning():
+    resent = body_for("phaseo", messages=[read("phaseo", REPLIES["openai"]).message])["input"]
+    assert [item.get("id") for item in resent] == ["rs_1", None, None]
+
+
+@pytest.mark.parametrize(
+    ("provider", "reply", "field"),
+    [
+        ("openai", {"output": [REASONING]}, "input"),
+        ("anthropic", {"content": BLOCKS[:1]}, "messages"),
+    ],
+)
+def test_reasoning_that_led_to_nothing_is_not_resent(provider, reply, field):
+    assert body_for(provider, messages=[read(provider, reply).message])[field] == []
+
+
+def test_calls_from_elsewhere_get_the_fields_that_a_provider_demands():
+    messages = [read("anthropic", REPLIES["anthropic"]).message]
+    assert body_for("deepseek", messages=messages)["messages"][0]["reasoning_content"] == ""
+    (call,) = body_for("gemini", messages=messages)["messages"][0]["tool_calls"]
+    assert (
+        call["extra_content"]["google"]["thought_signature"] == "skip_thought_signature_validator"
+    )
+
+
+@pytest.mark.parametrize("thinking", [{}, {"type": "enabled", "budget_tokens": 1024}])
+def test_anthropic_may_drop_thinking_whose_conversation_changed(server, connect, thinking):
+    client = connect("anthropic", headers={"anthropic-beta": "mine"})
+    server.will(respond(REPLIES["anthropic"]))
+    messages = [ask(client)[-1].message]
+    settings = ModelSettings(extra={"thinking": thinking} if thinking else None)
+    ask(client, request=ModelRequest("agent", "m", "changed", messages, settings=settings))
+    first, second = server.requests
+    assert (first.headers["anthropic-beta"], first.body.get("thinking")) == ("mine", None)
+    assert second.headers["anthropic-beta"] == "mine,thinking-binding-controls-2026-08-01"
+    binding = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+    assert second.body["thinking"] == {"type": "adaptive", **thinking, **binding}

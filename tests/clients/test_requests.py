@@ -1,0 +1,228 @@
+"""What goes on the wire."""
+
+import gc
+import json
+from functools import cache
+from pathlib import Path
+
+import jsonschema_rs
+import pytest
+
+from tests.clients.replies import OPENAI_ITEMS, body_for, read
+from turnwheel import Image, Message, ModelError, ModelSettings, ToolCall, ToolSpec
+from turnwheel.testing import ClientContract
+from turnwheel_clients.formats.wire import EncodedOnce
+from turnwheel_clients.providers import PROVIDERS
+
+OPENAPI = Path(__file__).parents[3] / "shared" / "openai-openapi" / "openapi.json"
+CONVERSATION = ClientContract().conversation()
+HISTORY = {
+    "instructions": "Be brief.",
+    "messages": CONVERSATION.messages,
+    "tools": CONVERSATION.tools,
+}
+TOOLS = ToolSpec("a", "A.", {}), ToolSpec("b", "B.", {})
+LOOSE = {"type": "object", "properties": {"n": {"type": "integer", "minimum": 1}}}
+STRICT = {
+    "type": "object",
+    "properties": {"n": {"type": "integer"}},
+    "required": ["n"],
+    "additionalProperties": False,
+}
+
+
+@cache
+def validator(name):
+    if not OPENAPI.exists():
+        pytest.skip("OpenAI's OpenAPI file is not beside the checkout")
+    # With oneOf, valid items that fit two of the alternatives would fail.
+    components = json.loads(OPENAPI.read_text("utf-8").replace('"oneOf"', '"anyOf"'))["components"]
+    schema = {"$ref": f"#/components/schemas/{name}", "components": components}
+    return jsonschema_rs.Draft202012Validator(schema), fields_of(schema, components["schemas"])
+
+
+def fields_of(schema, schemas):
+    if "$ref" in schema:
+        return fields_of(schemas[schema["$ref"].rpartition("/")[2]], schemas)
+    inherited = [fields_of(part, schemas) for part in schema.get("allOf", ())]
+    return set(schema.get("properties", ())).union(*inherited)
+
+
+@pytest.mark.parametrize("provider", ["phaseo", "openai", "openai-chat", "openrouter", "vllm"])
+def test_bodies_follow_the_openapi_file(provider):
+    is_responses = provider in ("phaseo", "openai")
+    schema, fields = validator("CreateResponse" if is_responses else "CreateChatCompletionRequest")
+    history = dict(HISTORY)
+    if is_responses:
+        history["messages"] += (read(provider, {"output": OPENAI_ITEMS}).message,)
+    for method in ("generate", "stream"):
+        for choice, output in [(None, None), ("required", STRICT), ("look_up", LOOSE)]:
+            settings = ModelSettings(temperature=0, top_p=0.5, max_tokens=5, tool_choice=choice)
+            body = body_for(provider, method, **history, settings=settings, output_schema=output)
+            schema.validate(body)
+            assert body.keys() <= fields | ({"meta"} if provider == "phaseo" else set())
+    assert not schema.is_valid({**body, "tools": [{"type": "function"}]})
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_unset_fields_are_left_out(provider):
+    assert "null" not in json.dumps(body_for(provider, **HISTORY))
+    bare = body_for(provider, settings=ModelSettings(tool_choice="auto"))
+    assert bare.keys() <= {"model", "input", "messages", "store", "include", "max_tokens"}
+
+
+@pytest.mark.parametrize(
+    ("provider", "model", "sent"),
+    [
+        ("ollama", "ollama:llama3:8b", "llama3:8b"),
+        ("ollama", "llama3:8b", "llama3:8b"),
+        ("phaseo", "vendor/model:free", "vendor/model:free"),
+        ("phaseo", "phaseo:openai/gpt-5-nano", "openai/gpt-5-nano"),
+        ("openai-chat", "openai-chat:gpt-5", "gpt-5"),
+    ],
+)
+def test_only_the_clients_own_prefix_is_removed(provider, model, sent):
+    assert body_for(provider, model=model)["model"] == sent
+
+
+def test_anthropic_gets_alternating_turns_with_results_first():
+    messages = (*CONVERSATION.messages, Message.assistant(" "), Message.user(""))
+    source = {"type": "base64", "media_type": "image/png", "data": "iVBORw=="}
+    question, answer, results = body_for("anthropic", messages=messages)["messages"]
+    assert question["content"][1] == {"type": "image", "source": source}
+    assert answer["content"][2] == {"type": "tool_use", "id": "b", "name": "look_up", "input": {}}
+    assert results == {
+        "role": "user",
+        "content": [
+            {"type": "tool_result", "tool_use_id": "a", "content": "tool-result"},
+            {
+                "type": "tool_result",
+                "tool_use_id": "b",
+                "content": '{"error":"cut off"}',
+                "is_error": True,
+            },
+            *[
+                {"type": "text", "text": t}
+                for t in ("second-question", "third-question", "(empty)")
+            ],
+        ],
+    }
+
+
+def test_anthropic_gets_no_empty_block():
+    image = Image("https://example.com/a.png")
+    messages = Message("tool", "", tool_call_id="a", is_error=True), Message.user("", [image])
+    result, picture = body_for("anthropic", messages=messages)["messages"][0]["content"]
+    assert result["content"] == "Error"
+    assert picture["source"] == {"type": "url", "url": image.url}
+
+
+def test_broken_arguments_and_errors_are_resent_in_a_valid_form():
+    messages = (
+        Message.assistant("", [ToolCall("a", "f", '{"x')]),
+        Message("tool", "no such order", tool_call_id="a", is_error=True),
+    )
+    call, result = body_for("openai", messages=messages)["input"]
+    assert (call["arguments"], result["output"]) == ("{}", "Error: no such order")
+    call, result = body_for("vllm", messages=messages)["messages"]
+    assert call["tool_calls"][0]["function"]["arguments"] == "{}"
+    assert result["content"] == "Error: no such order"
+
+
+@pytest.mark.parametrize(
+    ("provider", "settings", "expected"),
+    [
+        ("openai", {"max_tokens": 5}, {"max_output_tokens": 16, "store": False}),
+        ("openai-chat", {"max_tokens": 5}, {"max_completion_tokens": 5, "max_tokens": None}),
+        ("deepseek", {"max_tokens": 5}, {"max_completion_tokens": None, "max_tokens": 5}),
+        ("anthropic", {"temperature": 0, "top_p": 0.5}, {"temperature": 0, "top_p": 0.5}),
+        ("anthropic", {"extra": {"thinking": {"budget_tokens": 10000}}}, {"max_tokens": 18192}),
+        ("anthropic", {"tool_choice": "required"}, {"tool_choice": {"type": "any"}}),
+        ("anthropic", {"tool_choice": "b"}, {"tool_choice": {"type": "tool", "name": "b"}}),
+        ("openai", {"tool_choice": "b"}, {"tool_choice": {"type": "function", "name": "b"}}),
+        ("deepseek", {"tool_choice": "b"}, {"thinking": {"type": "disabled"}}),
+        ("deepseek", {"tool_choice": "auto"}, {"thinking": None, "tool_choice": "auto"}),
+    ],
+)
+def test_settings_take_each_providers_form(provider, settings, expected):
+    body = body_for(provider, tools=TOOLS, settings=ModelSettings(**settings))
+    assert {name: body.get(name) for name in expected} == expected
+
+
+def test_llamacpp_is_forced_to_a_tool_by_offering_no_other():
+    body = body_for("llamacpp", tools=TOOLS, settings=ModelSettings(tool_choice="b"))
+    assert body["tool_choice"] == "required"
+    assert [tool["function"]["name"] for tool in body["tools"]] == ["b"]
+
+
+def test_extra_merges_appends_and_removes():
+    extra = {"text": {"verbosity": "low"}, "tools": [{"type": "web_search"}], "include": None}
+    body = body_for(
+        "openai", tools=TOOLS, output_schema=STRICT, settings=ModelSettings(extra=extra)
+    )
+    assert body["text"].keys() == {"format", "verbosity"}
+    assert [tool["type"] for tool in body["tools"]] == ["function", "function", "web_search"]
+    assert "include" not in body
+
+
+def test_a_request_that_is_not_json_fails_for_good():
+    with pytest.raises(ModelError, match="cannot be sent as JSON") as caught:
+        body_for("openai", settings=ModelSettings(extra={"user": object()}))
+    assert not caught.value.retryable
+
+
+@pytest.mark.parametrize(("schema", "strict"), [(STRICT, True), (LOOSE, False)])
+def test_openai_is_strict_only_where_it_can_be(schema, strict):
+    format = body_for("openai", output_schema=schema)["text"]["format"]
+    assert format == {"type": "json_schema", "name": "output", "schema": schema, "strict": strict}
+
+
+@pytest.mark.parametrize(
+    ("provider", "request_fields", "format", "shown"),
+    [
+        ("openai-chat", {"tools": TOOLS}, "json_schema", False),
+        ("openai-chat", {"output_schema": {"type": "array"}}, None, True),
+        ("deepseek", {}, "json_object", True),
+        ("vllm", {}, "json_schema", True),
+        ("vllm", {"tools": TOOLS}, None, True),
+    ],
+)
+def test_a_chat_model_is_shown_the_schema_if_its_server_will_not(
+    provider, request_fields, format, shown
+):
+    body = body_for(provider, **{"output_schema": STRICT, **request_fields})
+    assert body.get("response_format", {}).get("type") == format
+    assert ("in this schema" in body["messages"][0]["content"]) == shown
+
+
+def test_anthropic_gets_closed_objects_without_bounds():
+    number = {"type": "integer", "description": '{"minimum":1}'}
+    expected = {"type": "object", "properties": {"n": number}, "additionalProperties": False}
+    assert (
+        body_for("anthropic", output_schema=LOOSE)["output_config"]["format"]["schema"] == expected
+    )
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "object", "properties": {"next": {"$ref": "#"}}},
+        {"$ref": "#/$defs/a", "$defs": {"a": {"type": "array", "items": {"$ref": "#/$defs/a"}}}},
+        {"type": "object", "additionalProperties": {"type": "integer"}},
+    ],
+)
+def test_anthropic_is_shown_a_schema_that_it_cannot_enforce(schema):
+    body = body_for("anthropic", output_schema=schema)
+    assert "output_config" not in body
+    assert json.dumps(schema, separators=(",", ":")) in body["system"]
+
+
+def test_a_message_is_encoded_once_and_forgotten_when_it_dies():
+    encoded = []
+    encode = EncodedOnce(lambda message: encoded.append(message.content) or [message.content])
+    kept = Message.user("kept")
+    for n in range(50):  # new messages take the addresses of dead ones
+        assert bytes(encode([kept, Message.user(str(n))])[1]) == b'"%d"' % n
+    gc.collect()
+    assert encoded.count("kept") == 1
+    assert len(encode._known) == 1
