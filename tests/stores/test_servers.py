@@ -1,0 +1,187 @@
+"""The PostgreSQL and Redis stores when connections, servers and URLs go wrong."""
+
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import psycopg
+import pytest
+import redis
+
+from tests.stores.commits import commit, in_processes
+from tests.stores.proxy import Proxy
+from tests.support.servers import free_port
+from turnwheel import AgentError, Query, Signal, StoreError, open_store
+from turnwheel_stores.postgres import PostgresStore
+
+
+@pytest.fixture(params=["postgres", "redis"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def url(request, kind):
+    return request.getfixturevalue(f"{kind}_url")
+
+
+@pytest.fixture
+def direct(url):
+    with closing(open_store(url)) as store:
+        store.append(commit("run", 0, b"0"))
+        yield store
+
+
+@pytest.fixture
+def proxy(url):
+    with Proxy(url) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def store(direct, proxy):
+    with closing(open_store(proxy.url)) as store:
+        store.read("run")
+        yield store
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 10
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+    return found
+
+
+def test_a_connection_dropped_while_idle_goes_unnoticed(store, proxy):
+    proxy.drop_connections()
+    store.append(commit("run", 1, b"1"))
+    proxy.drop_connections()
+    assert store.read("run") == [b"0", b"1"]
+
+
+def test_an_append_whose_reply_is_lost_happens_once(store, proxy, direct):
+    for seq, release in enumerate([False, False, True]):
+        row = b"row %d" % seq
+
+        def committed(seq=seq):
+            wait_for(lambda: [run.seq for run in direct.list(Query(id_prefix="new"))] == [seq])
+
+        with proxy.dropping_reply_to(row, committed):
+            assert not store.append(commit("new", seq, row, release=release))
+    assert direct.read("new") == [b"row 0", b"row 1", b"row 2"]
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_a_batch_whose_reply_is_lost_happens_once(store, proxy, direct):
+    with proxy.dropping_reply_to(b"batched", lambda: wait_for(lambda: direct.read("run", 1))):
+        outcomes = store.append_many([commit("run", 1, b"batched"), commit("new", 0, b"0")])
+    assert outcomes == [(), ()]
+    assert (direct.read("run"), direct.read("new")) == ([b"0", b"batched"], [b"0"])
+
+
+def test_a_signal_whose_reply_is_lost_arrives_once(store, proxy, direct):
+    def owner_handles_it():
+        wait_for(lambda: direct.append(commit("run", 1)))
+        direct.append(commit("run", 1, ack=1))
+
+    with proxy.dropping_reply_to(b"a message", owner_handles_it):
+        store.signal("run", b"a message")
+    store.signal("run", b"a message")
+    assert list(direct.append(commit("run", 1))) == [Signal(2, b"a message")]
+
+
+def test_a_resent_delete_spares_a_new_run_of_that_id(store, proxy, direct):
+    def id_is_reused():
+        wait_for(lambda: not direct.list(Query()))
+        direct.append(commit("run", 0, b"new", token="fresh"))
+
+    with proxy.dropping_reply_to(b"delete", id_is_reused):
+        store.delete("run")
+    assert direct.read("run") == [b"new"]
+
+
+def test_a_server_crash_under_a_writer_loses_and_repeats_nothing(request, kind, direct):
+    rows, restarted = [b"0"], []
+
+    def write():
+        while not restarted:
+            rows.append(b"%d" % len(rows))
+            direct.append(commit("run", len(rows) - 1, rows[-1]))
+
+    with ThreadPoolExecutor(1) as pool:
+        writer = pool.submit(write)
+        try:
+            wait_for(lambda: len(rows) > 20)
+            request.getfixturevalue(f"{kind}_server").restart()
+        finally:
+            restarted.append(True)
+        writer.result()
+    assert direct.read("run") == rows
+
+
+def test_retries_end_with_the_cause(url, direct):
+    with Proxy(url) as proxy:
+        store = type(direct)(proxy.url, retry_seconds=0.05)
+        store.read("run")
+    with closing(store), pytest.raises(StoreError, match=r"out of reach for 0\.05 seconds: \w"):
+        store.read("run")
+
+
+def test_a_newer_format_is_refused(kind, url, direct):
+    if kind == "postgres":
+        with psycopg.connect(url) as connection:
+            connection.execute("INSERT INTO turnwheel_formats VALUES (9)")
+    else:
+        with redis.Redis.from_url(url) as client:
+            client.set("turnwheel:format", 9)
+    with pytest.raises(StoreError, match="newer format 9"):
+        open_store(url)
+
+
+def test_no_error_shows_a_password(request, kind, url):
+    server = request.getfixturevalue(f"{kind}_server")
+    closed = url.replace(f":{server.port}/", f":{free_port()}/")
+    passwords = ["hunter2", "a@hunter2", "hunter2/a", "hunter2#a", "hunter2?", "hunter2%zz"]
+    urls = [url.replace(server.password, each) for each in [*passwords, "[hunter2]"]]
+    urls += [closed, f"{closed}?password=hunter2", f"{url}?pasword=hunter2", f"{url}x"]
+    for bad in urls:
+        with pytest.raises(AgentError) as caught:
+            open_store(bad)
+        shown = "".join(traceback.format_exception(caught.value))
+        assert "hunter2" not in shown
+        assert server.password not in shown
+
+
+def test_set_up_is_safe_behind_pgbouncer(pgbouncer_url):
+    assert in_processes(6, lambda _: open_store(pgbouncer_url).close()) == [0] * 6
+
+
+def test_batches_in_opposite_orders_do_not_deadlock(postgres_url):
+    firsts = [commit(f"run {number}", 0, b"0") for number in range(20)]
+
+    def send(commits):
+        return [store.append_many(commits) for _ in range(10)]
+
+    with (
+        closing(PostgresStore(postgres_url, retry_seconds=0)) as store,
+        ThreadPoolExecutor() as pool,
+    ):
+        assert list(pool.map(send, [firsts, firsts[::-1]])) == [[[()] * 20] * 10] * 2
+
+
+def test_a_read_only_database_fails_at_once(postgres_url):
+    open_store(postgres_url).close()
+    read_only = f"{postgres_url}?options=-cdefault_transaction_read_only%3Don"
+    with closing(open_store(read_only)) as store:
+        assert store.list(Query()) == []
+        with pytest.raises(StoreError, match=r"failed: .*read-only"):
+            store.append(commit("run", 0, b"0"))
+
+
+def test_commits_are_synced_even_where_the_default_is_not_to(postgres_url):
+    open_store(postgres_url).close()
+    with psycopg.connect(postgres_url, options="-csynchronous_commit=off") as connection:
+        connection.execute("SELECT turnwheel_signal('run', 'nonce', '')")
+        assert connection.execute("SHOW synchronous_commit").fetchone() == ("on",)

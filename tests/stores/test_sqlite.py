@@ -1,0 +1,268 @@
+"""The SQLite store's file: privacy, trouble, erasure, size and indexes."""
+
+import os
+import pwd
+import sqlite3
+import stat
+import subprocess
+import sys
+import tempfile
+from contextlib import closing
+
+import pytest
+
+from tests.stores.commits import FORK, commit, in_processes
+from turnwheel import ConfigError, InvalidValue, Query, RunStatus, StoreError
+from turnwheel_stores.sqlite import SQLiteStore, open_store
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "runs.db"
+
+
+@pytest.fixture
+def store(path):
+    with closing(SQLiteStore(path, timeout=0.05)) as store:
+        store.append(commit("run", 0, b"0"))
+        yield store
+
+
+def connect(path):
+    return closing(sqlite3.connect(path, isolation_level=None))
+
+
+def execute(store, statement):
+    """Run SQL on the store's own connection."""
+    return store._file.run(lambda db: db.execute(statement).fetchall())
+
+
+def test_files_are_private_and_commits_are_synced(tmp_path):
+    folder = tmp_path / "new" / "50% #1 注文"
+    with closing(open_store(f"sqlite:///{folder}/runs.db")) as store:
+        store.append(commit("run", 0, b"0"))
+        modes = {file.name: stat.S_IMODE(file.stat().st_mode) for file in folder.iterdir()}
+        assert modes == {"runs.db": 0o600, "runs.db-wal": 0o600, "runs.db-shm": 0o600}
+        settings = "SELECT * FROM pragma_journal_mode, pragma_synchronous"
+        assert execute(store, settings) == [("wal", 2)]
+
+
+def test_a_relative_path_is_fixed_when_opened(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    store = open_store("sqlite:///runs.db?timeout=1.5")
+    store.close()
+    monkeypatch.chdir(tmp_path.parent)
+    with closing(store):
+        assert execute(store, "PRAGMA busy_timeout") == [(1500,)]
+    assert store.path == tmp_path / "runs.db"
+
+
+@pytest.mark.parametrize(
+    "url", ["sqlite:", "sqlite://runs.db", "sqlite:///:memory:", "sqlite:///runs.db?mode=ro"]
+)
+def test_a_malformed_url_shows_the_right_form(url):
+    with pytest.raises(ConfigError, match=r"sqlite:///relative\.db"):
+        open_store(url)
+
+
+def test_reading_creates_no_file_or_folder(tmp_path):
+    with pytest.raises(StoreError, match="There is no store"):
+        SQLiteStore(tmp_path / "folder" / "runs.db", create=False)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_an_up_to_date_file_opens_without_the_migration_library(store):
+    code = """import sys, turnwheel_stores.sqlite as plugin
+plugin.SQLiteStore(sys.argv[1]); sys.exit("sqlite_utils" in sys.modules)"""
+    assert subprocess.run([sys.executable, "-c", code, store.path]).returncode == 0
+
+
+def test_a_failed_migration_leaves_nothing_behind(path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("sqlite_utils.Migrations._record_applied", interrupt)
+        SQLiteStore(path)
+    with connect(path) as db:
+        assert db.execute("SELECT name FROM sqlite_master").fetchall() == []
+    SQLiteStore(path).close()
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        (None, "not a database"),
+        ("CREATE TABLE runs (id)", "another program's database"),
+        ("PRAGMA application_id = 7", "another program's database"),
+        (f"PRAGMA application_id = {int.from_bytes(b'Turn')}; PRAGMA user_version = 9", "newer"),
+    ],
+)
+def test_a_foreign_file_is_refused_untouched(path, script, cause):
+    if script:
+        with connect(path) as db:
+            db.executescript(script)
+    else:
+        path.write_text("name,amount\n" * 100)
+    before = path.read_bytes()
+    with pytest.raises(StoreError, match=cause):
+        SQLiteStore(path)
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
+
+
+def test_an_impossible_path_is_a_store_error(store):
+    for path in (store.path.parent, store.path / "runs.db"):
+        with pytest.raises(StoreError, match="failed"):
+            SQLiteStore(path)
+
+
+def test_a_locked_file_fails_writes_until_it_is_free(store):
+    with connect(store.path) as other:
+        other.execute("BEGIN IMMEDIATE")
+        with pytest.raises(StoreError, match="locked"):
+            store.append(commit("run", 1, b"1"))
+        assert store.read("run") == [b"0"]
+    store.append(commit("run", 1, b"1"))
+
+
+def test_a_full_disk_fails_the_whole_write(store):
+    execute(store, "PRAGMA max_page_count = 30")
+    large = commit("large", 0, bytes(1_000_000))
+    with pytest.raises(StoreError, match="disk is full"):
+        store.append_many([commit("run", 1, b"1"), large])
+    with pytest.raises(StoreError, match="disk is full"):
+        store.append(large)
+    assert [(run.id, run.seq) for run in store.list(Query())] == [("run", 0)]
+    execute(store, "PRAGMA max_page_count = 1000")
+    store.append(large)
+
+
+def test_a_read_only_file_refuses_writes():
+    def work(_):
+        if os.geteuid() == 0:  # root may write anything
+            os.setuid(pwd.getpwnam("nobody").pw_uid)
+        with pytest.raises(StoreError, match="readonly"):
+            SQLiteStore(path).append(commit("run", 0, b"0"))
+
+    with tempfile.TemporaryDirectory() as folder:  # unlike tmp_path, in reach of other users
+        SQLiteStore(path := f"{folder}/runs.db").close()
+        os.chmod(path, 0o444)
+        os.chmod(folder, 0o755)
+        assert in_processes(1, work) == [0]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE appends SET snapshots = x'c1' WHERE seq = 1",
+        "UPDATE appends SET snapshots = 'text' WHERE seq = 1",
+        "DELETE FROM appends WHERE seq = 0",
+        "DELETE FROM appends WHERE seq = 1",
+    ],
+)
+def test_a_corrupt_run_is_refused_but_can_be_deleted(store, damage):
+    store.append(commit("run", 1, b"1"))
+    store.append(commit("run", 2, b"2"))
+    execute(store, damage)
+    with pytest.raises(StoreError, match="corrupt"):
+        store.read("run")
+    execute(store, "UPDATE appends SET status = 'nonsense'")
+    with pytest.raises(StoreError, match="corrupt"):
+        store.list(Query())
+    store.delete("run")
+    assert store.list(Query()) == []
+
+
+def test_a_made_up_cursor_is_refused(store):
+    with pytest.raises(InvalidValue, match="not a cursor"):
+        store.list(Query(cursor="1; DROP TABLE runs"))
+
+
+def test_a_forked_child_keeps_its_commits_when_the_parent_closes(store):
+    opened, parent_closed = FORK.Event(), FORK.Event()
+
+    def child():
+        store.append(commit("run", 1, b"1"))
+        opened.set()
+        parent_closed.wait(30)
+        store.append(commit("run", 2, b"2"))
+
+    process = FORK.Process(target=child, daemon=True)
+    process.start()
+    opened.wait(30)
+    store.close()  # were this the last holder of a lock, it would remove the log
+    parent_closed.set()
+    process.join(30)
+    assert store.read("run") == [b"0", b"1", b"2"]
+
+
+def test_purge_leaves_nothing_of_a_deleted_run(store):
+    execute(store, "PRAGMA secure_delete = OFF")  # some builds turn it on
+    fields = {"agent_id": "SECRET", "labels": {"SECRET": "SECRET"}, "parent_id": "SECRET"}
+    for number in range(30):
+        store.append(commit(f"SECRET {number}", 0, b"SECRET" * 2000, **fields))
+        store.signal(f"SECRET {number}", b"SECRET")
+    for number in range(30):
+        store.delete(f"SECRET {number}")
+
+    def readable():
+        store_files = [str(file) for file in store.path.parent.iterdir()]
+        # In another process, since closing a file here would drop SQLite's locks on it.
+        return subprocess.run(["grep", "-q", "SECRET", *store_files]).returncode == 0
+
+    assert readable()
+    with connect(store.path) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM runs").fetchall()
+        with pytest.raises(StoreError, match="still readable"):
+            store.purge()
+    store.purge()
+    assert not readable()
+    assert store.read("run") == [b"0"]
+
+
+def test_a_step_writes_one_row_and_little_else(store):
+    [(before,)] = execute(store, "SELECT total_changes()")
+    for seq in range(1, 800, 4):
+        result, reply = (bytes(70), bytes(1300)), (bytes(300), bytes(80))
+        store.append(commit("run", seq, *result, status=RunStatus.AWAITING_MODEL, cost=0.1))
+        store.append(commit("run", seq + 2, *reply, status=RunStatus.AWAITING_TOOLS, cost=0.1))
+    assert execute(store, "SELECT total_changes()") == [(before + 400,)]
+    store.close()
+    assert store.path.stat().st_size <= 470_000
+
+
+def test_lists_do_not_grow_with_the_store(store):
+    queries = [
+        Query(labels={"tenant": "a"}, status=[RunStatus.PAUSED], limit=10),
+        Query(status=[RunStatus.PAUSED], limit=10),
+        Query(agent_id="rare", limit=10),
+        Query(parent_id="rare", limit=10),
+        Query(forked_from="rare", limit=10),
+        Query(id_prefix="rare 1", limit=10),
+        Query(due=True, limit=10),
+        Query(limit=10),
+    ]
+
+    def add(prefix, count, tenant, status, **fields):
+        fields |= {"labels": {"tenant": tenant}, "status": status, "release": True}
+        store.append_many([commit(f"{prefix} {n}", 0, b"0", **fields) for n in range(count)])
+
+    def add_others(batch, count):
+        add(f"done {batch}", count, "a", RunStatus.COMPLETED, needs_worker=False)
+        add(f"paused {batch}", count, "b", RunStatus.PAUSED, needs_worker=False)
+
+    def instructions(query):
+        counted = []
+        store._file.run(lambda db: db.set_progress_handler(lambda: counted.append(1), 1))
+        assert len(store.list(query)) == 10
+        return len(counted)
+
+    rare = {"agent_id": "rare", "parent_id": "rare", "forked_from": "rare"}
+    add("rare", 20, "a", RunStatus.PAUSED, **rare)
+    add_others(1, 20)
+    few = [instructions(query) for query in queries]
+    store.close()
+    add_others(2, 1000)
+    for query, before in zip(queries, few, strict=True):
+        assert instructions(query) < before * 1.5, query
