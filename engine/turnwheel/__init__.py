@@ -1,8 +1,120 @@
 """Durable tool-calling agents: an explicit state machine that saves every transition."""
 
-from turnwheel.errors import *
-from turnwheel.records.model import *
-from turnwheel.records.runs import *
+from turnwheel.api.agent import Agent, create_agent
+from turnwheel.api.runs import Runs, open_runs
+from turnwheel.debug.history import Interval, Transition
+from turnwheel.debug.replay import Divergence, Replay, ReplayReport
+from turnwheel.definition.agent import AgentDefinition
+from turnwheel.definition.contexts import HumanReviewContext, RuntimeContext, RunView
+from turnwheel.definition.functions import define_tool
+from turnwheel.definition.tools import Tool
+from turnwheel.definition.window import window
+from turnwheel.errors import (
+    AgentError,
+    ConfigError,
+    DefinitionMismatch,
+    IllegalTransition,
+    InvalidAnswer,
+    InvalidValue,
+    ModelError,
+    OutcomeUnknown,
+    RunConflict,
+    RunNotFound,
+    StoreError,
+)
+from turnwheel.records.budget import Budget, Price
+from turnwheel.records.model import (
+    Image,
+    Message,
+    ModelClient,
+    ModelDelta,
+    ModelRequest,
+    ModelResponse,
+    ModelSettings,
+    ProviderData,
+    ToolCall,
+    ToolSpec,
+    UsageSummary,
+)
+from turnwheel.records.runs import (
+    AgentEvent,
+    ForkOrigin,
+    HumanPause,
+    HumanReviewRequest,
+    PendingToolCall,
+    RunError,
+    RunRecord,
+    RunResult,
+    RunStatus,
+    RunStep,
+    ToolDecision,
+    ToolOutput,
+)
 from turnwheel.records.secrets import scrub
-from turnwheel.records.storage import *
+from turnwheel.records.storage import Commit, Page, Query, RunSummary, Signal, Store
 from turnwheel.records.values import MAX_VALUE_BYTES
+from turnwheel.runtime.plugins import open_store
+
+__all__ = [
+    "MAX_VALUE_BYTES",
+    "Agent",
+    "AgentDefinition",
+    "AgentError",
+    "AgentEvent",
+    "Budget",
+    "Commit",
+    "ConfigError",
+    "DefinitionMismatch",
+    "Divergence",
+    "ForkOrigin",
+    "HumanPause",
+    "HumanReviewContext",
+    "HumanReviewRequest",
+    "IllegalTransition",
+    "Image",
+    "Interval",
+    "InvalidAnswer",
+    "InvalidValue",
+    "Message",
+    "ModelClient",
+    "ModelDelta",
+    "ModelError",
+    "ModelRequest",
+    "ModelResponse",
+    "ModelSettings",
+    "OutcomeUnknown",
+    "Page",
+    "PendingToolCall",
+    "Price",
+    "ProviderData",
+    "Query",
+    "Replay",
+    "ReplayReport",
+    "RunConflict",
+    "RunError",
+    "RunNotFound",
+    "RunRecord",
+    "RunResult",
+    "RunStatus",
+    "RunStep",
+    "RunSummary",
+    "RunView",
+    "Runs",
+    "RuntimeContext",
+    "Signal",
+    "Store",
+    "StoreError",
+    "Tool",
+    "ToolCall",
+    "ToolDecision",
+    "ToolOutput",
+    "ToolSpec",
+    "Transition",
+    "UsageSummary",
+    "create_agent",
+    "define_tool",
+    "open_runs",
+    "open_store",
+    "scrub",
+    "window",
+]

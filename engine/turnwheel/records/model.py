@@ -16,6 +16,10 @@ from turnwheel.errors import InvalidValue
 _PLUGIN_PREFIX = re.compile(r"([A-Za-z][\w-]*):(.*)", re.DOTALL)
 
 
+def as_tuple(items: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(items)
+
+
 def split_model(model: str) -> tuple[str, str]:
     """The plugin that a model string names, and the model's name within it."""
     match = _PLUGIN_PREFIX.fullmatch(model)
@@ -83,11 +87,11 @@ class Message:
 
     role: Literal["user", "assistant", "tool"]
     content: str = ""
-    tool_calls: Sequence[ToolCall] = field(default=(), converter=tuple)
+    tool_calls: Sequence[ToolCall] = field(default=(), converter=as_tuple)
     tool_call_id: str | None = None
     name: str | None = None
     is_error: bool = False
-    images: Sequence[Image] = field(default=(), converter=tuple)
+    images: Sequence[Image] = field(default=(), converter=as_tuple)
     provider_data: ProviderData | None = None
 
     @classmethod
@@ -145,6 +149,9 @@ class ModelSettings:
     extra: dict[str, Any] | None = None
 
 
+DEFAULT_SETTINGS = ModelSettings()
+
+
 @frozen
 class ModelRequest:
     """One request to a model. A client only reads it, and never sends `context` to a provider.
@@ -158,7 +165,7 @@ class ModelRequest:
     messages: Sequence[Message] = ()
     tools: Sequence[ToolSpec] = ()
     context: Any = None
-    settings: ModelSettings = ModelSettings()
+    settings: ModelSettings = DEFAULT_SETTINGS
     output_schema: dict[str, Any] | None = None
 
 

@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal
 from attrs import Factory, field, frozen
 from typing_extensions import TypeVar
 
-from turnwheel.records.model import NO_USAGE, Message, ToolCall, UsageSummary
+from turnwheel.records.model import NO_USAGE, Message, ToolCall, UsageSummary, as_tuple
 
 Output = TypeVar("Output", default=Any)
 PendingKind = Literal["approval", "external_output", "interrupted"]
@@ -88,6 +88,7 @@ class RunError:
     status: int | None = None
     retryable: bool = False
     request_id: str | None = None
+    retry_after: float | None = None
 
 
 @frozen
@@ -105,7 +106,7 @@ class RunStep:
     index: int
     status: Literal["completed", "failed"]
     model_attempts: int
-    tool_calls: Sequence[ToolCall] = field(default=(), converter=tuple)
+    tool_calls: Sequence[ToolCall] = field(default=(), converter=as_tuple)
     request_id: str | None = None
     provider: str | None = None
     model: str | None = None

@@ -10,7 +10,9 @@ _MIN_SECRET_LENGTH = 8  # shorter strings would blank out ordinary words
 _MAX_ERROR_CHARS = 20_000
 _SECRET_NAME = re.compile(r"KEYS?$|TOKEN$|SECRET|PASSWORD", re.IGNORECASE)
 _URL_CREDENTIALS = re.compile(r"://[^\s/@:]*(?::\S{0,512})?@")
-_QUERY_STRING = re.compile(r"(?<=[^\s?])\?[\w%.\[\]-]+=[^\s'\"<>]*|(://[^\s?]{1,2048})\?[^\s'\"<>]+")
+_QUERY_STRING = re.compile(
+    r"(?<=[^\s?])\?[\w%.\[\]-]+=[^\s'\"<>]*|(://[^\s?]{1,2048})\?[^\s'\"<>]+"
+)
 
 
 def scrub(text: str, secrets: Iterable[str] = ()) -> str:
@@ -45,7 +47,7 @@ def strings_in(value: object, depth: int = 3) -> Iterator[str]:
 def describe(error: BaseException, secrets: Iterable[str] = ()) -> str:
     """An exception's scrubbed text, even if its class cannot print itself."""
     try:
-        text = str(error)
+        text = repr(error) if isinstance(error, KeyError) else str(error)
     except Exception:
         text = ""
     return scrub(text or type(error).__name__, secrets)

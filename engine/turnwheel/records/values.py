@@ -7,11 +7,13 @@ from typing import Any, Final, Literal
 
 import msgspec
 
-from turnwheel.errors import InvalidValue
+from turnwheel.errors import AgentError, InvalidValue
 
 MAX_VALUE_BYTES: Final = 16 * 2**20
 MAX_DEPTH: Final = 100
 MAX_CALLS_PER_TURN: Final = 256
+MAX_NAME_CHARS: Final = 200
+MAX_LABELS: Final = 64
 
 _NON_FINITE = {math.inf: "Infinity", -math.inf: "-Infinity"}
 _TOO_DEEP = f"it refers to itself or nests deeper than the limit of {MAX_DEPTH} levels"
@@ -98,3 +100,20 @@ def to_text(value: Any, what: str) -> str:
 def copy_json(value: Any) -> Any:
     """A deep copy of a value that already follows the rule."""
     return msgspec.to_builtins(value)
+
+
+def check_name(name: object, what: str, error: type[AgentError] = InvalidValue) -> str:
+    """An id or a label: short, printable text that every store can index."""
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_CHARS or not name.isprintable():
+        raise error(
+            f"{what} must be printable text of 1 to {MAX_NAME_CHARS} characters, not {name!r:.80}."
+        )
+    return str.__str__(name)
+
+
+def check_labels(labels: object) -> dict[str, str]:
+    if not isinstance(labels, Mapping) or len(labels) > MAX_LABELS:
+        raise InvalidValue(f"labels must be a dict of at most {MAX_LABELS} strings.")
+    return {
+        check_name(k, "A label's name"): check_name(v, f"Label {k!r}") for k, v in labels.items()
+    }

@@ -1,0 +1,255 @@
+"""Stored runs, with no agent code."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import timedelta
+from typing import Any, Self, TypedDict, Unpack
+
+from attrs import evolve
+
+from turnwheel.api import upkeep
+from turnwheel.api.upkeep import Progress
+from turnwheel.core.answers import Decisions, answer, gather
+from turnwheel.core.snapshots import fold
+from turnwheel.core.state import RunState
+from turnwheel.debug import history
+from turnwheel.debug.diffs import diff
+from turnwheel.debug.history import Interval, Transition
+from turnwheel.errors import ConfigError, InvalidAnswer, InvalidValue, RunConflict, RunNotFound
+from turnwheel.records.model import ModelRequest
+from turnwheel.records.runs import FINISHED, RunResult, RunStatus, ToolOutput
+from turnwheel.records.storage import Page, Query, RunSummary, Store
+from turnwheel.records.values import check_labels, check_name, to_text
+from turnwheel.runtime import signals
+from turnwheel.runtime.children import check_forwarded
+from turnwheel.runtime.io import BLOCKING, finish, on_store
+from turnwheel.runtime.journal import Clock, Journal, Note, load, now_ms, read
+from turnwheel.runtime.plugins import open_store
+
+RunRef = str | RunResult[Any]
+Statuses = str | Iterable[str] | None
+
+
+class Filters(TypedDict, total=False):
+    """Which runs to list. `due` keeps those that need a worker and have no live owner."""
+
+    status: Statuses
+    agent_id: str | None
+    labels: Mapping[str, str] | None
+    parent_id: str | None
+    forked_from: str | None
+    id_prefix: str | None
+    created_after_ms: int | None
+    updated_before_ms: int | None
+    due: bool
+
+
+def id_of(run: RunRef) -> str:
+    return run.run.id if isinstance(run, RunResult) else run
+
+
+def load_root(store: Store, run: RunRef) -> RunState:
+    state = load(store, id_of(run))
+    if state.parent_id is not None:
+        raise RunConflict(
+            f"Run {state.id!r} is a sub-agent's. Go through its parent, {state.parent_id!r}."
+        )
+    return state
+
+
+def _query(filters: Filters) -> Query:
+    fields: dict[str, Any] = {name: value for name, value in filters.items() if value is not None}
+    names = fields.get("status", ())
+    try:
+        fields["status"] = tuple(map(RunStatus, [names] if isinstance(names, str) else names))
+    except ValueError as error:
+        raise ConfigError(f"{error}. The statuses: {', '.join(RunStatus)}.") from None
+    fields["labels"] = check_labels(fields.get("labels", {}))
+    for name in ("agent_id", "parent_id", "forked_from", "id_prefix"):
+        if fields.get(name):
+            check_name(fields[name], name)
+    return Query(**fields)
+
+
+class Runs:
+    """The runs of one store. `run` arguments take an id or a `RunResult`.
+
+    Each function in `on_due` is given the summary of a run that this object left ready for a
+    worker, which is the moment to put its id on a queue.
+    """
+
+    def __init__(self, store: Store, clock: Clock = now_ms) -> None:
+        self.store = store
+        self.on_due: builtins.list[Callable[[RunSummary], object]] = []
+        self._clock = clock
+
+    def list(
+        self, *, limit: int | None = None, cursor: str | None = None, **filters: Unpack[Filters]
+    ) -> Page:
+        """Summaries, newest first. With `limit`, pass the page's `.cursor` to get the next."""
+        query = evolve(_query(filters), cursor=cursor)
+        if limit is None:
+            return Page(upkeep.scan(self.store, query))
+        if limit < 1:
+            raise ConfigError(f"limit must be 1 or more, not {limit}.")
+        return on_store(self.store.list, evolve(query, limit=limit))
+
+    def scan(self, **filters: Unpack[Filters]) -> Iterator[RunSummary]:
+        """Every matching summary, fetched a page at a time."""
+        return upkeep.scan(self.store, _query(filters))
+
+    def resolve(self, prefix: str) -> str:
+        """The id of the one run that `prefix` is, or begins."""
+        found = self.list(id_prefix=check_name(prefix, "A run id", RunNotFound), limit=6)
+        if len(found) == 1:
+            return found[0].id
+        try:
+            return fold(prefix, read(self.store, prefix, 0)).id
+        except RunNotFound:
+            if not found:
+                raise
+        some = ", ".join(run.id for run in found)
+        raise RunNotFound(f"{prefix!r} begins several runs, such as {some}. Give more of the id.")
+
+    def get(self, run: RunRef, seq: int | None = None) -> RunResult[Any]:
+        """The whole run as of snapshot `seq`, by default the latest."""
+        run_id = id_of(run)
+        state = (
+            load(self.store, run_id) if seq is None else fold(run_id, read(self.store, run_id, seq))
+        )
+        return state.result()
+
+    def history(self, run: RunRef, start: int = 0) -> builtins.list[Transition]:
+        """The transitions from snapshot `start` on."""
+        run_id, start = check_name(id_of(run), "A run id", RunNotFound), max(start, 0)
+        snapshots = on_store(self.store.read, run_id, start, None)
+        return [history.transition(run_id, *each) for each in enumerate(snapshots, start)]
+
+    def timeline(self, run: RunRef) -> builtins.list[Interval]:
+        """Where the time went: model requests, calls and waits, in order of their start."""
+        return history.timeline(id_of(run), read(self.store, id_of(run)))
+
+    def request(
+        self, run: RunRef, step: int | None = None, *, seq: int | None = None
+    ) -> ModelRequest:
+        """The exact model request of `step`; by default, the latest as of snapshot `seq`."""
+        return history.request_of(id_of(run), read(self.store, id_of(run), seq), step)
+
+    def diff(self, before: RunRef, after: RunRef) -> str:
+        """A unified diff of two runs, or of two snapshots from `get`."""
+        a, b = (run if isinstance(run, RunResult) else self.get(run) for run in (before, after))
+        return diff(a, b, (f"{a.run.id}@{a.seq}", f"{b.run.id}@{b.seq}"))
+
+    def answer(
+        self,
+        run: RunRef,
+        *,
+        human_input: str | None = None,
+        accept: bool = False,
+        approvals: Decisions = (),
+        rejections: Decisions = (),
+        tool_outputs: Iterable[ToolOutput] = (),
+        pause_id: str | None = None,
+    ) -> RunResult[Any]:
+        """Save answers as `continue_run` would, and leave the run for `recover`."""
+        answers = gather(run, human_input, accept, approvals, rejections, tool_outputs, pause_id)
+        if not answers:
+            raise InvalidAnswer("No answer was given.")
+        journal = Journal(self.store, load_root(self.store, run), self._clock)
+        check_forwarded(self.store, journal.state, answers)
+        journal.record(answer(journal.state, answers))
+        finish(journal.settle(BLOCKING))
+        return announce(self, journal.state)
+
+    def send(self, run: RunRef, text: str, *, key: str | None = None) -> RunResult[Any]:
+        """Add a user message before an open run's next model request, once for each `key`."""
+        if not isinstance(text, str) or not text.strip():
+            raise InvalidValue("The message must be text that is not blank.")
+        note = Note(to_text(text, "The message"), key if key is None else check_name(key, "A key"))
+        state = load_root(self.store, run)
+        if key in state.keys:
+            return state.result()
+        if state.status in FINISHED:
+            raise RunConflict(f"Run {state.id!r} is {state.status}. Use follow_up for a new turn.")
+        return announce(self, signals.leave(self.store, state.id, note, self._clock))
+
+    def cancel(self, run: RunRef) -> RunResult[Any]:
+        """Cancel an open run and its sub-agents. A live owner ends it at its next commit."""
+        state = load_root(self.store, run)
+        if state.status not in FINISHED:
+            state = signals.cancel(self.store, state, self._clock)
+        return state.result()
+
+    def export(self, run: RunRef) -> str:
+        """The run and its sub-agents' runs, with every snapshot, as JSON text."""
+        from turnwheel.debug.exports import write_export
+
+        ids = [load(self.store, id_of(run)).id]
+        ids += [child.id for child in upkeep.descendants(self.store, ids[0])]
+        return write_export({run_id: read(self.store, run_id) for run_id in ids})
+
+    def load(self, text: str | bytes) -> RunResult[Any]:
+        """Bring in an export, or the crate's `RunResult`. Unspent approvals are dropped."""
+        from turnwheel.debug.exports import read_export
+
+        return announce(self, upkeep.bring_in(self.store, read_export(text), self._clock))
+
+    def copy_to(self, target: Runs, *, progress: Progress = iter) -> builtins.list[str]:
+        """Load every run into another store, and return their ids. It is safe to repeat."""
+        ids = [run.id for run in self.scan()]
+        for run_id in progress(ids):
+            upkeep.bring_in(target.store, {run_id: read(self.store, run_id)}, self._clock)
+        return ids
+
+    def delete(self, run: RunRef) -> builtins.list[str]:
+        """Delete a run, open or not, with its sub-agents' runs, and return their ids."""
+        return upkeep.delete(self.store, id_of(run))
+
+    def erase(self, labels: Mapping[str, str], *, progress: Progress = iter) -> builtins.list[str]:
+        """Delete and wipe every run under `labels`, open ones, children and forks too."""
+        if not labels:
+            raise ConfigError("erase needs at least one label.")
+        return upkeep.erase(self.store, _query({"labels": labels}), progress)
+
+    def prune(
+        self,
+        older_than: timedelta | float,
+        *,
+        status: Statuses = None,
+        agent_id: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        dry_run: bool = False,
+        progress: Progress = iter,
+    ) -> builtins.list[str]:
+        """Delete finished runs untouched for `older_than` (or seconds), and return their ids."""
+        seconds = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
+        query = _query({"status": status or FINISHED, "agent_id": agent_id, "labels": labels})
+        if seconds < 0 or not FINISHED.issuperset(query.status):
+            raise ConfigError("prune takes an age from 0 up, and only completed or failed runs.")
+        query = evolve(query, updated_before_ms=self._clock() - int(seconds * 1000) + 1)
+        return upkeep.prune(self.store, query, dry_run, progress)
+
+    def close(self) -> None:
+        """Close the store."""
+        self.store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def announce(runs: Runs, state: RunState) -> RunResult[Any]:
+    """Tell `on_due` of a run that was just left with work to do."""
+    if (summary := state.summary()).needs_worker:
+        for notify in runs.on_due:
+            notify(summary)
+    return state.result()
+
+
+def open_runs(store: str | Store | None = None, *, create: bool = True) -> Runs:
+    """The runs of a store, given as for `create_agent`. With `create=False` it must exist."""
+    return Runs(open_store(store, create=create))

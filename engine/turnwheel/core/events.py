@@ -1,0 +1,100 @@
+"""The events that each change gives rise to."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from turnwheel.core import changes
+from turnwheel.core.state import RunState
+from turnwheel.records.model import Message
+from turnwheel.records.runs import AgentEvent, RunError, RunStatus
+from turnwheel.records.values import copy_json
+
+Told = tuple[str, dict[str, Any]]
+
+
+def _driven(change: changes.Driven, state: RunState) -> Told:
+    return "run.started" if state.drives == 1 else "run.resumed", {"model": state.model}
+
+
+def _requested(change: changes.Requested, state: RunState) -> Told:
+    return "model.request.started", {"step_index": state.step_count, "model": state.setup.model}
+
+
+def _replied(change: changes.Replied, state: RunState) -> Told:
+    step = copy_json(state.steps[-1])
+    text = change.response.message.content
+    return "model.response.completed", {"step_index": step.pop("index"), "text": text, **step}
+
+
+def _retried(change: changes.Retried | changes.FellBack, state: RunState) -> Told:
+    return "model.request.retrying", {
+        "step_index": state.step_count,
+        "attempt": state.failed_attempts,
+        "delay": getattr(change, "delay", 0),
+        **_error(change.error),
+    }
+
+
+def _started(change: changes.CallStarted, state: RunState) -> Told:
+    call = state.calls[change.call_id].call
+    return "tool.started", {**_call(state, call.id, call.name), "input": copy_json(call.input)}
+
+
+def _finished(change: changes.CallFinished, state: RunState) -> Told:
+    return "tool.completed", _result(state, change.result)
+
+
+def _refused(change: changes.CallRefused, state: RunState) -> Told:
+    return "tool.refused", _result(state, change.result)
+
+
+def _call(state: RunState, id: str | None, name: str | None) -> dict[str, Any]:
+    return {"step_index": state.step_count - 1, "tool_call_id": id, "tool_name": name}
+
+
+def _result(state: RunState, result: Message) -> dict[str, Any]:
+    call = _call(state, result.tool_call_id, result.name)
+    return {**call, "output": result.content, "is_error": result.is_error}
+
+
+def _error(error: RunError | None) -> dict[str, Any]:
+    return {"error": copy_json(error)} if error else {}
+
+
+_BY_TRIGGER: dict[str, Callable[[Any, RunState], Told]] = {
+    "drive": _driven,
+    "request": _requested,
+    "reply": _replied,
+    "retry": _retried,
+    "fall_back": _retried,
+    "start_call": _started,
+    "finish_call": _finished,
+    "refuse_call": _refused,
+}
+
+
+def _ending(state: RunState) -> Told | None:
+    if pause := state.pause():
+        return "run.paused", {"pause_id": pause.id, "kind": pause.kind, "reason": pause.reason}
+    if state.status is RunStatus.COMPLETED:
+        return "run.completed", {"output": copy_json(state.output)}
+    if state.status is RunStatus.FAILED:
+        details = {"stop_reason": state.stop_reason, **_error(state.error)}
+        return "run.failed" if state.error else "run.stopped", details
+    return None
+
+
+def event(state: RunState, at: int, event_type: str, details: dict[str, Any]) -> AgentEvent:
+    return AgentEvent(event_type, state.id, state.agent_id, at, details, state.seq)
+
+
+def events_of(change: changes.Change, state: RunState) -> Iterator[AgentEvent]:
+    """The events of a change that was just applied."""
+    if tell := _BY_TRIGGER.get(change.trigger):
+        yield event(state, change.at, *tell(change, state))
+
+
+def ending_of(state: RunState) -> Iterator[AgentEvent]:
+    """The last event of a drive, which says how it ended."""
+    if told := _ending(state):
+        yield event(state, state.updated_at_ms, *told)

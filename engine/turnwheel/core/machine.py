@@ -1,0 +1,97 @@
+"""Loads the state table into `transitions`. It is the only source of a run's status."""
+
+from __future__ import annotations
+
+import tomllib
+from collections.abc import Callable
+from functools import cache
+from operator import attrgetter
+from pkgutil import get_data
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
+
+from attrs import frozen
+from transitions import Machine
+
+from turnwheel.errors import IllegalTransition
+from turnwheel.records.runs import RunStatus
+
+if TYPE_CHECKING:
+    from turnwheel.core.state import RunState
+
+
+@frozen
+class Row:
+    """One transition of the table."""
+
+    trigger: str
+    source: RunStatus
+    dest: RunStatus
+    guard: str | None
+
+
+_SPEC = tomllib.loads((get_data("turnwheel_specs", "machine.toml") or b"").decode())
+INITIAL = RunStatus(_SPEC["initial"])
+GUARDS: dict[str, str] = _SPEC["guards"]
+ROWS = tuple(
+    Row(row["trigger"], source, RunStatus(row["dest"].replace("=", source)), row.get("guard"))
+    for row in _SPEC["transitions"]
+    for source in map(RunStatus, row["source"])
+)
+
+_MACHINE = Machine(
+    model=None,
+    states=_SPEC["states"],
+    initial=INITIAL.value,
+    auto_transitions=False,
+    transitions=[[row.trigger, row.source.value, row.dest.value, row.guard] for row in ROWS],
+)
+
+
+def _guards_of(status: RunStatus, trigger: str) -> list[str]:
+    return [r.guard for r in ROWS if r.guard and (r.source, r.trigger) == (status, trigger)]
+
+
+# For each legal state and trigger, a function that reads just the guards that matter.
+_READERS: dict[tuple[RunStatus, str], Callable[[RunState], tuple[object, ...]]] = {
+    (row.source, row.trigger): attrgetter("status", "status", *_guards_of(row.source, row.trigger))
+    for row in ROWS
+}
+
+
+@cache
+def _fire(trigger: str, reading: tuple[RunStatus, ...]) -> RunStatus:
+    """The machine is a pure function of these arguments, so each case goes through it once."""
+    status, _, *truths = reading
+    guards = dict(zip(_guards_of(status, trigger), truths, strict=True))
+    model = SimpleNamespace(state=status.value, **guards)
+    _MACHINE.events[trigger].trigger(model)
+    return RunStatus(model.state)
+
+
+def move(state: RunState, trigger: str, change: Callable[[RunState], None]) -> None:
+    """Apply `change`, then set the status that the table gives for `trigger`."""
+    read = _READERS.get((state.status, trigger))
+    if read is None:
+        legal = ", ".join(sorted(name for source, name in _READERS if source is state.status))
+        raise IllegalTransition(
+            f"Run {state.id!r} is {state.status}, where the trigger {trigger!r} is illegal. "
+            f"Legal triggers there: {legal}."
+        )
+    change(state)
+    state.status = _fire(trigger, read(state))
+
+
+def edges() -> dict[tuple[RunStatus, RunStatus], list[str]]:
+    """The triggers that lead from each state to each other state."""
+    found: dict[tuple[RunStatus, RunStatus], list[str]] = {}
+    for row in ROWS:
+        if row.source is not row.dest:
+            found.setdefault((row.source, row.dest), []).append(row.trigger)
+    return found
+
+
+def diagram() -> str:
+    """The table as a Mermaid state diagram, without the transitions that keep their state."""
+    arrows = [f"{a} --> {b}: {', '.join(triggers)}" for (a, b), triggers in edges().items()]
+    return "\n    ".join(["stateDiagram-v2", f"[*] --> {INITIAL}", *arrows])

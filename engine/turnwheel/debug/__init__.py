@@ -1,0 +1,1 @@
+"""Reading the past: history, diffs, replay, and runs as files."""

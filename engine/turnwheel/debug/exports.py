@@ -1,0 +1,112 @@
+"""Runs as one JSON file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pkgutil import get_data
+from typing import Any
+
+import msgspec
+
+from turnwheel.core.requests import unpaired
+from turnwheel.core.snapshots import FORMAT, fold, parse
+from turnwheel.debug.crate import from_crate
+from turnwheel.definition.schemas import Shape
+from turnwheel.errors import InvalidValue, StoreError
+from turnwheel.records.model import Message
+from turnwheel.records.values import MAX_DEPTH, check_labels, check_name
+
+MAX_EXPORT_BYTES = 2**30
+Histories = Mapping[str, Sequence[bytes]]  # snapshots by run id, the root first
+
+
+def portable(run_id: str, snapshots: Sequence[bytes]) -> list[dict[str, Any]]:
+    """The snapshots as JSON, without what only concerns the store that they came from."""
+    parsed = [parse(run_id, seq, snapshot) for seq, snapshot in enumerate(snapshots)]
+    parsed[0].pop("whole_at", None)
+    return parsed
+
+
+def write_export(histories: Histories) -> str:
+    """One snapshot a line, so that the file diffs well under version control."""
+    runs = [
+        b'{"id":%s,"seq":%d,"snapshots":[\n%s\n]}'
+        % (
+            msgspec.json.encode(run_id),
+            len(snapshots) - 1,
+            b",\n".join(map(msgspec.json.encode, portable(run_id, snapshots))),
+        )
+        for run_id, snapshots in histories.items()
+    ]
+    return (b'{"turnwheel":%d,"runs":[\n%s\n]}\n' % (FORMAT, b",\n".join(runs))).decode()
+
+
+def read_export(text: str | bytes) -> Histories:
+    """The runs of an export, or of the crate's `RunResult`, once they prove consistent."""
+    document = _parse(text)
+    if isinstance(document, dict) and "turnwheel" not in document and "run" in document:
+        histories = from_crate(document)
+    else:
+        histories = _histories(document)
+    try:
+        _check(histories)
+    except StoreError as error:
+        raise InvalidValue(f"The file is inconsistent. {error.message}") from None
+    return histories
+
+
+def _parse(text: str | bytes) -> Any:
+    if len(text) > MAX_EXPORT_BYTES:
+        raise InvalidValue(f"The file is past the limit of {MAX_EXPORT_BYTES:,} bytes.")
+    try:
+        data = text.encode() if isinstance(text, str) else text
+        # Through msgspec too, which refuses the NaN and lone surrogates that json lets by.
+        return msgspec.json.decode(json.dumps(json.loads(data)))
+    except RecursionError:
+        raise InvalidValue(f"The file nests far past the limit of {MAX_DEPTH} levels.") from None
+    except ValueError as error:
+        raise InvalidValue(f"The file is not valid JSON: {error}. Export the run again.") from None
+
+
+@cache
+def _schema() -> Shape:
+    return Shape(json.loads(get_data("turnwheel_specs", "snapshot.schema.json") or b""), "It")
+
+
+def _histories(document: Any) -> Histories:
+    if not isinstance(document, dict) or "turnwheel" not in document:
+        raise InvalidValue(
+            "The file is neither a Turnwheel export nor a RunResult of phaseo-agent. "
+            "Make one with runs.export() or `turnwheel export`."
+        )
+    if isinstance(found := document["turnwheel"], int) and found > FORMAT:
+        raise InvalidValue(f"The file has format {found}, not {FORMAT}. Upgrade Turnwheel.")
+    if problem := _schema().problem(document):
+        raise InvalidValue(f"The file does not match the export schema: {problem}")
+    histories = {}
+    for run in document["runs"]:
+        if run["id"] in histories or run["seq"] != len(run["snapshots"]) - 1:
+            raise InvalidValue(
+                f"The file is inconsistent. It must hold run {run['id']!r} once, with snapshots "
+                f"0 to {run['seq']}, and has {len(run['snapshots'])} of them."
+            )
+        histories[run["id"]] = [msgspec.json.encode(snapshot) for snapshot in run["snapshots"]]
+    return histories
+
+
+def _check(histories: Histories) -> None:
+    for index, (run_id, snapshots) in enumerate(histories.items()):
+        state = fold(check_name(run_id, "A run id"), snapshots)
+        check_name(state.agent_id, "An agent's id")
+        check_labels(state.labels)
+        waited_on = (id for id, call in state.calls.items() if call.child and call.child.pause_id)
+        open_results = (Message("tool", tool_call_id=id) for id in state.calls)
+        problem = unpaired([*state.messages, *open_results])
+        if index and state.parent_id not in histories:
+            problem = "it is no sub-agent of the first run"
+        if any(state.child_id(call_id) not in histories for call_id in waited_on):
+            problem = "the run of one of its sub-agents is missing"
+        if problem:
+            raise StoreError(f"In run {run_id!r}, {problem}.")

@@ -1,0 +1,121 @@
+"""A run's transitions, where its time went, and the requests that it made."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from attrs import evolve, frozen
+
+from turnwheel.core import changes
+from turnwheel.core.snapshots import parse, walk
+from turnwheel.core.state import RunState
+from turnwheel.errors import RunNotFound, StoreError
+from turnwheel.records.model import ModelRequest, UsageSummary
+from turnwheel.records.runs import RunStatus
+
+_STATUSES = {status.value: status for status in RunStatus}
+
+
+@frozen
+class Transition:
+    """One snapshot: its trigger, the status that it led to, and what it added, as stored."""
+
+    seq: int
+    at_ms: int
+    trigger: str
+    status: RunStatus
+    details: dict[str, Any]
+
+
+@frozen
+class Interval:
+    """Time spent on a model request, on a call or waiting for a person. Open if `end_ms` is None.
+
+    `seq` is the snapshot that began it, and `outcome` the trigger that ended it.
+    """
+
+    kind: Literal["model", "tool", "waiting"]
+    name: str
+    step: int
+    seq: int
+    start_ms: int
+    end_ms: int | None = None
+    outcome: str | None = None
+    is_error: bool = False
+    usage: UsageSummary | None = None
+
+
+def transition(run_id: str, seq: int, snapshot: bytes) -> Transition:
+    data = parse(run_id, seq, snapshot)
+    del data["v"], data["seq"]
+    try:
+        return Transition(
+            seq, data.pop("at"), data.pop("trigger"), _STATUSES[data.pop("status")], data
+        )
+    except (KeyError, TypeError) as error:
+        raise StoreError(f"Snapshot {seq} of run {run_id!r} is damaged: {error!r}.") from None
+
+
+def request_of(run_id: str, snapshots: Sequence[bytes], step: int | None) -> ModelRequest:
+    """The last request made for `step`, or with `None` the last of all."""
+    state, found, just_asked = RunState(run_id), None, False
+    for change in walk(state, snapshots):
+        if just_asked:
+            found = state.request()
+        if step is not None and state.step_count > step:
+            break
+        just_asked = isinstance(change, changes.Requested) and step in (None, state.step_count)
+    else:
+        found = state.request() if just_asked else found
+    if found is None:
+        which = "yet" if step is None else f"for step {step}. Steps are numbered from 0"
+        raise RunNotFound(f"Run {run_id!r} made no model request {which}.")
+    return evolve(found, messages=list(found.messages))
+
+
+def timeline(run_id: str, snapshots: Sequence[bytes]) -> list[Interval]:
+    state = RunState(run_id)
+    intervals: list[Interval] = []
+    running: dict[tuple[str, str], int] = {}
+
+    def update(change: changes.Change) -> None:
+        now = _under_way(state)
+        for key in running.keys() - now.keys():
+            index = running.pop(key)
+            intervals[index] = _ended(intervals[index], change)
+        for key, (kind, name, step) in now.items():
+            if key not in running:
+                running[key] = len(intervals)
+                intervals.append(Interval(kind, name, step, state.seq, change.at))
+
+    last = None
+    for change in walk(state, snapshots):
+        if last:
+            update(last)
+        last = change
+    if last:
+        update(last)
+    return intervals
+
+
+def _under_way(state: RunState) -> dict[tuple[str, str], tuple[Any, str, int]]:
+    step = state.step_count
+    if state.status is RunStatus.AWAITING_MODEL:
+        return {("model", ""): ("model", state.setup.model, step)}
+    if pause := state.pause():
+        return {("waiting", pause.id): ("waiting", pause.kind, step - 1)}
+    calls = (open_call.call for open_call in state.calls.values() if open_call.in_flight)
+    return {("tool", call.id): ("tool", call.name, step - 1) for call in calls}
+
+
+def _ended(interval: Interval, change: changes.Change) -> Interval:
+    interval = evolve(interval, end_ms=change.at, outcome=change.trigger)
+    match change:
+        case changes.Replied():
+            return evolve(interval, usage=change.response.usage, is_error=bool(change.error))
+        case changes.ChildReported():
+            return evolve(interval, usage=change.usage)
+        case changes.CallFinished():
+            return evolve(interval, is_error=change.result.is_error)
+    return evolve(interval, is_error=change.trigger in ("give_up", "fall_back", "hold_call"))

@@ -1,0 +1,147 @@
+"""The definition of an agent, checked when it is built."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from attrs import evolve, field, frozen
+
+from turnwheel.definition.contexts import HumanReviewContext, RunView
+from turnwheel.definition.functions import define_tool
+from turnwheel.definition.schemas import Shape, shape_of
+from turnwheel.definition.tools import Tool
+from turnwheel.errors import ConfigError
+from turnwheel.records.budget import Budget
+from turnwheel.records.model import DEFAULT_SETTINGS, Message, ModelSettings, ToolSpec
+from turnwheel.records.runs import HumanReviewRequest, Output
+from turnwheel.records.values import check_name, clean_text, to_json
+
+T = TypeVar("T")
+Hook: TypeAlias = Callable[[RunView], T | Awaitable[T]]
+Tools: TypeAlias = Iterable[Tool | Callable[..., Any]]
+Review: TypeAlias = HumanReviewRequest | None
+
+
+class Toolbox(dict[str, Tool]):
+    """The tools on offer, by id."""
+
+    def __init__(self, tools: Tools) -> None:
+        for tool in map(define_tool, tools):
+            if tool.id in self:
+                raise ConfigError(f"Two tools have the id {tool.id!r}. Rename or drop one.")
+            self[tool.id] = tool
+        self.specs: tuple[ToolSpec, ...] = tuple(tool.spec for tool in self.values())
+
+
+def check_model(model: object) -> str:
+    return check_name(model, "A model", ConfigError)
+
+
+def check_instructions(text: object) -> str:
+    if not isinstance(text, str):
+        raise ConfigError(f"Instructions must be text, not {type(text).__name__}.")
+    return clean_text(text)
+
+
+def check_settings(settings: object) -> ModelSettings:
+    if not isinstance(settings, ModelSettings):
+        raise ConfigError(f"Settings must be a ModelSettings, not {type(settings).__name__}.")
+    return evolve(settings, extra=to_json(settings.extra, "ModelSettings.extra"))
+
+
+def clamp_steps(max_steps: int) -> int:
+    if not isinstance(max_steps, int):
+        raise ConfigError(f"max_steps must be a whole number, not {max_steps!r}.")
+    return max(max_steps, 1)
+
+
+@frozen(eq=False)
+class AgentDefinition(Generic[Output]):
+    """What an agent is. It holds no connection and no run.
+
+    `model`, `instructions`, `tools` and `settings` may each be a function of a `RunView`, called
+    before every model request. `max_steps` counts model turns since the last user turn.
+    `retry_backoff` is a fixed delay in seconds; `None` is jittered exponential.
+    """
+
+    id: str
+    model: str | Hook[str]
+    instructions: str | Hook[str] = field(default="", kw_only=True)
+    tools: Tools | Hook[Tools] = field(default=(), kw_only=True)
+    max_steps: int = field(default=8, kw_only=True, converter=clamp_steps)
+    model_retries: int = field(default=2, kw_only=True)
+    retry_backoff: float | None = field(default=None, kw_only=True)
+    human_review: Callable[[HumanReviewContext], Review | Awaitable[Review]] | None = field(
+        default=None, kw_only=True
+    )
+    version: str | None = field(default=None, kw_only=True)
+    settings: ModelSettings | Hook[ModelSettings] = field(default=DEFAULT_SETTINGS, kw_only=True)
+    output_type: type[Output] | dict[str, Any] | None = field(default=None, kw_only=True)
+    output_retries: int = field(default=2, kw_only=True)
+    max_parallel_tools: int = field(default=1, kw_only=True)
+    budget: Budget | None = field(default=None, kw_only=True)
+    stop_when: Sequence[Hook[str | bool | None]] = field(default=(), kw_only=True)
+    fallback_models: Sequence[str] = field(default=(), kw_only=True)
+    shape_messages: Hook[Iterable[Message]] | None = field(default=None, kw_only=True)
+
+    toolbox: Toolbox | None = field(default=None, init=False, repr=False)
+    output_shape: Shape | None = field(default=None, init=False, repr=False)
+    has_choices: bool = field(default=False, init=False, repr=False)
+    has_hooks: bool = field(default=False, init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        check_name(self.id, "An agent's id", ConfigError)
+        self._check_options()
+        derived: dict[str, Any] = {
+            name: check(value)
+            for name, check in CHOICES.items()
+            if not callable(value := getattr(self, name))
+        }
+        derived["has_choices"] = len(derived) < len(CHOICES)
+        if (toolbox := derived.get("tools")) is not None:
+            derived.update(toolbox=toolbox, tools=tuple(toolbox.values()))
+        gates = [tool.require_approval for tool in derived.get("tools", ())]
+        hooks = [self.human_review, self.shape_messages, *self.stop_when, *gates]
+        derived["has_hooks"] = derived["has_choices"] or any(map(callable, hooks))
+        derived["fallback_models"] = tuple(map(check_model, self.fallback_models))
+        if self.output_type is not None:
+            make = Shape if isinstance(self.output_type, dict) else shape_of
+            derived["output_shape"] = make(self.output_type, f"output_type of agent {self.id!r}")
+        for name, value in derived.items():
+            object.__setattr__(self, name, value)
+
+    def _check_options(self) -> None:
+        for name, holds, rule in (
+            ("tools", not isinstance(self.tools, Tool | str), "a list of tools"),
+            ("model_retries", _at_least(self.model_retries, 0), "0 or more"),
+            ("output_retries", _at_least(self.output_retries, 0), "0 or more"),
+            ("max_parallel_tools", _at_least(self.max_parallel_tools, 1), "1 or more"),
+            ("retry_backoff", _at_least(self.retry_backoff or 0, 0), "0 or more seconds"),
+            ("version", isinstance(self.version, str | None), "text"),
+            ("budget", isinstance(self.budget, Budget | None), "a Budget"),
+            ("human_review", callable(self.human_review or bool), "a function"),
+            ("shape_messages", callable(self.shape_messages or bool), "a function"),
+            ("fallback_models", isinstance(self.fallback_models, list | tuple), "a list"),
+            (
+                "stop_when",
+                isinstance(self.stop_when, list | tuple) and all(map(callable, self.stop_when)),
+                "a list of functions",
+            ),
+        ):
+            if not holds:
+                value = getattr(self, name)
+                raise ConfigError(f"Agent {self.id!r}: {name} must be {rule}, not {value!r}.")
+
+
+def _at_least(value: object, least: int) -> bool:
+    return isinstance(value, int | float) and value >= least
+
+
+# The options that may be functions of the run, each with the check that its value passes.
+CHOICES: dict[str, Callable[[Any], Any]] = {
+    "model": check_model,
+    "instructions": check_instructions,
+    "tools": Toolbox,
+    "settings": check_settings,
+}

@@ -1,0 +1,90 @@
+"""A tool: what the model may call, and the rules for running it."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from attrs import field, frozen
+
+from turnwheel.definition.contexts import RuntimeContext
+from turnwheel.definition.schemas import Shape
+from turnwheel.errors import ConfigError
+from turnwheel.records.model import ToolSpec
+from turnwheel.records.runs import HumanReviewRequest
+from turnwheel.records.values import clean_text
+
+Verdict = bool | HumanReviewRequest | None
+Gate = bool | Callable[[Any, RuntimeContext], Verdict | Awaitable[Verdict]]
+
+# What every provider accepts as a tool name or a call id.
+is_portable_name = re.compile(r"[A-Za-z0-9_-]{1,64}").fullmatch
+
+
+@frozen(eq=False)
+class Tool:
+    """A function that the model may call, as `execute(input, ctx)`, sync or async.
+
+    `require_approval` is a bool or a function `(input, ctx)`. `idempotent` promises that a second
+    try with the same `ctx.idempotency_key` is harmless. `timeout` is in seconds.
+    """
+
+    id: str
+    description: str
+    parameters: dict[str, Any]
+    execute: Callable[[Any, RuntimeContext], Any] | None
+    require_approval: Gate = field(default=False, kw_only=True)
+    idempotent: bool = field(default=False, kw_only=True)
+    timeout: float | None = field(default=None, kw_only=True)
+    _convert: Callable[[Any], Any] | None = field(default=None, kw_only=True, repr=False)
+    shape: Shape = field(init=False, repr=False)
+    spec: ToolSpec = field(init=False, repr=False)
+    is_async: bool = field(init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.id, str) or not is_portable_name(self.id):
+            raise ConfigError(
+                f"Providers refuse the tool id {self.id!r}. Use 1 to 64 letters, digits, _ or -."
+            )
+        shape = Shape(self.parameters, f"`parameters` of tool {self.id!r}", self._convert)
+        for holds, rule in (
+            (isinstance(self.description, str), "description must be text"),
+            (shape.schema.get("type", "object") == "object", 'parameters must have type "object"'),
+            (self.execute is None or callable(self.execute), "execute must be a function"),
+            (
+                isinstance(self.require_approval, bool) or callable(self.require_approval),
+                "require_approval must be True, False or a function (input, ctx)",
+            ),
+            (isinstance(self.idempotent, bool), "idempotent must be True or False"),
+            (self.timeout is None or self.timeout > 0, "timeout must be above 0 seconds"),
+        ):
+            if not holds:
+                raise ConfigError(f"Tool {self.id!r}: {rule}.")
+        spec = ToolSpec(self.id, clean_text(self.description), shape.schema)
+        object.__setattr__(self, "shape", shape)
+        object.__setattr__(self, "spec", spec)
+        object.__setattr__(self, "is_async", inspect.iscoroutinefunction(self.execute))
+
+    @classmethod
+    def external(
+        cls,
+        id: str,
+        description: str,
+        parameters: dict[str, Any],
+        *,
+        require_approval: Gate = False,
+    ) -> Tool:
+        """A tool whose output the application supplies after a pause."""
+        return cls(id, description, parameters, None, require_approval=require_approval)
+
+
+class Delegate:
+    """The `execute` of a sub-agent's tool. The driver runs the agent as a child run instead."""
+
+    def __init__(self, setting: Any) -> None:
+        self.setting = setting
+
+    def __call__(self, input: Any, ctx: RuntimeContext) -> Any:
+        raise ConfigError("A sub-agent's tool runs only within a run. Call the agent's run().")

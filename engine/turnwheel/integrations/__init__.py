@@ -1,0 +1,1 @@
+"""Optional bridges to other systems. Each needs the extra of its name."""

@@ -1,0 +1,285 @@
+"""The one loop, sync or async: decide, commit, then do what the commit allows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from random import random
+from traceback import format_exception
+from typing import Any
+
+from turnwheel.core import calls, replies
+from turnwheel.core.answers import answer
+from turnwheel.core.changes import (
+    CallFinished,
+    CallStarted,
+    CallWithdrawn,
+    Change,
+    Driven,
+    Retried,
+    Suspended,
+)
+from turnwheel.core.decide import decide
+from turnwheel.core.events import ending_of, event
+from turnwheel.core.hooks import Hooks
+from turnwheel.core.snapshots import fold
+from turnwheel.core.state import CANCELLED, Answers, Overrides
+from turnwheel.errors import AgentError, ModelError, RunConflict, RunNotFound, StoreError
+from turnwheel.records.model import ModelClient, ModelDelta
+from turnwheel.records.runs import ACTIVE, RunStatus
+from turnwheel.records.secrets import scrub
+from turnwheel.records.values import clean_text, copy_json
+from turnwheel.runtime import children, signals
+from turnwheel.runtime.io import IO, Group, Parts, on_store
+from turnwheel.runtime.journal import Journal, read
+from turnwheel.runtime.observers import UNTRACED, Audience
+from turnwheel.runtime.setting import CHOSEN_PER_TURN, Setting
+
+_POLL_SECONDS = 1.0
+
+
+class Driver:
+    """Owns one run from its first commit until the run pauses or ends."""
+
+    def __init__(
+        self,
+        io: IO,
+        setting: Setting,
+        journal: Journal,
+        audience: Audience,
+        parent: Driver | None = None,
+    ) -> None:
+        self.io, self.setting, self.journal = io, setting, journal
+        self.audience, self.parent = audience, parent
+        self.state = journal.state
+        self.hooks = Hooks(setting.definition, None, io.wait)
+        self.marked: list[str] = []  # on record as started, and not yet dispatched
+        self.in_flight = 0  # marked or dispatched
+        self.group: Group[Sequence[Change]] | None = None
+        self.backoff = 0.0
+        self.cause: Exception | None = None
+        if audience.on_event or audience.streaming:
+            journal.events = []
+
+    async def drive(
+        self, overrides: Overrides | None, answers: Sequence[Answers] = (), deps: Any = None
+    ) -> None:
+        """Nothing is saved unless `answers` fit and the deps and the client are at hand."""
+        state, setting, tracer = self.state, self.setting, self.setting.tracer
+        merged = state.overrides | overrides
+        model = setting.model_for(merged)
+        if model != CHOSEN_PER_TURN:
+            await self._client(model)
+        self.hooks.deps = await setting.deps_for(self.io, state, deps)
+        max_steps = merged.max_steps or setting.definition.max_steps
+        with tracer.drive(state.id, state.agent_id, state.trace) if tracer else UNTRACED as span:
+            own_deps = deps is not None and not self.parent
+            version = setting.definition.version
+            self.journal.record(Driven(model, max_steps, version, overrides, own_deps, span.link))
+            for given in answers:
+                await self._consult(self._answer, given)
+            try:
+                await self._loop()
+            except BaseException as error:
+                await self._abandon(error)
+                raise
+            if tracer:
+                span.record(state.result())
+        if state.stop_reason == CANCELLED and state.calls:
+            await self.io.offload(signals.cancel_children, setting.store, state, setting.clock)
+        if self.journal.events is not None:
+            for ending in ending_of(state):
+                await self.audience.tell(self.io, ending)
+
+    def safe_cause(self) -> Exception | None:
+        """The client's last exception, unless printing it would show a secret."""
+        if self.cause is None or isinstance(self.cause, ModelError):
+            return None
+        printed = "".join(format_exception(self.cause))
+        return self.cause if scrub(printed, self.hooks.secrets()) == printed else None
+
+    async def _loop(self) -> None:
+        io, journal, state = self.io, self.journal, self.state
+        hooked = self.hooks.definition.has_hooks
+        while True:
+            await io.offload(self._plan) if hooked else self._plan()
+            asking = state.status is RunStatus.AWAITING_MODEL and not self.audience.left
+            busy = asking or self.in_flight > 0
+            first = not journal.lease.held
+            signalled = await journal.commit(io, release=not busy)
+            if journal.events:
+                await self._tell_events()
+            if first and self.parent and busy:
+                signalled |= await children.follow_parent(self, self.parent)
+            if signalled or (self.audience.left and (asking or self.marked)):
+                continue
+            if not busy:
+                return
+            await (self._ask_model() if asking else self._run_calls())
+
+    def _plan(self) -> None:
+        """Record every change that needs no new fact."""
+        journal, state = self.journal, self.state
+        if journal.lease.signals:
+            journal.hear()
+        if state.cancelling or self.audience.left:
+            while self.marked:
+                journal.record(CallWithdrawn(self.marked.pop()))
+                self.in_flight -= 1
+            if not state.cancelling:
+                if not self.in_flight and state.status in ACTIVE:
+                    journal.record(Suspended())
+                return
+        slots = self.hooks.definition.max_parallel_tools
+        while change := decide(state, self.hooks, self.in_flight, slots):
+            if type(change) is CallStarted:
+                self.marked.append(change.call_id)
+                self.in_flight += 1
+            journal.record(change)
+
+    def _answer(self, answers: Answers) -> None:
+        change = answer(self.state, answers)
+        if not self.parent:  # a child asks again instead, because its parent has moved on
+            calls.check_approvals(self.state, self.hooks, answers)
+        self.journal.record(change)
+
+    async def _consult(self, function: Any, *args: Any) -> Any:
+        """Call into the core, off the event loop if user code may run."""
+        hooked = self.hooks.definition.has_hooks
+        return await self.io.offload(function, *args) if hooked else function(*args)
+
+    async def _tell_events(self) -> None:
+        events, self.journal.events = self.journal.events or [], []
+        for each in events:
+            await self.audience.tell(self.io, each)
+
+    async def _client(self, model: str) -> ModelClient:
+        client = await self.setting.client_for(self.io, model)
+        self.hooks.client_secrets.update(getattr(client, "secrets", ()))
+        return client
+
+    async def _ask_model(self) -> None:
+        if self.backoff and not await self._wait_out_backoff():
+            return
+        state, tracer, request = self.state, self.setting.tracer, self.state.request()
+        try:
+            client = self.setting.client or await self._client(request.model)
+            with tracer.model(request) if tracer else UNTRACED as span:
+                parts = self.io.stream(client, request) if self.audience.streaming else None
+                reply = await (self._stream(parts) if parts else self.io.generate(client, request))
+                if reply is None and self.audience.left:
+                    return
+                response = replies.admit(state, reply)
+                span.record(response)
+        except Exception as error:
+            failure = replies.after_failure(
+                state, self.hooks, replies.as_data(self.hooks, error), random()
+            )
+            self.cause, self.backoff = error, failure.delay if type(failure) is Retried else 0
+            self.journal.record(failure)
+            return
+        self.journal.record(await self._consult(replies.judge, state, self.hooks, response))
+
+    async def _wait_out_backoff(self) -> bool:
+        """False if a signal came meanwhile."""
+        while self.backoff > 0:
+            await self.io.sleep(min(self.backoff, _POLL_SECONDS))
+            self.backoff = max(self.backoff - _POLL_SECONDS, 0)
+            await self.io.offload(on_store, self.journal.lease.renew)
+            if self.journal.lease.signals:
+                return False
+        return True
+
+    async def _stream(self, parts: Parts) -> Any:
+        """The whole reply, or `None` if the consumer left."""
+        told = False
+        try:
+            while isinstance(part := await parts.next(), ModelDelta):
+                told = True
+                details = {"text": clean_text(part.text), "tool_name": part.name}
+                await self._tell_unsaved(f"model.{part.kind}.delta", details)
+                if self.audience.left:
+                    return None
+            if part is None:
+                raise ModelError("The stream ended before the reply did.", kind="connection")
+            await parts.next()  # lets the client finish, and keep its connection
+            return part
+        except Exception:
+            if told:
+                await self._tell_unsaved("model.deltas.discarded", {})
+            raise
+        finally:
+            await parts.close()
+
+    async def _tell_unsaved(self, event_type: str, details: dict[str, Any]) -> None:
+        details["step_index"] = self.state.step_count
+        await self.audience.tell(
+            self.io, event(self.state, self.setting.clock(), event_type, details)
+        )
+
+    async def _run_calls(self) -> None:
+        """Dispatch the marked calls, and record the first outcome."""
+        if self.in_flight == 1 and self.marked:
+            outcome = await self._call(self.marked.pop())
+        else:
+            self.group = self.group or self.io.group()
+            while self.marked:
+                self.group.spawn(self._call(self.marked.pop(0)))
+            outcome = await self.group.next()
+        self.in_flight -= 1
+        for change in outcome:
+            self.journal.record(change)
+
+    async def _call(self, call_id: str) -> Sequence[Change]:
+        state, tracer = self.state, self.setting.tracer
+        open_call = state.calls[call_id]
+        tool = self.hooks.toolbox(state)[open_call.call.name]
+        context = self.hooks.context(state, open_call)
+        outcome: Sequence[Change]
+        with tracer.tool(context) if tracer else UNTRACED as span:
+            if open_call.child:
+                outcome = await children.run_child(self, tool, open_call)
+            else:
+                assert tool.execute
+                args = (copy_json(open_call.call.input), context)
+                try:
+                    output = await self.io.execute(tool.execute, args, tool.is_async, tool.timeout)
+                except Exception as error:
+                    outcome = (calls.raised(self.hooks, open_call, error),)
+                else:
+                    outcome = (calls.returned(open_call, context, output),)
+            if tracer and isinstance(outcome[-1], CallFinished):
+                span.record(outcome[-1].result)
+        return outcome
+
+    async def _abandon(self, error: BaseException) -> None:
+        """After Ctrl-C, a cancelled task or a failure: keep what is known, and free the lease."""
+        lease = self.journal.lease
+        try:
+            if self.group:
+                await self.group.abort()
+        finally:
+            lease.drop()
+            with suppress(AgentError):
+                if not isinstance(error, StoreError | RunConflict | RunNotFound):
+                    await self._suspend()
+            with suppress(AgentError):
+                await self.io.offload(on_store, lease.store.release, lease.run_id, lease.token)
+
+    async def _suspend(self) -> None:
+        # The interrupt may have come in the middle of a change, so rebuild from whole ones.
+        old, marked = self.journal, list(self.marked)
+        first, unsaved = old.saved, list(old.unsaved)
+        stored = await self.io.offload(read, old.store, old.state.id)
+        unsaved = unsaved[len(stored) - first :]
+        state = await self.io.offload(fold, old.state.id, [*stored, *unsaved])
+        journal = Journal(old.store, state, old.clock)
+        journal.lease, journal.saved, journal.unsaved = old.lease, len(stored), unsaved
+        journal.heard = old.heard
+        for call_id in marked:
+            if call_id in state.calls and state.calls[call_id].in_flight:
+                journal.record(CallWithdrawn(call_id))
+        if state.status in ACTIVE:
+            journal.record(Suspended())
+        journal.lease.held = True  # so that the commit never takes a lease that was lost
+        await journal.settle(self.io)

@@ -1,0 +1,76 @@
+"""Finds stores and model clients by entry point."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from turnwheel.errors import ConfigError
+from turnwheel.records.model import ModelClient, split_model
+from turnwheel.records.storage import Store
+
+STORES, CLIENTS = "turnwheel.stores", "turnwheel.clients"
+_DEFAULT_FOLDER = Path(".turnwheel")
+_SCHEME = re.compile(r"([A-Za-z][\w.-]*)[\w.+-]*:")
+
+
+def installed(group: str) -> dict[str, str]:
+    """The plugins of an entry-point group: each name with the object that it loads."""
+    from importlib.metadata import entry_points
+
+    return dict(sorted((entry.name, entry.value) for entry in entry_points(group=group)))
+
+
+@cache
+def _load(group: str, name: str) -> Callable[..., Any]:
+    from pkgutil import resolve_name
+
+    plugins = installed(group)
+    if name not in plugins:
+        raise ConfigError(
+            f"No plugin is named {name!r}. Install a package that adds it to the entry-point "
+            f"group {group}, or use one of: {', '.join(plugins)}."
+        )
+    try:
+        return resolve_name(plugins[name])  # type: ignore[no-any-return]
+    except ImportError as error:
+        raise ConfigError(f"The plugin {name!r} cannot be loaded: {error}") from error
+
+
+def open_store(store: str | Store | None = None, *, create: bool = True) -> Store:
+    """Open a store by URL: by default `$TURNWHEEL_STORE`, else SQLite in `.turnwheel/runs.db`.
+
+    With `create=False`, a store that does not exist is an error. A store is returned as it is.
+    """
+    if store is None:
+        store = os.environ.get("TURNWHEEL_STORE") or _default_url(create)
+    if not isinstance(store, str | os.PathLike):
+        return store
+    scheme = _SCHEME.match(str(store))
+    if not scheme:
+        raise ConfigError(
+            "A store's URL starts with a plugin's name, as in sqlite:///runs.db. "
+            f"Installed: {', '.join(installed(STORES))}."
+        )
+    return _load(STORES, scheme[1])(str(store), create=create)  # type: ignore[no-any-return]
+
+
+def _default_url(create: bool) -> str:
+    if create:
+        try:
+            _DEFAULT_FOLDER.mkdir(mode=0o700, exist_ok=True)
+            if not (_DEFAULT_FOLDER / ".gitignore").exists():
+                (_DEFAULT_FOLDER / ".gitignore").write_text("*\n")
+        except OSError as error:
+            raise ConfigError(f"Cannot make the default store: {error}. Pass a store.") from error
+    return f"sqlite:///{_DEFAULT_FOLDER}/runs.db"
+
+
+def open_client(model: str) -> ModelClient:
+    """The client of the plugin that `model` names."""
+    plugin, name = split_model(model)
+    return _load(CLIENTS, plugin)(name)  # type: ignore[no-any-return]
