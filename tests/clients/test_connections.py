@@ -240,3 +240,9 @@ def test_a_redirect_never_takes_the_key_elsewhere(server, connect):
             with pytest.raises(ModelError, match="HTTP 307"):
                 ask(client)
     assert [request.path for request in server.requests] == ["/v1/responses"] * 2
+
+
+def test_even_a_short_key_stays_out_of_errors(server):
+    server.will(respond({"error": {"message": "abc is wrong, abcd is not"}}, 401))
+    with pytest.raises(ModelError, match=r"\[redacted\] is wrong, abcd is not"):
+        ask(HttpClient("openai", api_key="abc", base_url=server.url))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Mapping
 from contextlib import suppress
@@ -177,6 +178,8 @@ class HttpClient:
         )
 
     def _printable(self, text: str) -> str:
+        for secret in self.secrets:  # `scrub` leaves short ones, which may be parts of words
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "[redacted]", text)
         line = " ".join(scrub(text, self.secrets).split())[:_MAX_MESSAGE_CHARS]
         return "".join(filter(str.isprintable, line))
 
