@@ -1,0 +1,6 @@
+"""`python -m turnwheel`."""
+
+from turnwheel.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="turnwheel")

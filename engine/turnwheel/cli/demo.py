@@ -1,0 +1,101 @@
+"""The demo: a run that pauses for a refund, is put away, and finishes from its snapshots."""
+
+from __future__ import annotations
+
+from io import StringIO
+from typing import Any
+
+import click
+
+from turnwheel import AgentDefinition, InvalidAnswer, RunResult, ToolDecision, create_agent
+from turnwheel.cli import live, options, views
+from turnwheel.cli.screen import Screen
+from turnwheel.cli.words import count
+
+
+@click.command()
+@click.option("--model", help="Use a real model, such as openai:gpt-5-nano. Default: a script.")
+@click.option("--store", metavar="URL", help="Keep the run here. Default: a temporary file.")
+@options.screen
+def demo(screen: Screen, model: str | None, store: str | None) -> int:
+    """Watch a support agent pause for a refund, then finish.
+
+    It needs no key and leaves no file. Without a terminal, it approves the refund itself.
+    """
+    from tempfile import TemporaryDirectory
+
+    from attrs import evolve
+
+    from turnwheel.cli import shop
+
+    ctx = click.get_current_context()
+    url = store or f"sqlite:///{ctx.with_resource(TemporaryDirectory())}/runs.db"
+    story = Screen(stream=StringIO()) if screen.as_json else screen
+    definition = evolve(shop.support, model=model or shop.support.model)
+    scripted = "The model is scripted. --model picks a real one."
+    story.line(("Turnwheel demo. ", "bold"), f"The model is {model}." if model else scripted)
+
+    _chapter(story, "1. A customer writes")
+    story.line(("> ", "cyan"), shop.REQUEST)
+    with create_agent(definition, store=url) as agent:
+        result = live.Narrator(story).stream(agent, shop.REQUEST)
+    while result.run.pause and (answers := _decide(story, result)):
+        result = _resume(story, definition, url, result, answers)
+    _look_back(story, definition, url, result)
+
+    if screen.as_json:
+        screen.json(result)
+    elif not store:
+        story.line()
+        story.line(("That store was temporary. To keep a run and explore it:", "dim"))
+        story.line(("  $ ", "dim"), f"turnwheel run {shop.__name__}:support 'Refund A-1042'")
+    return options.EXIT_CODES.get(result.run.status, 0)
+
+
+def _chapter(story: Screen, title: str) -> None:
+    story.line()
+    story.line((title, "bold magenta"))
+
+
+def _decide(story: Screen, result: RunResult[Any]) -> dict[str, Any]:
+    assert result.run.pause
+    _chapter(story, "2. The run pauses for a person")
+    story.line((f"It is saved as snapshot {result.seq}, and could wait for days.", "dim"))
+    if story.can_ask:
+        return live.ask(story, result)
+    waiting = result.run.pause.pending_tool_calls
+    for each in waiting:
+        views.pending(story, each)
+    story.line(("There is no terminal to ask, so the demo approves.", "dim"))
+    return {"approvals": [ToolDecision(each.call.id, by="demo") for each in waiting]}
+
+
+def _resume(
+    story: Screen,
+    definition: AgentDefinition[Any],
+    url: str,
+    paused: RunResult[Any],
+    answers: dict[str, Any],
+) -> RunResult[Any]:
+    _chapter(story, "3. A new agent reads the run from the store, and goes on")
+    with create_agent(definition, store=url) as agent:
+        try:
+            return live.Narrator(story).stream(agent, run=paused, **answers)
+        except InvalidAnswer as error:
+            story.block(error.message, "red")
+            return agent.runs.get(paused)
+
+
+def _look_back(
+    story: Screen, definition: AgentDefinition[Any], url: str, result: RunResult[Any]
+) -> None:
+    _chapter(story, "4. Every transition was saved")
+    with create_agent(definition, store=url) as agent:
+        views.timeline(story, agent.runs.history(result), agent.runs.timeline(result))
+        report = agent.replay(result)
+    story.line()
+    views.headline(story, result)
+    if result.run.error:
+        story.block(result.run.error.message, "red")
+    agreed = f"All {count(result.seq + 1, 'snapshot')} replay offline with no divergence."
+    story.block(str(report.divergence or agreed), indent=0)

@@ -1,0 +1,113 @@
+"""Values and transitions as short lines of plain text."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from turnwheel import Transition, UsageSummary
+
+
+def plain(value: Any, indent: int | None = None) -> str:
+    """Text as it is, and anything else as JSON."""
+    if isinstance(value, str):
+        return value
+    return json.dumps(msgspec.to_builtins(value), ensure_ascii=False, indent=indent)
+
+
+def brief(text: str, most: int = 160) -> str:
+    short = " ".join(text[: most * 4].split())
+    return short if len(short) <= most and len(text) <= most * 4 else f"{short[: most - 1]}…"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(ms: float) -> str:
+    for size, unit in (86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s"):
+        if ms >= size:
+            return f"{ms / size:.1f}{unit}"
+    return f"{ms:.0f}ms"
+
+
+def moment(ms: int) -> str:
+    try:
+        return f"{datetime.fromtimestamp(ms / 1000):%Y-%m-%d %H:%M:%S}"
+    except (ValueError, OverflowError, OSError):  # an imported file may hold any number
+        return f"{ms} ms"
+
+
+def dollars(cost: float | None) -> str:
+    return "" if cost is None else f"${cost:.{6 if 0 < cost < 0.001 else 4}f}"
+
+
+def spent(steps: int, usage: UsageSummary) -> str:
+    tokens = count(usage.total_tokens, "token") if usage.total_tokens else ""
+    return ", ".join(filter(None, [count(steps, "step"), tokens, dollars(usage.cost)]))
+
+
+def told(transition: Transition) -> str:
+    """What a transition added to the run."""
+    tell = _TELLERS.get(transition.trigger)
+    return tell(transition.details) if tell else ""
+
+
+def _joined(*parts: str | None) -> str:
+    return " · ".join(filter(None, parts))
+
+
+def _said(details: dict[str, Any]) -> str:
+    return f"user: {details['message'].get('content', '')}" if details.get("message") else ""
+
+
+def _error(details: dict[str, Any]) -> str:
+    return "{kind}: {message}".format(**details["error"]) if details.get("error") else ""
+
+
+def _result(message: dict[str, Any]) -> str:
+    verb = "failed:" if message.get("is_error") else "→"
+    return f"{message.get('name')} {verb} {message.get('content', '')}"
+
+
+def _reply(details: dict[str, Any]) -> str:
+    message = details["response"]["message"]
+    calls = (f"{call['name']} {plain(call['input'])}" for call in message.get("tool_calls", ()))
+    review = details.get("review") and f"review: {details['review']['reason']}"
+    return _joined(_error(details), review, message.get("content"), *calls)
+
+
+def _answer(details: dict[str, Any]) -> str:
+    decisions = [
+        f"{verb} {each['tool_call_id']}"
+        + "".join(f" {word} {plain(each[key])}" for key, word in _DECIDED.items() if each.get(key))
+        for group, verb in (("approvals", "approved"), ("rejections", "rejected"))
+        for each in details.get(group, ())
+    ]
+    passed = (f"answered {call_id}" for call_id in details.get("settled", ()))
+    results = map(_result, details.get("results", ()))
+    return _joined(*decisions, *passed, _said(details), *results) or "accepted"
+
+
+def _fork(details: dict[str, Any]) -> str:
+    origin = "from {run_id}@{seq}".format(**details["origin"])
+    return _joined(origin, _said(details), *map(_result, details.get("results", ())))
+
+
+_DECIDED = {"by": "by", "input": "with", "reason": "because:"}
+_TELLERS: dict[str, Callable[[dict[str, Any]], str]] = {
+    **dict.fromkeys(("create", "receive", "follow_up"), _said),
+    **dict.fromkeys(("retry", "fall_back", "give_up"), _error),
+    **dict.fromkeys(("start_call", "withdraw_call", "report_child"), lambda d: d["call_id"]),
+    **dict.fromkeys(("finish_call", "refuse_call"), lambda d: _result(d["result"])),
+    "drive": lambda d: f"version {d['version']}" if d.get("version") else "",
+    "hold_call": lambda d: f"{d['pending']['call']['name']}: {d['pending']['reason']}",
+    "stop": lambda d: _error(d) or d["reason"],
+    "reply": _reply,
+    "answer": _answer,
+    "fork": _fork,
+}
