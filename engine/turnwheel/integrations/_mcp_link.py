@@ -1,0 +1,240 @@
+"""The connection to one MCP server. Everything here runs on the shared event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import logging
+import os
+import re
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import TYPE_CHECKING, Any, TextIO
+
+from turnwheel.errors import AgentError, ConfigError, OutcomeUnknown
+from turnwheel.records.model import ToolSpec
+from turnwheel.records.secrets import describe, scrub
+from turnwheel.records.values import MAX_VALUE_BYTES
+from turnwheel.runtime.threads import after_fork, in_thread, on_loop
+
+if TYPE_CHECKING:
+    from mcp import Client
+    from mcp.types import CallToolResult
+
+log = logging.getLogger("turnwheel.mcp")
+Transport = Callable[["Link"], AbstractAsyncContextManager[Any]]
+
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_NO_ANSWER = (-32000, -32001, -32700)  # connection closed, request timed out, reply unreadable
+_MAX_PAGES = 100
+_STDERR_CHARS = 500
+_open: set[Link] = set()
+
+
+class Link:
+    """Connects when needed, and tells a call that was not sent from one that got no answer."""
+
+    def __init__(self, name: str, transport: Transport, timeout: float) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.stderr: TextIO | None = None
+        self._name, self._transport, self._timeout = f"MCP server {name!r}", transport, timeout
+        self._secrets: set[str] = set()
+        self._lock, self._stop = asyncio.Lock(), asyncio.Event()
+        self._holder: asyncio.Task[None] | None = None
+        self._client: Client | None = None
+        self._trouble = ""
+        self._calls = 0
+
+    async def specs(self) -> list[ToolSpec]:
+        client, cursor = await self._ready(), None
+        specs: list[ToolSpec] = []
+        for _ in range(_MAX_PAGES):
+            try:
+                page = await asyncio.wait_for(client.list_tools(cursor=cursor), self._timeout)
+            except Exception as error:
+                cause = self._explain(error)
+                raise ConfigError(f"The {self._name} did not list its tools: {cause}") from None
+            specs += [ToolSpec(t.name, t.description or "", t.input_schema) for t in page.tools]
+            if not (cursor := page.next_cursor):
+                return specs
+        raise ConfigError(f"The {self._name} lists tools past the limit of {_MAX_PAGES} pages.")
+
+    async def call(self, name: str, input: Any) -> Any:
+        client = await self._ready()
+        from mcp import MCPError
+
+        self._calls += 1
+        try:
+            result = await client.call_tool(name, input)
+        except Exception as error:
+            if isinstance(error, MCPError) and error.code not in _NO_ANSWER:
+                raise AgentError(describe(error, self._secrets)) from None
+            cause = self._explain(error)
+            raise OutcomeUnknown(f"The {self._name} gave no answer: {cause}") from None
+        finally:
+            self._calls -= 1
+            self._read_stderr()
+        if result.is_error:
+            raise AgentError(scrub(str(_content(result) or "The tool failed."), self._secrets))
+        return _content(result)
+
+    async def close(self) -> None:
+        async with self._lock:
+            await self._disconnect()
+
+    def expand(self, text: str) -> str:
+        """Fill in each `${NAME}`, and keep its value out of errors."""
+        for name in _VARIABLE.findall(text):
+            if name not in os.environ:
+                raise ConfigError(f"set the environment variable {name}.")
+            self._secrets.add(os.environ[name])
+        return _VARIABLE.sub(lambda match: os.environ[match[1]], text)
+
+    def hidden(self, values: Mapping[str, str]) -> dict[str, str]:
+        """`values` expanded. They stay out of errors, as does the token in `Bearer TOKEN`."""
+        expanded = {name: self.expand(value) for name, value in values.items()}
+        for value in expanded.values():
+            self._secrets.update([value, *value.split()])
+        return expanded
+
+    async def _ready(self) -> Client:
+        async with self._lock:
+            if not (self._client and (self._calls or await self._answers(self._client))):
+                await self._disconnect()
+                await self._connect()
+            assert self._client
+            return self._client
+
+    async def _answers(self, client: Client) -> bool:
+        """A call sent to a server that died while idle would wrongly count as maybe done."""
+        with suppress(Exception):
+            await asyncio.wait_for(client.list_tools(), self._timeout)
+            return True
+        return False
+
+    async def _connect(self) -> None:
+        try:  # in a thread, because it takes a second and the loop is shared
+            await asyncio.wrap_future(in_thread(import_module, "mcp"))
+        except ImportError as error:
+            advice = "MCP tools need the 'mcp' extra: pip install 'turnwheel[mcp]'"
+            raise ConfigError(f"{advice} ({error})") from None
+        self._stop, self._trouble, settled = asyncio.Event(), "", asyncio.Event()
+        self._holder = asyncio.create_task(self._hold(settled))
+        _open.add(self)
+        await settled.wait()
+        if not self._client:
+            raise ConfigError(f"Cannot connect to the {self._name}: {self._trouble}")
+
+    async def _hold(self, settled: asyncio.Event) -> None:
+        """The SDK's contexts must be entered and left by one task, which is this one."""
+        import anyio
+        from mcp import Client
+
+        client = Client(self._transport(self), cache=None, validate_tool_results=False)
+        with TemporaryFile("a+", encoding="utf-8", errors="replace") as self.stderr:
+            try:
+                with anyio.fail_after(self._timeout) as deadline:
+                    async with client:
+                        deadline.deadline, self._client = float("inf"), client
+                        settled.set()
+                        await self._stop.wait()
+            except Exception as error:
+                self._trouble = self._explain(error)
+            finally:
+                self._client = self.stderr = None
+                _open.discard(self)
+                settled.set()
+
+    async def _disconnect(self) -> None:
+        self._client = None
+        if self._holder:
+            self._stop.set()
+            await asyncio.wait([self._holder])
+
+    def _explain(self, error: BaseException) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        text = f"nothing came within {self._timeout:g} seconds"
+        if not isinstance(error, TimeoutError):
+            from_http = type(error.__cause__).__module__.startswith("httpx")
+            text = describe(error.__cause__ or error if from_http else error, self._secrets)
+        said = self._read_stderr()[-_STDERR_CHARS:]
+        return f"{text}. Its last words: {said}" if said else text
+
+    def _read_stderr(self) -> str:
+        """Move what the child process printed to the log, less any secrets."""
+        if not self.stderr:
+            return ""
+        self.stderr.seek(0)
+        said = self.stderr.read().strip()
+        self.stderr.truncate(0)
+        if said := said and scrub(said, self._secrets):
+            log.info("%s: %s", self._name, said)
+        return said
+
+
+def _content(result: CallToolResult) -> Any:
+    """A result as the model reads it. Tool messages carry text, so media is only named."""
+    if not result.content and result.structured_content is not None:
+        return result.structured_content
+    parts = []
+    for block in result.content:
+        source = getattr(block, "resource", block)
+        about = (getattr(source, name, None) for name in ("mime_type", "uri"))
+        named = " ".join(str(each) for each in (block.type, *about) if each)
+        parts.append(getattr(source, "text", f"[{named}]"))
+    return "\n".join(parts)
+
+
+@asynccontextmanager
+async def stdio(
+    command: str, args: Sequence[str], env: Mapping[str, str], cwd: str | Path | None, link: Link
+) -> AsyncIterator[Any]:
+    from mcp import StdioServerParameters, stdio_client
+
+    command, *args = map(link.expand, (command, *args))
+    server = StdioServerParameters(command=command, args=args, env=link.hidden(env), cwd=cwd)
+    assert link.stderr
+    async with stdio_client(server, link.stderr) as streams:
+        yield streams
+
+
+@asynccontextmanager
+async def http(url: str, headers: Mapping[str, str], link: Link) -> AsyncIterator[Any]:
+    import httpx2
+    from mcp.client.streamable_http import streamable_http_client
+
+    async def check(response: httpx2.Response) -> None:
+        # The SDK reports these as the server's own answer, but a proxy's 504 settles nothing.
+        status, request = response.status_code, response.request
+        if status in (401, 403) or (status >= 500 and b'"tools/call"' in request.content):
+            raise httpx2.RequestError(f"HTTP {status} {response.reason_phrase}", request=request)
+
+    headers = {name: value.strip() for name, value in link.hidden(headers).items()}
+    for name, value in headers.items():
+        if not (value.isascii() and value.isprintable()):  # the client's error would quote it
+            raise ConfigError(f"the header {name!r} must be one line of ASCII.")
+    timeout = httpx2.Timeout(30, read=None)  # a tool has its own timeout
+    hooks = {"response": [check]}
+    async with (
+        httpx2.AsyncClient(headers=headers, timeout=timeout, event_hooks=hooks) as client,
+        streamable_http_client(
+            link.expand(url),
+            http_client=client,
+            max_sse_event_size=MAX_VALUE_BYTES,
+            keep_open_on_network_error=True,
+        ) as streams,
+    ):
+        yield streams
+
+
+@atexit.register
+def _close_all() -> None:
+    for closing in [on_loop(link.close()) for link in list(_open)]:
+        closing.result()
+
+
+after_fork(_open.clear)

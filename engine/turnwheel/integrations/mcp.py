@@ -1,0 +1,185 @@
+"""Tools from Model Context Protocol servers, through the official SDK."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Self, TypedDict, Unpack
+from urllib.parse import urlsplit
+
+import msgspec
+
+from turnwheel.definition.tools import Gate, Tool, is_portable_name
+from turnwheel.errors import ConfigError
+from turnwheel.integrations import _mcp_link
+from turnwheel.integrations._mcp_link import Link, Transport
+from turnwheel.records.model import ToolSpec
+from turnwheel.runtime.threads import on_loop
+
+__all__ = ["MCPServer"]
+
+
+class ToolChoices(TypedDict, total=False):
+    """Which of a server's tools to offer, and how. Tools go by the server's own names."""
+
+    only: Collection[str]
+    require_approval: bool | Collection[str] | Mapping[str, Gate]
+    idempotent: Collection[str]
+    prefix: str
+    timeout: float | None
+    listing: str | Path
+
+
+class MCPServer:
+    """One server. It is started on first use, and again after it dies or is closed.
+
+    `${NAME}` in a command, argument, URL, header or `env` value is read from the environment on
+    connecting. Those values, and all of `env` and `headers`, stay out of errors.
+    """
+
+    def __init__(self, name: str, transport: Transport, connect_timeout: float) -> None:
+        self.name = name
+        self._new_link = partial(Link, name, transport, connect_timeout)
+        self._link: Link | None = None
+
+    @classmethod
+    def stdio(
+        cls,
+        command: str,
+        args: Sequence[str] = (),
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | Path | None = None,
+        name: str | None = None,
+        connect_timeout: float = 30,
+    ) -> Self:
+        """A server that runs as a child process. It inherits only a few basic variables."""
+        transport = partial(_mcp_link.stdio, command, _names(args, "args"), dict(env or {}), cwd)
+        return cls(name or Path(command).name, transport, connect_timeout)
+
+    @classmethod
+    def http(
+        cls,
+        url: str,
+        *,
+        headers: Mapping[str, str] | None = None,
+        name: str | None = None,
+        connect_timeout: float = 30,
+    ) -> Self:
+        """A server that speaks streamable HTTP."""
+        transport = partial(_mcp_link.http, url, dict(headers or {}))
+        return cls(name or urlsplit(url).hostname or "http", transport, connect_timeout)
+
+    def tools(self, **choices: Unpack[ToolChoices]) -> list[Tool]:
+        """The server's tools. Only `choices` set their gates and idempotency, never its hints.
+
+        `require_approval` is True for all, a list of names, or a gate for each name. `timeout` is
+        300 seconds unless set. `listing` names a file that keeps the tools' descriptions: once it
+        exists, the server is not needed until a tool is called.
+        """
+        if unknown := choices.keys() - ToolChoices.__optional_keys__:
+            known = ", ".join(ToolChoices.__annotations__)
+            raise ConfigError(f"tools() has no option {min(unknown)!r}. It takes {known}.")
+        specs = {spec.id: spec for spec in self._specs(choices.get("listing"))}
+        only = _names(choices.get("only", specs), "only")
+        idempotent = _names(choices.get("idempotent", ()), "idempotent")
+        gates = _gates(choices.get("require_approval", False), specs)
+        for option, names in (
+            ("only", only),
+            ("idempotent", idempotent),
+            ("require_approval", gates),
+        ):
+            if unknown := set(names) - specs.keys():
+                raise ConfigError(
+                    f"{option} names {min(unknown)!r}, which the MCP server {self.name!r} lacks. "
+                    f"Its tools: {', '.join(specs)}."
+                )
+        return [
+            Tool(
+                _portable(choices.get("prefix", "") + name),
+                spec.description,
+                spec.parameters,
+                partial(self._execute, name),
+                require_approval=gates.get(name, False),
+                idempotent=name in idempotent,
+                timeout=choices.get("timeout", 300),
+            )
+            for name, spec in sorted(specs.items())  # a server's own order may change
+            if name in only
+        ]
+
+    async def atools(self, **choices: Unpack[ToolChoices]) -> list[Tool]:
+        """The async twin of `tools`."""
+        return await asyncio.to_thread(self.tools, **choices)
+
+    def close(self) -> None:
+        """Disconnect, and stop the child process. It also happens when Python exits."""
+        if self._link:
+            on_loop(self._on_link(Link.close)).result()
+
+    async def aclose(self) -> None:
+        """The async twin of `close`."""
+        await asyncio.to_thread(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.aclose()
+
+    def _specs(self, listing: str | Path | None) -> list[ToolSpec]:
+        file = Path(listing) if listing else None
+        if file and file.exists():
+            try:
+                return msgspec.convert(json.loads(file.read_bytes()), list[ToolSpec])
+            except (ValueError, msgspec.ValidationError) as error:
+                raise ConfigError(f"{file} is damaged: {error}. Delete it to list anew.") from None
+        specs: list[ToolSpec] = on_loop(self._on_link(Link.specs)).result()
+        if file:
+            draft = file.with_name(f"{file.name}.{os.getpid()}")  # others may be reading
+            draft.write_text(json.dumps(msgspec.to_builtins(specs), indent=2) + "\n")
+            draft.replace(file)
+        return specs
+
+    async def _execute(self, name: str, input: Any, ctx: object) -> Any:
+        return await asyncio.wrap_future(on_loop(self._on_link(Link.call, name, input)))
+
+    async def _on_link(self, method: Callable[..., Any], *args: Any) -> Any:
+        """The connection lives on the shared loop, so that any thread or loop can use it."""
+        if not self._link or self._link.loop is not asyncio.get_running_loop():  # as after a fork
+            self._link = self._new_link()
+        return await method(self._link, *args)
+
+
+def _names(names: Any, option: str) -> list[str]:
+    if isinstance(names, str) or not isinstance(names, Collection):
+        raise ConfigError(f"{option} must be a list of strings, not {type(names).__name__}.")
+    return list(names)
+
+
+def _gates(choice: Any, names: Collection[str]) -> Mapping[str, Gate]:
+    if isinstance(choice, Mapping):
+        return choice
+    if isinstance(choice, bool) or callable(choice):
+        return dict.fromkeys(names, choice)
+    return dict.fromkeys(_names(choice, "require_approval"), True)
+
+
+def _portable(name: str) -> str:
+    """An id that providers accept. It depends on no other tool, so it is the same next time."""
+    if is_portable_name(name):
+        return name
+    digest = sha256(name.encode(errors="replace")).hexdigest()[:6]
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:57]}_{digest}"
