@@ -16,3 +16,5 @@ def make(request):
     for agent in agents:
         for summary in agent.runs.list():
             assert agent.runs.get(summary.id).run.status == summary.status
+    for agent in agents:
+        agent.close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any
@@ -62,31 +63,43 @@ def parse(run_id: str, seq: int, snapshot: bytes) -> dict[str, Any]:
     return data
 
 
+def decode(run_id: str, seq: int, snapshot: bytes) -> Change:
+    data = parse(run_id, seq, snapshot)
+    try:
+        return _structurer(data["trigger"])(data, None)
+    except Exception as error:
+        raise _unreadable(run_id, seq, f"a field is missing or wrong: {error!r}") from error
+
+
+def restore(state: RunState, change: Change) -> Change:
+    """Apply a stored change, which must lead where it says."""
+    try:
+        change.advance(state)
+    except Exception as error:
+        cause = f"its {change.trigger!r} does not fit the run so far: {error!r}"
+        raise _unreadable(state.id, change.seq, cause) from error
+    if state.status is not change.status:
+        cause = f"it says {change.status}, but its {change.trigger!r} leads to {state.status}"
+        raise _unreadable(state.id, change.seq, cause)
+    return change
+
+
+def follow(state: RunState, snapshots: Iterable[bytes]) -> Iterator[Change]:
+    """Apply the next snapshots to `state`, and yield each change once it is applied."""
+    for seq, snapshot in enumerate(snapshots, state.seq + 1):
+        yield restore(state, decode(state.id, seq, snapshot))
+
+
 def walk(state: RunState, snapshots: Iterable[bytes]) -> Iterator[Change]:
-    """Yield each stored change while `state` stands just before it, then apply it."""
-    for snapshot in snapshots:
-        seq = state.seq + 1
-        data = parse(state.id, seq, snapshot)
-        try:
-            change = _structurer(data["trigger"])(data, None)
-        except Exception as error:
-            raise _unreadable(state.id, seq, f"a field is missing or wrong: {error!r}") from error
-        yield change
-        try:
-            change.advance(state)
-        except Exception as error:
-            cause = f"its {change.trigger!r} does not fit the run so far: {error!r}"
-            raise _unreadable(state.id, seq, cause) from error
-        if state.status is not change.status:
-            cause = f"it says {change.status}, but its {change.trigger!r} leads to {state.status}"
-            raise _unreadable(state.id, seq, cause)
+    for seq, snapshot in enumerate(snapshots, state.seq + 1):
+        yield (change := decode(state.id, seq, snapshot))
+        restore(state, change)
 
 
 def fold(run_id: str, snapshots: Iterable[bytes]) -> RunState:
     """The run that these snapshots add up to."""
     state = RunState(run_id)
-    for _ in walk(state, snapshots):
-        pass
+    deque(follow(state, snapshots), maxlen=0)
     return state
 
 

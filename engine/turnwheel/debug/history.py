@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from attrs import evolve, frozen
+from attrs import Factory, define, evolve, frozen
 
 from turnwheel.core import changes
-from turnwheel.core.snapshots import parse, walk
+from turnwheel.core.snapshots import follow, parse
 from turnwheel.core.state import RunState
 from turnwheel.errors import RunNotFound, StoreError
 from turnwheel.records.model import ModelRequest, UsageSummary
@@ -59,44 +59,42 @@ def transition(run_id: str, seq: int, snapshot: bytes) -> Transition:
 
 def request_of(run_id: str, snapshots: Sequence[bytes], step: int | None) -> ModelRequest:
     """The last request made for `step`, or with `None` the last of all."""
-    state, found, just_asked = RunState(run_id), None, False
-    for change in walk(state, snapshots):
-        if just_asked:
-            found = state.request()
+    state, found = RunState(run_id), None
+    for change in follow(state, snapshots):
         if step is not None and state.step_count > step:
             break
-        just_asked = isinstance(change, changes.Requested) and step in (None, state.step_count)
-    else:
-        found = state.request() if just_asked else found
+        if isinstance(change, changes.Requested) and step in (None, state.step_count):
+            found = state.request()
     if found is None:
         which = "yet" if step is None else f"for step {step}. Steps are numbered from 0"
         raise RunNotFound(f"Run {run_id!r} made no model request {which}.")
     return evolve(found, messages=list(found.messages))
 
 
-def timeline(run_id: str, snapshots: Sequence[bytes]) -> list[Interval]:
-    state = RunState(run_id)
-    intervals: list[Interval] = []
-    running: dict[tuple[str, str], int] = {}
+@define
+class Timeline:
+    """Intervals, built up one change at a time. `running` indexes the open ones."""
 
-    def update(change: changes.Change) -> None:
+    intervals: list[Interval] = Factory(list)
+    running: dict[tuple[str, str], int] = Factory(dict)
+
+    def update(self, state: RunState, change: changes.Change) -> None:
+        """Take in a change that was just applied."""
         now = _under_way(state)
-        for key in running.keys() - now.keys():
-            index = running.pop(key)
-            intervals[index] = _ended(intervals[index], change)
+        for key in self.running.keys() - now.keys():
+            index = self.running.pop(key)
+            self.intervals[index] = _ended(self.intervals[index], change)
         for key, (kind, name, step) in now.items():
-            if key not in running:
-                running[key] = len(intervals)
-                intervals.append(Interval(kind, name, step, state.seq, change.at))
+            if key not in self.running:
+                self.running[key] = len(self.intervals)
+                self.intervals.append(Interval(kind, name, step, state.seq, change.at))
 
-    last = None
-    for change in walk(state, snapshots):
-        if last:
-            update(last)
-        last = change
-    if last:
-        update(last)
-    return intervals
+
+def timeline(run_id: str, snapshots: Sequence[bytes]) -> list[Interval]:
+    state, built = RunState(run_id), Timeline()
+    for change in follow(state, snapshots):
+        built.update(state, change)
+    return built.intervals
 
 
 def _under_way(state: RunState) -> dict[tuple[str, str], tuple[Any, str, int]]:

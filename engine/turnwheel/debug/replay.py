@@ -12,7 +12,7 @@ from turnwheel.core import calls, changes, replies
 from turnwheel.core.changes import Change
 from turnwheel.core.decide import decide
 from turnwheel.core.hooks import Hooks
-from turnwheel.core.snapshots import converter, fold, parse, walk
+from turnwheel.core.snapshots import converter, decode, fold, parse, restore
 from turnwheel.core.state import CANCELLED, RunState
 from turnwheel.debug.diffs import diff
 from turnwheel.debug.history import Transition, transition
@@ -101,12 +101,9 @@ class Replay(Iterator[Transition]):
         state = self._state
         # A fork's inherited history and a foreign import were made by other code.
         inherited = self._last_fork()
-        for recorded in walk(state, self._snapshots):
-            if state.seq >= 0:
-                yield state.seq
-            if state.seq < inherited or not state.drives:
-                continue
-            check = _CHECKS.get(recorded.trigger)
+        for seq, snapshot in enumerate(self._snapshots):
+            recorded = decode(state.id, seq, snapshot)
+            check = _CHECKS.get(recorded.trigger) if seq > inherited and state.drives else None
             if check and (found := check(self, recorded)):
                 step = state.step_count - (state.status is RunStatus.AWAITING_TOOLS)
                 kind, was, now = found
@@ -115,7 +112,8 @@ class Replay(Iterator[Transition]):
                 )
             if self.divergence:
                 return
-        yield state.seq
+            restore(state, recorded)
+            yield seq
 
     def _last_fork(self) -> int:
         candidates = (seq for seq, data in enumerate(self._snapshots) if b'"fork"' in data)

@@ -121,7 +121,8 @@ class Store(Protocol):
         """Apply all of `commit` or none of it, and return the signals that still wait.
 
         It succeeds only if the run holds exactly `commit.seq` snapshots and the lease allows it.
-        A repeat of the run's latest append, under the same token, succeeds and writes nothing.
+        A repeat of the run's latest append, with the same token and bytes, succeeds and writes
+        nothing. If the lease is free by then, it returns no signals.
         """
 
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> Sequence[bytes]:

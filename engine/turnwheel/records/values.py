@@ -43,6 +43,14 @@ def clean_text(text: str) -> str:
     return text
 
 
+def _key(key: Any) -> str:
+    if type(key) is str:
+        return clean_text(key)
+    if isinstance(key, tuple):
+        raise TypeError("a dict's key must be text or a number, not a tuple")
+    return msgspec.json.encode(key).decode()
+
+
 def _repair(value: Any, depth: int = 1) -> Any:
     kind = type(value)
     if kind is str:
@@ -54,13 +62,16 @@ def _repair(value: Any, depth: int = 1) -> Any:
     if depth > MAX_DEPTH:
         raise RecursionError
     if kind is dict:
-        return {clean_text(key): _repair(item, depth + 1) for key, item in value.items()}
+        repaired = {_key(key): _repair(item, depth + 1) for key, item in value.items()}
+        if len(repaired) < len(value):
+            raise ValueError("two keys of one dict have the same text")
+        return repaired
     return [_repair(item, depth + 1) for item in value]
 
 
 def _encode(value: Any, what: str, order: Literal["sorted"] | None) -> bytes:
     try:
-        plain = msgspec.to_builtins(value, str_keys=True, enc_hook=_convert)
+        plain = msgspec.to_builtins(value, enc_hook=_convert)
         data = msgspec.json.encode(_repair(plain), order=order)
     except RecursionError:
         raise InvalidValue(f"{what} cannot be stored: {_TOO_DEEP}.") from None

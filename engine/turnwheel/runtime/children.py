@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from attrs import evolve
@@ -14,12 +15,11 @@ from turnwheel.core.results import failure_of, result_of
 from turnwheel.core.state import CANCELLED, NO_OVERRIDES, Answers, OpenCall, Overrides, RunState
 from turnwheel.definition.tools import Delegate, Tool
 from turnwheel.errors import RunConflict, RunNotFound
-from turnwheel.records.budget import Budget
 from turnwheel.records.model import Message
 from turnwheel.records.runs import RunStatus
 from turnwheel.records.storage import Store
 from turnwheel.records.values import to_text
-from turnwheel.runtime.io import on_store
+from turnwheel.runtime.io import IO, on_store
 from turnwheel.runtime.journal import Journal, load
 from turnwheel.runtime.setting import Setting
 
@@ -49,7 +49,8 @@ async def run_child(parent: Driver, tool: Tool, open_call: OpenCall) -> Sequence
     # After a crash, the child's lease can outlast the parent's by up to one term.
     for _ in range(2 * _POLLS_PER_LEASE):
         try:
-            return _report(setting, open_call, await _drive(parent, setting, open_call))
+            child = await _drive(parent, setting, open_call)
+            return _report(open_call, child, await _can_resume(parent.io, setting, child))
         except RunConflict:
             await parent.io.sleep(ours.lease_seconds / _POLLS_PER_LEASE)
             await parent.io.offload(on_store, parent.journal.lease.renew)
@@ -70,7 +71,8 @@ async def _drive(parent: Driver, setting: Setting, open_call: OpenCall) -> RunSt
     assert open_call.child
     journal = await _open(parent, setting, open_call)
     child = journal.state
-    if child.stop_reason == CANCELLED and child.calls and not parent.state.cancelling:
+    can_resume = await _can_resume(parent.io, setting, child)
+    if can_resume and child.stop_reason == CANCELLED:
         journal.record(FollowedUp(_WIND_UP))  # a person must settle the calls that may have run
     answers = [
         given
@@ -79,7 +81,7 @@ async def _drive(parent: Driver, setting: Setting, open_call: OpenCall) -> RunSt
     ]
     budget = parent.hooks.budget(parent.state)
     own = setting.definition.budget
-    if not (answers or child.has_work or (limits.exhausted(child) and _can_resume(child, own))):
+    if not (answers or child.has_work or can_resume):
         return child
     allowance = (
         Overrides(budget=limits.allowance(parent.state, budget, child, own)) if budget else None
@@ -107,25 +109,37 @@ async def _open(parent: Driver, setting: Setting, open_call: OpenCall) -> Journa
         )
 
 
-def _report(setting: Setting, open_call: OpenCall, child: RunState) -> Sequence[Change]:
+def _report(open_call: OpenCall, child: RunState, can_resume: bool) -> Sequence[Change]:
     call_id = open_call.call.id
     if child.status is RunStatus.PAUSED and not child.has_work:
         return (ChildReported(call_id, child.usage, surface(call_id, child), child.pause_id),)
     report = ChildReported(call_id, child.usage)
     if child.status is RunStatus.COMPLETED:
         return report, CallFinished(result_of(open_call, child.output))
-    if child.status is not RunStatus.FAILED or _can_resume(child, setting.definition.budget):
+    if child.status is not RunStatus.FAILED or can_resume:
         return (report,)
     problem = child.error.message if child.error else child.stop_reason
     return report, CallFinished(failure_of(open_call, f"The sub-agent failed: {problem}"))
 
 
-def _can_resume(child: RunState, own: Budget | None) -> bool:
-    """Whether a failed child's call stays open: it ran out of its parent's budget, not its own."""
+async def _can_resume(io: IO, setting: Setting, child: RunState) -> bool:
+    """Whether a failed child's call stays open.
+
+    It does if the child ran out of its parent's budget, not its own, or was cancelled while a
+    call of unknown outcome was open.
+    """
     if child.stop_reason == CANCELLED:
-        return child.has_open_calls
-    name = limits.exhausted(child)
+        return await io.offload(_may_have_acted, setting.store, child)
+    name, own = limits.exhausted(child), setting.definition.budget
     return bool(name and getattr(child.overrides.budget, name, None) != getattr(own, name, None))
+
+
+def _may_have_acted(store: Store, state: RunState) -> bool:
+    for call_id, call in state.calls.items():
+        with suppress(RunNotFound):
+            if not call.child or _may_have_acted(store, load(store, state.child_id(call_id))):
+                return True
+    return False
 
 
 async def follow_parent(child: Driver, parent: Driver) -> bool:

@@ -26,7 +26,7 @@ from turnwheel.core.snapshots import fold
 from turnwheel.core.state import CANCELLED, Answers, Overrides
 from turnwheel.errors import AgentError, ModelError, RunConflict, RunNotFound, StoreError
 from turnwheel.records.model import ModelClient, ModelDelta
-from turnwheel.records.runs import ACTIVE, RunStatus
+from turnwheel.records.runs import ACTIVE, AgentEvent, RunStatus
 from turnwheel.records.secrets import scrub
 from turnwheel.records.values import clean_text, copy_json
 from turnwheel.runtime import children, signals
@@ -89,7 +89,7 @@ class Driver:
             await self.io.offload(signals.cancel_children, setting.store, state, setting.clock)
         if self.journal.events is not None:
             for ending in ending_of(state):
-                await self.audience.tell(self.io, ending)
+                await self._tell(ending)
 
     def safe_cause(self) -> Exception | None:
         """The client's last exception, unless printing it would show a secret."""
@@ -148,10 +148,13 @@ class Driver:
         hooked = self.hooks.definition.has_hooks
         return await self.io.offload(function, *args) if hooked else function(*args)
 
+    async def _tell(self, event: AgentEvent) -> None:
+        await self.audience.tell(self.io, event, self.hooks.describe)
+
     async def _tell_events(self) -> None:
         events, self.journal.events = self.journal.events or [], []
         for each in events:
-            await self.audience.tell(self.io, each)
+            await self._tell(each)
 
     async def _client(self, model: str) -> ModelClient:
         client = await self.setting.client_for(self.io, model)
@@ -213,9 +216,7 @@ class Driver:
 
     async def _tell_unsaved(self, event_type: str, details: dict[str, Any]) -> None:
         details["step_index"] = self.state.step_count
-        await self.audience.tell(
-            self.io, event(self.state, self.setting.clock(), event_type, details)
-        )
+        await self._tell(event(self.state, self.setting.clock(), event_type, details))
 
     async def _run_calls(self) -> None:
         """Dispatch the marked calls, and record the first outcome."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from os import urandom
 
 import msgspec
@@ -18,13 +19,13 @@ from turnwheel.errors import RunNotFound, StoreError
 from turnwheel.records.model import Message
 from turnwheel.records.runs import AgentEvent, RunStatus
 from turnwheel.records.storage import Commit, RunSummary, Store
-from turnwheel.records.values import check_name
+from turnwheel.records.values import MAX_VALUE_BYTES, check_name
 from turnwheel.runtime.io import IO, on_store
 from turnwheel.runtime.leases import Lease
 
 Clock = Callable[[], int]
 DEFAULT_LEASE_SECONDS = 30
-MAX_BATCH = 500  # snapshots in one append of a copied history
+_BATCH_SNAPSHOTS = 500  # in one append of a copied history
 
 
 def now_ms() -> int:
@@ -85,10 +86,7 @@ class Journal:
         cls, store: Store, run_id: str, snapshots: Sequence[bytes], clock: Clock, seconds: float
     ) -> Journal:
         """A new run that starts with this history. It stays unusable until all of it is saved."""
-        first = parse(run_id, 0, snapshots[0])
-        first.pop("whole_at", None)
-        if len(snapshots) > MAX_BATCH:
-            first["whole_at"] = len(snapshots) - 1
+        first = {**parse(run_id, 0, snapshots[0]), "whole_at": len(snapshots) - 1}
         unsaved = [msgspec.json.encode(first), *snapshots[1:]]
         journal = cls(store, fold(run_id, unsaved), clock, seconds)
         journal.unsaved, journal.saved = unsaved, 0
@@ -107,9 +105,12 @@ class Journal:
         """Save what was recorded. True if signals wait, in which case the lease is still held."""
         summary = self.state.summary()
         # The last copied snapshot shares an append with what was recorded after it.
-        while self.saved + MAX_BATCH <= self.state.whole_at:
-            partial = evolve(summary, seq=self.saved + MAX_BATCH - 1, needs_worker=False)
-            await self._append(io, self.unsaved[:MAX_BATCH], partial, release=False)
+        while self.saved < self.state.whole_at:
+            count = _batch_size(self.unsaved)
+            if self.saved + count > self.state.whole_at:
+                break
+            partial = evolve(summary, seq=self.saved + count - 1, needs_worker=False)
+            await self._append(io, self.unsaved[:count], partial, release=False)
         return await self._append(io, self.unsaved, summary, release)
 
     async def _append(
@@ -164,6 +165,11 @@ class Journal:
                     self.record(limits.cancelled(self.state))
         finally:
             self.lease.drop()
+
+
+def _batch_size(snapshots: Sequence[bytes]) -> int:
+    totals = accumulate(map(len, snapshots[:_BATCH_SNAPSHOTS]))
+    return max(sum(total <= MAX_VALUE_BYTES for total in totals), 1)
 
 
 def can_be_cancelled(state: RunState) -> bool:

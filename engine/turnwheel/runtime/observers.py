@@ -13,7 +13,6 @@ from attrs import define
 from turnwheel.definition.contexts import RuntimeContext
 from turnwheel.records.model import Message, ModelRequest, ModelResponse
 from turnwheel.records.runs import AgentEvent, RunResult
-from turnwheel.records.secrets import describe
 from turnwheel.runtime.io import IO
 
 log = logging.getLogger("turnwheel")
@@ -28,7 +27,7 @@ class Audience:
     streaming: bool = False
     left: bool = False
 
-    async def tell(self, io: IO, event: AgentEvent) -> None:
+    async def tell(self, io: IO, event: AgentEvent, describe: Callable[[Exception], str]) -> None:
         if self.on_event:
             try:
                 if iscoroutinefunction(self.on_event):

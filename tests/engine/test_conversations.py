@@ -1,0 +1,134 @@
+import pytest
+
+from tests.support.kit import ANY_OBJECT, call, recorder, reply
+from turnwheel import Budget, ModelError, Price, RunConflict, Tool
+
+
+def said(result):
+    return [m.content for m in result.messages if m.role == "user"]
+
+
+def test_each_turn_has_a_fresh_allowance_and_happens_once(make):
+    agent = make(["one", "two", "three"], max_steps=1)
+    first = agent.run("1")
+    second = agent.follow_up(first, "2", key="k")
+    assert (
+        agent.follow_up(first, "2", key="k")
+        == agent.follow_up(first.run.id, "2", key="k")
+        == second
+    )
+    with pytest.raises(RunConflict, match="moved on"):
+        agent.follow_up(first, "2")
+    third = agent.follow_up(second, {"n": 3})
+    assert (said(third), third.output) == (["1", "2", '{"n":3}'], "three")
+    assert agent.replay(third).divergence is None
+
+
+def test_only_a_finished_run_is_followed_up_and_a_cancelled_one_is_not_continued(make):
+    log = []
+    agent = make([call("pay"), "ok"], recorder("pay", log, require_approval=True))
+    paused = agent.run("pay")
+    with pytest.raises(RunConflict, match="not finished"):
+        agent.follow_up(paused, "hello?")
+    cancelled = agent.runs.cancel(paused)
+    assert agent.runs.cancel(paused) == cancelled
+    with pytest.raises(RunConflict, match="cancelled"):
+        agent.continue_run(cancelled)
+    assert (agent.follow_up(cancelled, "never mind").output, log) == ("ok", [])
+
+
+def test_storage_is_linear_in_the_conversation(make):
+    agent, sizes = make(lambda request: "x" * 100, instructions="i" * 1000), []
+    result = agent.run("hello")
+    for turn in range(1, 41):
+        result = agent.follow_up(result, "y" * 100)
+        if turn % 20 == 0:
+            sizes.append(len(agent.runs.export(result)))
+    assert sizes[1] < 2 * sizes[0]
+    assert agent.runs.export(result).count("i" * 1000) == 1
+
+
+def test_a_message_sent_during_a_tool_comes_before_the_next_request(make):
+    def look(input, ctx):
+        for text, key in (("also this", "k"), ("also this", "k"), ("and that", None)):
+            agent.runs.send(ctx.run_id, text, key=key)
+
+    agent = make([call("look"), "done"], Tool("look", "", ANY_OBJECT, look))
+    done = agent.run("go")
+    assert [m.content for m in agent.client.requests[1].messages[2:]] == [
+        "null",
+        "also this",
+        "and that",
+    ]
+    assert agent.replay(done).divergence is None
+
+
+def test_a_message_sent_during_the_final_answer_is_not_lost(make):
+    def answer(request):
+        agent.runs.send("r", "wait")
+        return "first"
+
+    agent = make([answer, "second"], max_steps=1)
+    assert agent.run("go", run_id="r").output == "second"
+    with pytest.raises(RunConflict, match="follow_up"):
+        agent.runs.send("r", "late")
+
+
+def test_a_message_sent_to_a_pause_waits_for_the_results(make):
+    agent = make([call("pay"), "done"], recorder("pay", [], require_approval=True))
+    paused = agent.run("go")
+    assert agent.runs.send(paused, "thanks").run.pause == paused.run.pause
+    done = agent.continue_run(paused, approvals=["c1"])
+    assert [m.role for m in done.messages] == ["user", "assistant", "tool", "user", "assistant"]
+
+
+SPENDING = [reply(call("look", f"c{n}"), tokens=100, cost=0.25) for n in range(3)]
+LAST = reply("done", tokens=100, cost=0.25)
+
+
+@pytest.mark.parametrize(
+    ("field", "limit", "reason"),
+    [("tokens", 200, "max_tokens:200"), ("cost", 0.5, "max_cost:0.5")],
+)
+def test_a_budget_counts_across_pauses_keeps_the_work_and_can_be_raised(make, field, limit, reason):
+    log = []
+    look = recorder("look", log, require_approval=lambda input, ctx: ctx.step_index == 0)
+    agent = make([*SPENDING, LAST], look, budget=Budget(**{field: limit}))
+    stopped = agent.continue_run(agent.run("go"), approvals=["c0"])
+    assert (stopped.run.stop_reason, stopped.run.step_count, len(log)) == (reason, 2, 1)
+    assert agent.continue_run(stopped).run.stop_reason == reason
+    done = agent.continue_run(stopped.run.id, budget=Budget(**{field: 9 * limit}))
+    assert (done.output, len(log), done.usage.cost) == ("done", 3, 1.0)
+    assert agent.replay(done).divergence is None
+
+
+def test_only_active_time_counts(make):
+    now = [0]
+
+    def work(input, ctx):
+        now[0] += 6_000
+
+    look = Tool(
+        "look", "", ANY_OBJECT, work, require_approval=lambda input, ctx: not ctx.step_index
+    )
+    agent = make(SPENDING, look, setup={"clock": lambda: now[0]})
+    paused = agent.run("go", budget=Budget(seconds=10))
+    now[0] += 86_400_000
+    stopped = agent.continue_run(paused, approvals=["c0"])
+    assert (stopped.run.stop_reason, stopped.run.step_count) == ("max_seconds:10", 2)
+
+
+def test_a_cost_budget_without_a_cost_is_an_error_until_priced(make):
+    agent = make(lambda request: reply("done", tokens=1000), budget=Budget(cost=1))
+    with pytest.raises(ModelError, match="reported no cost") as raised:
+        agent.run("go")
+    priced = Budget(prices={"test/model": Price(2, 8)})
+    assert agent.continue_run(raised.value.result, budget=priced).steps[-1].usage.cost == 0.002
+
+
+def test_a_stop_condition_is_checked_after_tool_turns(make):
+    def saw_enough(run):
+        return run.usage.total_tokens >= 200
+
+    stopped = make(SPENDING, recorder("look", []), stop_when=[saw_enough]).run("go")
+    assert (stopped.run.stop_reason, len(stopped.messages)) == ("stop_when:saw_enough", 5)
