@@ -1,0 +1,90 @@
+"""Puts the inspector together, and serves it."""
+
+from __future__ import annotations
+
+import secrets
+import socket
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from turnwheel import Agent, AgentError, ConfigError, Runs
+from turnwheel.ui.actions import Actions
+from turnwheel.ui.guard import Guard
+from turnwheel.ui.pages import Pages
+
+_EVERY_INTERFACE = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def create_app(
+    runs: Runs,
+    *,
+    token: str,
+    agent: Agent[Any] | None = None,
+    read_only: bool = False,
+    hosts: Collection[str] = (),
+) -> Starlette:
+    """The inspector as an ASGI app. It answers to loopback names and `hosts`, given `token`.
+
+    `agent`, on the same store as `runs`, carries on its answered runs, replays and forks.
+    """
+    if not token:
+        raise ConfigError("The inspector needs a token. Make one with secrets.token_urlsafe().")
+    pages = Pages(runs, agent, read_only)
+    actions = Actions(pages)
+    return Starlette(
+        routes=[
+            Route("/", pages.list),
+            Route("/inbox", pages.inbox),
+            Route("/run", pages.run),
+            Route("/replay", pages.replay),
+            Route("/request", pages.request),
+            Route("/export", pages.export),
+            Route("/answer", actions.answer, methods=["POST"]),
+            Route("/fork", actions.fork, methods=["POST"]),
+            Mount("/static", StaticFiles(packages=[("turnwheel.ui", "static")])),
+        ],
+        middleware=[Middleware(Guard, token, hosts, read_only)],
+        exception_handlers={AgentError: pages.error, HTTPException: pages.error},
+    )
+
+
+def serve(
+    runs: Runs,
+    agent: Agent[Any] | None = None,
+    read_only: bool = False,
+    host: str = "127.0.0.1",
+    port: int = 0,
+) -> None:
+    """Print the inspector's URL, with a fresh token, and serve until interrupted.
+
+    Port 0 picks a free one.
+    """
+    import uvicorn
+
+    token, name = secrets.token_urlsafe(24), _EVERY_INTERFACE.get(host, host)
+    app = create_app(runs, token=token, agent=agent, read_only=read_only, hosts=[name])
+    # An access log would hold the token.
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
+    with _listen(host, port) as listener, suppress(KeyboardInterrupt):
+        address = f"[{name}]" if ":" in name else name
+        print(f"http://{address}:{listener.getsockname()[1]}/?token={token}", flush=True)
+        server.run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise ConfigError(
+            f"Cannot listen on {host} port {port}: {error}. Choose another host or port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
