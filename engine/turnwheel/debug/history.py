@@ -49,6 +49,7 @@ class Interval:
 def transition(run_id: str, seq: int, snapshot: bytes) -> Transition:
     data = parse(run_id, seq, snapshot)
     del data["v"], data["seq"]
+    data.pop("whole_at", None)
     try:
         return Transition(
             seq, data.pop("at"), data.pop("trigger"), _STATUSES[data.pop("status")], data

@@ -47,6 +47,14 @@ class Shape:
 
 
 def _explain(error: jsonschema_rs.ValidationError) -> str:
+    # Of a union, the branch that got furthest names the cause, unless none got past its type.
+    branches = [each for branch in getattr(error.kind, "context", ()) for each in branch]
+    if telling := [
+        each
+        for each in branches
+        if len(each.instance_path) > len(error.instance_path) or each.kind.name != "type"
+    ]:
+        return _explain(max(telling, key=lambda each: len(each.instance_path)))
     message = error.message
     if len(message) > _MAX_PROBLEM_CHARS:  # the rule comes after the offending value
         message = f"...{message[-_MAX_PROBLEM_CHARS:]}"

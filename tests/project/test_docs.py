@@ -1,0 +1,73 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.project.generate import GENERATED, ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+
+
+def steps_of(page):
+    """The page's runnable blocks, as lines of one Python program."""
+    text = page.read_text()
+    for block in BLOCK.finditer(text):
+        kind, body = block.groups()
+        if file := re.match(r"# file: (\S+)", body):
+            yield f"__import__('pathlib').Path({file[1]!r}).write_text({body!r})"
+        elif kind == "python":
+            source = "\n" * (text.count("\n", 0, block.start()) + 1) + body
+            yield f"exec(compile({source!r}, {page.name!r}, 'exec'))"
+        elif kind == "console":
+            for command in re.findall(r"^\$ (.*)", body, re.MULTILINE):
+                yield f"__import__('subprocess').run({command!r}, shell=True, check=True)"
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(steps_of(page))], ids=lambda p: p.name
+)
+def test_the_examples_run(page, tmp_path):
+    env = {
+        k: v
+        for k, v in os.environ.items()
+        if not k.startswith("TURNWHEEL_") and not k.endswith("_API_KEY")
+    }
+    env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
+    done = subprocess.run(
+        [sys.executable, "-c", "\n".join(steps_of(page))],
+        cwd=tmp_path,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for path, anchor in re.findall(
+        r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())
+    ):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+@pytest.mark.parametrize("path", GENERATED)
+def test_generated_files_are_current(path):
+    assert (ROOT / path).read_text() == GENERATED[path](), "Run python -m tests.project.generate"
