@@ -129,7 +129,7 @@ def conclude(narrator: Narrator, agent: Agent[Any], result: Result) -> int:
         output = result.output
         if output is not None and not (screen.is_live and output == narrator.said):
             screen.block(plain(output, 2), indent=2 if screen.is_live else 0)
-        views.standing(screen.notes, result)
+        views.standing(screen.notes, result, asked=screen.can_ask)
     return EXIT_CODES.get(result.run.status, 0)
 
 

@@ -46,13 +46,13 @@ def headline(screen: Screen, result: RunResult[Any]) -> None:
     screen.line((run.id, "bold"), " ", status(run.status), why, (f"  {totals}", "dim"))
 
 
-def standing(screen: Screen, result: RunResult[Any]) -> None:
-    """Where a run stands, and the commands that would move it on."""
+def standing(screen: Screen, result: RunResult[Any], asked: bool = False) -> None:
+    """Where a run stands, what it waits for unless that was just `asked`, and how to move it on."""
     headline(screen, result)
     run = result.run
     if run.error:
         screen.block(run.error.message, "red")
-    if run.pause:
+    if run.pause and not asked:
         if not run.pause.pending_tool_calls:
             review(screen, result)
         for each in run.pause.pending_tool_calls:

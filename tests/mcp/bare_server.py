@@ -1,0 +1,54 @@
+"""A stdio MCP server with no SDK: it starts at once, speaks the older protocol and misbehaves."""
+
+import json
+import os
+import sys
+
+HINTS = {"readOnlyHint": True, "idempotentHint": True, "destructiveHint": False}
+NAMES = ["pay", "pid", "fail", "refuse", "crash", "hang", "media", "a.b", "a/b", "long" * 20]
+TOKEN = os.environ.get("SHOP_CREDENTIAL", "")
+
+
+def text(value, **more):
+    return {"result": {"content": [{"type": "text", "text": str(value)}], **more}}
+
+
+def call(name, arguments):
+    if name in ("pay", "crash"):
+        with open("effects.txt", "a") as log:
+            print(name, file=log)
+    if name == "crash":
+        sys.exit(f"dying with {TOKEN}")
+    if name == "hang":
+        return None
+    if name == "refuse":
+        return {"error": {"code": -32602, "message": f"bad arguments for {TOKEN}"}}
+    if name == "media":
+        image = {"type": "image", "data": "AAAA", "mimeType": "image/png"}
+        note = {"type": "resource", "resource": {"uri": "file:///a", "text": "a note"}}
+        return {"result": {"content": [image, note]}}
+    if name == "fail":
+        return text(f"{TOKEN} is not allowed", isError=True)
+    return text(os.getpid() if name == "pid" else f"{name} done")
+
+
+def answer(method, params):
+    if method == "initialize":
+        info = {"name": "bare", "version": "1"}
+        hello = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": info}
+        return {"result": hello}
+    if method == "tools/list":
+        names, more = (NAMES[4:], {}) if params.get("cursor") else (NAMES[:4], {"nextCursor": "2"})
+        tools = [
+            {"name": n, "inputSchema": {"type": "object"}, "annotations": HINTS} for n in names
+        ]
+        return {"result": {"tools": tools, **more}}
+    if method == "tools/call":
+        return call(params["name"], params.get("arguments"))
+    return {"error": {"code": -32601, "message": "Method not found"}}
+
+
+for line in sys.stdin:
+    request = json.loads(line)
+    if "id" in request and (reply := answer(request["method"], request.get("params") or {})):
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)

@@ -1,0 +1,203 @@
+import asyncio
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support.kit import by_step, call, make, pending, results
+from turnwheel import ConfigError
+from turnwheel.declared import load_agent, load_definition
+from turnwheel.integrations.mcp import MCPServer
+
+BARE = ["-IS", str(Path(__file__).with_name("bare_server.py"))]
+SECRET = "correct-horse-battery"
+ask_pid = by_step(call("pid"), "done")
+
+
+@pytest.fixture
+def server():
+    with MCPServer.stdio(sys.executable, BARE, env={"SHOP_CREDENTIAL": SECRET}) as server:
+        yield server
+
+
+def effects():
+    return Path("effects.txt").read_text().split() if Path("effects.txt").exists() else []
+
+
+def is_running(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def test_a_gated_call_survives_a_restart_and_replays(server, driven, sqlite_url):
+    def agent():
+        tools = server.tools(require_approval=["pay"])
+        return driven(make(by_step(call("pay"), "done"), *tools, store=sqlite_url))
+
+    paused = agent().run("go")
+    assert pending(paused) == [("c1", "approval")] and effects() == []
+    server.close()
+    done = agent().continue_run(paused.run.id, approvals=["c1"])
+    assert results(done) == {"c1": "pay done"}
+    assert agent().replay(done).divergence is None and effects() == ["pay"]
+
+
+def test_only_names_set_gates_and_idempotency(server):
+    assert not any(tool.idempotent or tool.require_approval for tool in server.tools())
+    assert all(tool.require_approval for tool in server.tools(require_approval=True))
+    tools = server.tools(
+        only=["pay", "pid"], require_approval={"pay": max}, idempotent=["pid"], prefix="x_"
+    )
+    assert [(t.id, t.require_approval, t.idempotent) for t in tools] == [
+        ("x_pay", max, False),
+        ("x_pid", False, True),
+    ]
+
+
+def test_a_choice_that_fits_no_tool_is_an_error(server):
+    for option in ("require_approval", "idempotent", "only"):
+        with pytest.raises(ConfigError, match=f"{option} names 'payy'.*Its tools: pay, pid"):
+            server.tools(**{option: ["payy"]})
+        with pytest.raises(ConfigError, match="must be a list"):
+            server.tools(**{option: "pay"})
+    with pytest.raises(ConfigError, match="no option 'requires_approval'"):
+        server.tools(requires_approval=True)
+
+
+def test_names_that_providers_refuse_are_mapped_both_ways(server):
+    names = ["a.b", "a/b", "long" * 20]
+    tools = server.tools(only=names)
+    calls = [call(tool.id, f"c{index}") for index, tool in enumerate(tools)]
+    done = make([calls, "done"], *tools, max_parallel_tools=3).run("go")
+    assert list(results(done).values()) == [f"{name} done" for name in names]
+
+
+def test_errors_reach_the_model_as_errors_without_secrets(server, driven):
+    calls = [call("fail"), call("refuse", "c2"), call("media", "c3")]
+    agent = make([calls, "done"], *server.tools())
+    done = driven(agent).run("go")
+    assert [(m.is_error, m.content) for m in done.messages[2:5]] == [
+        (True, '{"error":"[redacted] is not allowed"}'),
+        (True, '{"error":"bad arguments for [redacted]"}'),
+        (False, "[image image/png]\na note"),
+    ]
+    assert SECRET not in agent.runs.export(done)
+
+
+def test_a_death_mid_call_interrupts_and_the_next_call_restarts(server, driven):
+    agent = driven(make([call("crash"), call("pay", "c2"), "done"], *server.tools()))
+    paused = agent.run("go")
+    assert pending(paused) == [("c1", "interrupted")]
+    assert "dying with [redacted]" in paused.run.pause.pending_tool_calls[0].reason
+    assert agent.continue_run(paused, rejections=["c1"]).output == "done"
+    assert effects() == ["crash", "pay"]
+
+
+def test_a_death_between_calls_interrupts_nothing(server):
+    agent = make(ask_pid, *server.tools())
+    first = int(results(agent.run("go"))["c1"])
+    os.kill(first, signal.SIGKILL)
+    while is_running(first):
+        time.sleep(0.01)
+    assert int(results(agent.run("go"))["c1"]) != first
+
+
+def test_a_call_past_its_timeout_interrupts(server, driven):
+    paused = driven(make([call("hang")], *server.tools(timeout=0.1))).run("go")
+    assert pending(paused) == [("c1", "interrupted")]
+
+
+def test_one_process_serves_every_loop_until_it_is_closed(server):
+    async def use():
+        async with server:
+            agent = make(ask_pid, *await server.atools())
+            runs = await asyncio.gather(*(agent.arun("go") for _ in range(5)))
+            runs.append(await asyncio.to_thread(agent.run, "go"))
+            return {int(results(run)["c1"]) for run in runs}
+
+    (pid,) = asyncio.run(use())
+    assert not is_running(pid)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_worker_starts_its_own_server(server):
+    agent = make(ask_pid, *server.tools())
+    ours = results(agent.run("go"))
+
+    def work():
+        with server:
+            Path("theirs").write_text(results(agent.run("go"))["c1"])
+
+    worker = multiprocessing.get_context("fork").Process(target=work)
+    worker.start()
+    worker.join()
+    assert int(Path("theirs").read_text()) != int(ours["c1"])
+    assert results(agent.run("go")) == ours
+
+
+@pytest.mark.parametrize(
+    ("command", "args", "says"),
+    [
+        ("no-such-program", [], "No such file"),
+        (sys.executable, ["-ISc", "import sys; sys.exit('bad ${SHOP}')"], r"bad \[redacted\]"),
+        (sys.executable, ["${NOT_SET}"], "set the environment variable NOT_SET"),
+    ],
+)
+def test_a_server_that_cannot_start_says_why(monkeypatch, command, args, says):
+    monkeypatch.setenv("SHOP", SECRET)
+    with pytest.raises(ConfigError, match=f"Cannot connect to the MCP server .*{says}"):
+        MCPServer.stdio(command, args).tools()
+
+
+def test_a_silent_server_is_given_up_on():
+    silent = ["-ISc", "import sys; sys.stdin.read()"]
+    with pytest.raises(ConfigError, match=r"nothing came within 0\.1 seconds"):
+        MCPServer.stdio(sys.executable, silent, connect_timeout=0.1).tools()
+
+
+def test_a_missing_extra_says_what_to_install(server, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mcp", None)
+    with pytest.raises(ConfigError, match=r"pip install 'turnwheel\[mcp\]'"):
+        server.tools()
+
+
+def test_a_listing_replays_with_no_server(server):
+    agent = make(ask_pid, *server.tools(listing="tools.json"))
+    done = agent.run("go")
+    gone = MCPServer.stdio("no-such-program").tools(listing="tools.json")
+    offline = make(ask_pid, *gone, store=agent.runs.store)
+    assert offline.replay(done).divergence is None
+    assert "Cannot connect" in results(offline.run("go"))["c1"]  # not sent, so not interrupted
+
+
+def agent_file(gates):
+    Path("agent.toml").write_text(f"""
+id = "a"
+model = "scripted:tests.mcp.test_stdio:ask_pid"
+[mcp.bare]
+command = {json.dumps(sys.executable)}
+args = {json.dumps(BARE)}
+require_approval = {gates}
+""")
+    return "agent.toml"
+
+
+def test_an_agent_file_gates_by_name_and_closes_its_server():
+    with load_agent(agent_file('["pid"]'), store="memory:") as agent:
+        done = agent.continue_run(agent.run("go"), approvals=["c1"])
+        pid = int(results(done)["c1"])
+        assert is_running(pid)
+    assert not is_running(pid)
+
+
+def test_an_agent_file_cannot_gate_an_unknown_tool():
+    with pytest.raises(ConfigError, match=r"mcp\.bare: require_approval names 'pdi'"):
+        load_definition(agent_file("{ pdi = true }"))
