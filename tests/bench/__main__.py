@@ -1,0 +1,54 @@
+"""Run the same work on Turnwheel and its peers, and print each row against its target."""
+
+import argparse
+from fnmatch import fnmatch
+from time import perf_counter
+
+from tests.bench import report
+from tests.bench.rows import ROWS
+from tests.bench.runner import ROOT, Runner
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
+    parser.add_argument(
+        "patterns", nargs="*", metavar="ROW_PATTERN", help="a row's id, its first words, or a glob"
+    )
+    parser.add_argument("--list", action="store_true", help="list the rows and run nothing")
+    parser.add_argument(
+        "--write", action="store_true", help="update docs/benchmark.md and its chart"
+    )
+    arguments = parser.parse_args()
+    if arguments.write and arguments.patterns:
+        parser.error("--write publishes one whole run, so it takes no pattern.")
+    for pattern in arguments.patterns:
+        if not matching([pattern]):
+            parser.error(f"No row matches {pattern!r}. See --list.")
+    return arguments
+
+
+def matching(patterns):
+    globs = [glob for pattern in patterns for glob in (pattern, f"{pattern}-*")]
+    return [row for row in ROWS if any(fnmatch(row.id, glob) for glob in globs)]
+
+
+def main():
+    arguments, start, results = parse_arguments(), perf_counter(), []
+    rows = matching(arguments.patterns or ["*"])
+    if arguments.list:
+        print("\n".join(f"{row.id:24}{row.title}" for row in rows))
+        return
+    print(report.heading(), flush=True)
+    with Runner() as runner:
+        for result in runner.run(rows):
+            print(report.line(result.row.id, *report.cells(result)), flush=True)
+            results.append(result)
+    print(f"\n{report.tally(results)}, in {perf_counter() - start:.0f} s")
+    if any(result.failed for result in results):
+        raise SystemExit("A contender failed, so nothing is written. Its error is above.")
+    if arguments.write:
+        report.rewrite(ROOT / "docs/benchmark.md", results)
+
+
+if __name__ == "__main__":
+    main()

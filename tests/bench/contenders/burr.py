@@ -1,0 +1,164 @@
+"""Burr: a model action and a tool action over plain dicts, in a graph that is built once."""
+
+from burr.core import ApplicationBuilder, GraphBuilder, action, default, when
+from burr.core.action import streaming_action
+from burr.core.persistence import SQLitePersister
+
+from tests.bench.contenders import Contender, plain
+from tests.bench.work import words
+
+FIELDS = {"reads": ["messages", "calls"], "writes": ["messages", "calls", "next"]}
+
+
+def replied(state, message):
+    calls = message["tool_calls"]
+    messages = [*state["messages"], message]
+    return state.update(messages=messages, calls=calls, next="tools" if calls else "end")
+
+
+def graph_of(model, tools, **more):
+    moves = [(source, name, when(next=name)) for source in ("model", "tools") for name in more]
+    return (
+        GraphBuilder()
+        .with_actions(model=model, tools=tools, **more)
+        .with_transitions(
+            ("model", "tools", when(next="tools")),
+            ("tools", "model", when(next="model")),
+            ("tools", "tools", when(next="tools")),
+            *moves,
+            *([("gate", "tools", default)] if "gate" in more else []),
+        )
+        .build()
+    )
+
+
+@action(reads=[], writes=[])
+def stop(state):
+    """Never runs in a finished run: the application halts before it."""
+    return state
+
+
+@action(**FIELDS)
+def child_model(state):
+    return replied(state, plain.child_reply(state["messages"]))
+
+
+class Adapter(Contender):
+    def open(self):
+        self.persister = self._open_persister() if self.work.store == "sqlite" else None
+        tools = self._tools(self._delegate if self.work.delegated else self._lookup)
+        stops = {"end": stop, "gate": stop} if self.work.gated else {"end": stop}
+        self.graph = graph_of(self._model(), tools, **stops)
+        if self.work.delegated:
+            self.child_graph = graph_of(child_model, self._tools(self._lookup), end=stop)
+
+    def _open_persister(self):
+        persister = SQLitePersister(self.database, connection=plain.connect(self.database))
+        persister.initialize()
+        if not self.work.asynchronous:
+            return persister
+        import aiosqlite
+        from burr.integrations.persisters.b_aiosqlite import AsyncSQLitePersister
+
+        async def connect():
+            return await aiosqlite.connect(self.database, check_same_thread=False)
+
+        self.reader = persister
+        return AsyncSQLitePersister(self.loop.run_until_complete(connect()))
+
+    def _model(self):
+        @action(**FIELDS)
+        def model(state):
+            return replied(state, plain.reply(self.work, state["messages"]))
+
+        @action(**FIELDS)
+        def gated_model(state):
+            state = replied(state, plain.reply(self.work, state["messages"]))
+            waits = any(self.work.needs_approval(call["input"]["n"]) for call in state["calls"])
+            return state.update(next="gate") if waits else state
+
+        @action(**FIELDS)
+        async def amodel(state):
+            await self.wait_for_model()
+            return replied(state, plain.reply(self.work, state["messages"]))
+
+        @streaming_action(**FIELDS)
+        def streamed_model(state):
+            message = plain.reply(self.work, state["messages"])
+            for word in words(message["text"]):
+                yield {"text": word}, None
+            yield {}, replied(state, message)
+
+        if self.work.streamed:
+            return streamed_model
+        return amodel if self.work.asynchronous else gated_model if self.work.gated else model
+
+    def _tools(self, lookup):
+        # An action for each call is how Burr saves each result as it arrives.
+        most = 1 if self.persister else self.work.calls
+
+        @action(reads=[*FIELDS["reads"], "context"], writes=FIELDS["writes"])
+        def tools(state):
+            calls, rest = state["calls"][:most], state["calls"][most:]
+            results = [plain.result(call, lookup(call["input"]["n"], state)) for call in calls]
+            messages = state["messages"] + results
+            return state.update(messages=messages, calls=rest, next="tools" if rest else "model")
+
+        return tools
+
+    def _lookup(self, n, state):
+        return self.work.lookup(n, state["context"])
+
+    def _delegate(self, n, state):
+        child = self._builder(self.child_graph, None, [plain.user(str(n))]).build()
+        return child.run(halt_before=["end"])[2]["messages"][-1]["text"]
+
+    def _builder(self, graph, run_id, messages):
+        builder = ApplicationBuilder().with_graph(graph).with_identifiers(app_id=run_id)
+        builder = builder.with_state(messages=messages, calls=[], context=self.context)
+        builder = builder.with_entrypoint("model")
+        return builder.with_state_persister(self.persister) if self.persister else builder
+
+    def _new(self, run_id):
+        return self._builder(self.graph, run_id, [plain.user(self.work.prompt)])
+
+    def _reopen(self, run_id, resume):
+        builder = ApplicationBuilder().with_graph(self.graph).with_identifiers(app_id=run_id)
+        builder = builder.initialize_from(self.persister, resume, {}, "model")
+        return builder.with_state_persister(self.persister).build()
+
+    def run(self, run_id):
+        return self._new(run_id).build().run(halt_before=["end"])[2]
+
+    async def arun(self, run_id):
+        application = await self._new(run_id).abuild()
+        return (await application.arun(halt_before=["end"]))[2]
+
+    def stream(self, run_id):
+        application = self._new(run_id).build()
+        while application.state.get("next") != "end":
+            _, stream = application.stream_result(halt_after=["model"])
+            self.heard.extend(item["text"] for item in stream)
+            stream.get()
+        return application.state
+
+    def follow_up(self, run_id):
+        application = self._reopen(run_id, resume=False)
+        application.update_state(application.state.append(messages=plain.user(self.work.prompt)))
+        return application.run(halt_before=["end"])[2]
+
+    def pause(self, run_id):
+        return self._new(run_id).build().run(halt_before=["gate"])[2]
+
+    def approve(self, run_id):
+        return self._reopen(run_id, resume=True).run(halt_before=["end"])[2]
+
+    def saved(self, run_id):
+        reader = self.reader if self.work.asynchronous else self.persister
+        return reader.load(None, run_id)["state"]
+
+    def read(self, outcome):
+        return plain.transcript(outcome["messages"])
+
+    def close(self):
+        self.persister.cleanup()

@@ -1,0 +1,129 @@
+"""Turnwheel, through its public API and with its defaults."""
+
+import os
+
+from tests.bench.contenders import KEY, Contender
+from tests.bench.work import DESCRIPTION, INSTRUCTIONS, NO_STEP_LIMIT, Transcript, words
+from turnwheel import (
+    AgentDefinition,
+    Message,
+    ModelDelta,
+    ModelResponse,
+    RuntimeContext,
+    ToolCall,
+    create_agent,
+    define_tool,
+)
+
+TEXT_DELTA = "model.text.delta"
+
+
+def respond(text, inputs):
+    calls = [ToolCall(f"call_{n}", "lookup", input) for n, input in inputs]
+    return ModelResponse(Message.assistant(text, calls))
+
+
+class Model:
+    def __init__(self, contender):
+        self.contender = contender
+
+    def generate(self, request):
+        work = self.contender.work
+        text, numbers = work.reply(work.step_after(len(request.messages)))
+        if work.delegated:
+            return respond(text, [(n, {"input": str(n)}) for n in numbers])
+        return respond(text, [(n, {"n": n}) for n in numbers])
+
+    async def agenerate(self, request):
+        await self.contender.wait_for_model()
+        return self.generate(request)
+
+    def stream(self, request):
+        response = self.generate(request)
+        for word in words(response.message.content):
+            yield ModelDelta("text", word)
+        yield response
+
+
+class ChildModel:
+    def generate(self, request):
+        last = request.messages[-1].content
+        if len(request.messages) == 1:
+            return respond("", [(last, {"n": int(last)})])
+        return respond(last, ())
+
+
+class Adapter(Contender):
+    def open(self):
+        tools = self._tools()
+        if self.work.delegated:
+            child = AgentDefinition("child", "bench", instructions=INSTRUCTIONS, tools=tools)
+            tools = [create_agent(child, store="memory:", client=ChildModel()).as_tool("lookup")]
+        definition = AgentDefinition(
+            "bench", "openai:bench", instructions=INSTRUCTIONS, tools=tools, max_steps=NO_STEP_LIMIT
+        )
+        if self.work.http:
+            os.environ.update(OPENAI_BASE_URL=self.base_url, OPENAI_API_KEY="unused-key")
+        client = None if self.work.http else Model(self)
+        self.agent = create_agent(definition, store=self._store_url(), client=client)
+        self.runs = self.agent.runs
+
+    def _store_url(self):
+        urls = {"memory": "memory:", "sqlite": f"sqlite:///{self.database}"}
+        url = urls.get(self.work.store, self.database)
+        if not self.work.encrypted:
+            return url
+        from base64 import b64encode
+
+        os.environ["TURNWHEEL_KEYS"] = b64encode(KEY).decode()
+        return f"encrypted+{url}"
+
+    def _tools(self):
+        def lookup(n: int) -> str:
+            return self.work.lookup(n)
+
+        def lookup_in_context(n: int, ctx: RuntimeContext) -> str:
+            return self.work.lookup(n, ctx.context)
+
+        async def alookup(n: int) -> str:
+            return self.work.lookup(n)
+
+        def gate(input, ctx):
+            return self.work.needs_approval(input["n"])
+
+        function = lookup_in_context if self.context else lookup
+        function = alookup if self.work.asynchronous else function
+        options = {"description": DESCRIPTION, "require_approval": self.work.gated and gate}
+        return [define_tool(function, id=name, **options) for name in self.work.tool_names]
+
+    def run(self, run_id):
+        return self.agent.run(self.work.prompt, run_id=run_id, context=self.context)
+
+    async def arun(self, run_id):
+        return await self.agent.arun(self.work.prompt, run_id=run_id)
+
+    def stream(self, run_id):
+        for item in self.agent.stream(self.work.prompt, run_id=run_id):
+            if getattr(item, "event_type", None) == TEXT_DELTA:
+                self.heard.append(item.details["text"])
+        return item
+
+    def follow_up(self, run_id):
+        return self.agent.follow_up(run_id, self.work.prompt)
+
+    pause = run
+
+    def approve(self, run_id):
+        return self.agent.continue_run(run_id, approvals=[f"call_{self.work.total_calls - 1}"])
+
+    def saved(self, run_id, snapshot=None):
+        return self.runs.get(run_id, snapshot)
+
+    def history(self, run_id):
+        return [transition.seq for transition in self.runs.history(run_id)]
+
+    def read(self, outcome):
+        return Transcript.of([(message.role, message.content) for message in outcome.messages])
+
+    def close(self):
+        self.agent.close()

@@ -1,0 +1,42 @@
+"""Asks each database connection that a contender holds whether its commits are synced."""
+
+import gc
+import sqlite3
+from contextlib import nullcontext, suppress
+
+from tests.bench.work import require
+
+
+def check_durability(store):
+    settings, expected = CHECKS[store]
+    found = set(settings())
+    require(found == {expected}, f"{store} connections with {found}, not {expected}")
+
+
+def _instances(kind):
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+
+
+def _sqlite_settings():
+    query = "SELECT journal_mode, synchronous FROM pragma_journal_mode, pragma_synchronous"
+    for connection in _instances(sqlite3.Connection):
+        with suppress(sqlite3.ProgrammingError):  # it is closed
+            yield tuple(connection.execute(query).fetchall()[0])
+
+
+def _postgres_settings():
+    import psycopg
+
+    query = b"SELECT current_setting('fsync'), current_setting('synchronous_commit')"
+    for connection in _instances(psycopg.BaseConnection):
+        # Another thread may be using a sync connection. The event loop is not running.
+        with connection.lock if isinstance(connection, psycopg.Connection) else nullcontext():
+            if not connection.closed:
+                row = connection.pgconn.exec_(query)
+                yield row.get_value(0, 0), row.get_value(0, 1)
+
+
+CHECKS = {
+    "sqlite": (_sqlite_settings, ("wal", 2)),  # 2 is FULL
+    "postgres": (_postgres_settings, (b"on", b"on")),
+}

@@ -1,0 +1,74 @@
+"""Measures of one stored run: its size, and the time to read it back."""
+
+import json
+from functools import partial
+from pathlib import Path
+from statistics import mean, median
+
+from tests.bench.contenders import open_contender
+from tests.bench.measures import mean_seconds, new_id, timed, warmed_up
+from tests.bench.work import require
+
+SPREAD = 10  # snapshots loaded, at even distances through the run
+LOADS = 3  # of each
+
+
+def size(job):
+    """The bytes of a new database that holds one run."""
+    contender = open_contender(job)
+    contender.check(contender.drive(run_id := new_id()))
+    contender.check(contender.saved(run_id))
+    figures = _contents(contender.runs, run_id) if job["adapter"] == "turnwheel" else {}
+    contender.close()
+    files = list(Path(job["database"]).parent.iterdir())
+    require(len(files) == 1, f"closing left {[file.name for file in files]}")
+    figures["file"] = files[0].stat().st_size
+    return lambda: figures
+
+
+def _contents(runs, run_id):
+    import attrs
+
+    def is_set(field, value):
+        return value != field.default
+
+    messages = [attrs.asdict(message, filter=is_set) for message in runs.get(run_id).messages]
+    text = json.dumps(messages, separators=(",", ":"), ensure_ascii=False)
+    return {"messages": len(text.encode()), "snapshots": sum(map(len, runs.store.read(run_id)))}
+
+
+def reading(job):
+    contender = warmed_up(job)
+    contender.check(contender.drive(run_id := new_id()))
+    steps = contender.work.steps
+
+    def load(snapshots, part):
+        snapshot = snapshots[len(snapshots) * part // SPREAD - 1]
+        times = []
+        for _ in range(LOADS):
+            seconds, outcome = timed(contender.saved, run_id, snapshot)
+            found = contender.read(outcome).steps
+            require(abs(found - steps * part / SPREAD) <= 1, f"a snapshot of {found} steps")
+            times.append(seconds)
+        return median(times)
+
+    def sample():
+        history, snapshots = timed(contender.history, run_id)
+        require(len(snapshots) >= 2 * steps, f"a history of {len(snapshots)} snapshots")
+        loads = [load(snapshots, part) for part in range(1, SPREAD + 1)]
+        return {"history": history, "any": mean(loads), "last": loads[-1]}
+
+    return sample
+
+
+def replay(job):
+    contender = warmed_up(job)
+    contender.check(contender.drive(run_id := new_id()))
+
+    def check(report):
+        require(report.divergence is None, f"the replay diverged: {report.divergence}")
+        contender.check(report.result)
+
+    action = partial(contender.agent.replay, run_id)
+    check(action())
+    return lambda: {"step": mean_seconds(action, check) / contender.work.steps}

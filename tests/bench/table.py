@@ -1,0 +1,118 @@
+"""What a row of the benchmark is made of."""
+
+from attrs import frozen
+
+from tests.bench.work import Work
+
+# By figure: the kind of quantity, and what it is counted for. Only a rate is better when higher.
+UNITS = {
+    "step": ("seconds", "/step"),
+    "turn": ("seconds", "/turn"),
+    "call": ("seconds", "/call"),
+    "rate": ("rate", " steps/s"),
+    **dict.fromkeys(["process", "history", "any", "last", "list"], ("seconds", "")),
+    **dict.fromkeys(["first", "repeat"], ("seconds", "")),
+    **dict.fromkeys(["file", "snapshots", "messages", "peak", "growth"], ("bytes", "")),
+}
+
+
+@frozen
+class Setup:
+    """A library in one configuration: a module of `contenders`, and options for its `open`."""
+
+    name: str
+    adapter: str
+    options: tuple[tuple[str, int], ...] = ()
+
+
+@frozen
+class Trial:
+    """What one process does. `measure` names a function of `measures`, as MODULE:NAME."""
+
+    setup: Setup
+    measure: str
+    work: Work
+
+
+@frozen
+class Figure:
+    """One of the numbers that a trial yields."""
+
+    label: str
+    trial: Trial
+    key: str
+
+
+@frozen
+class Lead:
+    """Turnwheel is at least this many times better than the best of the others."""
+
+    times: float
+
+    def judge(self, ours, theirs, kind):
+        ratio = ours / theirs if kind == "rate" else theirs / ours
+        return ratio, ratio >= self.times
+
+
+@frozen
+class Within:
+    """Turnwheel's figure is at most this many times the other."""
+
+    times: float
+
+    def judge(self, ours, theirs, kind):
+        return ours / theirs, ours / theirs <= self.times
+
+
+@frozen
+class Under:
+    """Turnwheel's figure is at most this."""
+
+    limit: float
+
+    def judge(self, ours, theirs, kind):
+        return None, ours <= self.limit
+
+
+@frozen
+class Row:
+    id: str
+    title: str
+    ours: Figure
+    others: tuple[Figure, ...]
+    target: Lead | Within | Under
+    rounds: int = 9
+
+    @property
+    def trials(self):
+        return [figure.trial for figure in (self.ours, *self.others)]
+
+
+@frozen
+class Result:
+    """A row, with the value of each figure. A trial that failed leaves its figures out."""
+
+    row: Row
+    values: dict[Figure, float]
+
+    @property
+    def kind(self):
+        return UNITS[self.row.ours.key][0]
+
+    @property
+    def failed(self):
+        return [figure for figure in (self.row.ours, *self.row.others) if figure not in self.values]
+
+    @property
+    def ranked(self):
+        """The other figures, best first."""
+        found = [figure for figure in self.row.others if figure in self.values]
+        return sorted(found, key=self.values.get, reverse=self.kind == "rate")
+
+    def judge(self):
+        """The ratio, and the verdict. A row with a contender missing has neither."""
+        if self.failed:
+            return None, "FAILED"
+        best = self.values[self.ranked[0]] if self.ranked else None
+        ratio, met = self.row.target.judge(self.values[self.row.ours], best, self.kind)
+        return ratio, "met" if met else "MISSED"
