@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from itertools import count
-from pkgutil import resolve_name
 from typing import TypeAlias
 
 import msgspec
@@ -98,11 +98,15 @@ def _to_response(reply: Reply) -> ModelResponse:
 
 
 def open_client(name: str) -> ScriptedClient:
-    """The client for `scripted:MODULE:NAME`, where NAME is a script or a `ScriptedClient`."""
-    try:
-        script = resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
+    """The client for `scripted:MODULE:NAME`, where NAME is a script or a `ScriptedClient`.
+
+    A model string can come from a stored run, so it imports nothing and names nothing but scripts.
+    """
+    module, _, attribute = name.partition(":")
+    script = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
+    if script is None or not attribute.lower().endswith("script"):
         raise ConfigError(
-            f"Cannot import the script {name!r}: {error}. Name it as scripted:MODULE:NAME."
-        ) from error
+            f"There is no script {name!r}. Write scripted:MODULE:NAME, where MODULE is already "
+            "imported and NAME ends in 'script'."
+        )
     return script if isinstance(script, ScriptedClient) else ScriptedClient(script)

@@ -53,7 +53,7 @@ def review_all(ctx):
     return HumanReviewRequest("Check the tone", {"policy": 7})
 
 
-def last_words(request):
+def last_script(request):
     return f"Heard: {request.messages[-1].content}"
 
 
@@ -62,7 +62,7 @@ def after(*replies):
 
     def script(request):
         step = sum(message.role == "assistant" for message in request.messages)
-        return by_step(*replies)(request) if step < len(replies) else last_words(request)
+        return by_step(*replies)(request) if step < len(replies) else last_script(request)
 
     return script
 
@@ -88,10 +88,10 @@ shop = agent(
     instructions="Be kind.",
 )
 curt = evolve(shop, instructions="Be curt.")
-parrot = agent("parrot", last_words)
+parrot = agent("parrot", last_script)
 bank = agent("bank", after(call("wire", amount=5)), wire)
 asker = agent("asker", after(call("ask")), Tool.external("ask", "Ask.", {"type": "object"}))
-reviewed = agent("reviewed", last_words, human_review=review_all)
+reviewed = agent("reviewed", last_script, human_review=review_all)
 typed = agent("typed", lambda request: '{"dollars": 49}', output_type=Total)
 broken = agent("broken", lambda request: ModelError("No credit left.", retryable=False))
 boss = agent("boss", after(call("shop", input="Go")), create_agent(shop, store="memory:").as_tool())
@@ -108,5 +108,5 @@ hostile = agent(
     instructions=HOSTILE,
 )
 bound = create_agent(
-    AgentDefinition("bound", "no/such-model"), store="memory:", client=ScriptedClient(last_words)
+    AgentDefinition("bound", "no/such-model"), store="memory:", client=ScriptedClient(last_script)
 )

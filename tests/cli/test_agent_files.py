@@ -84,11 +84,11 @@ tools = [
 def test_modules_are_found_beside_the_file_and_in_the_current_folder(folder):
     (folder / "sub").mkdir()
     (folder / "sub/beside.py").write_text("def ping() -> str:\n    return 'pong'\n")
-    (folder / "here.py").write_text("script = ['hello']\n")
-    text = 'id = "a"\nmodel = "scripted:here:script"\ntools = ["beside:ping"]'
+    (folder / "here.py").write_text("script = ['hello']\ndef pong(): ...\n")
+    text = 'id = "a"\nmodel = "scripted:here:script"\ntools = ["beside:ping", "here:pong"]'
     (folder / "sub/a.toml").write_text(text)
     with load_agent("sub/a.toml", store="memory:") as agent:
-        assert (agent.run("hi").output, list(agent.definition.toolbox)) == ("hello", ["ping"])
+        assert (agent.run("hi").output, list(agent.definition.toolbox)) == ("hello", ["ping", "pong"])
 
 
 @pytest.mark.parametrize(

@@ -158,7 +158,7 @@ def test_the_demo_needs_no_input_and_leaves_nothing(cli, folder, monkeypatch):
 
 
 def test_the_demo_takes_a_model_and_a_store(cli):
-    model = "scripted:tests.cli.agents:last_words"
+    model = "scripted:tests.cli.agents:last_script"
     run = cli(f"demo --json --store sqlite:///d.db --model {model}").data
     assert run["output"].startswith("Heard: My kettle")
     assert cli("runs --json --store sqlite:///d.db").data[0]["id"] == run["run"]["id"]

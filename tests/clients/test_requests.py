@@ -68,6 +68,9 @@ def test_bodies_follow_the_openapi_file(provider):
 def test_unset_fields_are_left_out(provider):
     assert "null" not in json.dumps(body_for(provider, **HISTORY))
     bare = body_for(provider, settings=ModelSettings(tool_choice="auto"))
+    assert bare.pop("metadata", None) == (
+        {"phaseo_agent_id": "agent"} if provider == "phaseo" else None
+    )
     assert bare.keys() <= {"model", "input", "messages", "store", "include", "max_tokens"}
 
 

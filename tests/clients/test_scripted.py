@@ -54,7 +54,15 @@ def test_bad_scripts_say_what_is_expected():
         open_client("json:missing")
 
 
-def test_the_entry_point_imports_a_script():
+def test_a_model_string_imports_nothing_and_names_only_scripts(tmp_path, monkeypatch):
+    (tmp_path / "unimported.py").write_text("script = ['hello']")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("unimported:script", "sys:exit"):
+        with pytest.raises(ConfigError, match="already imported"):
+            open_client(name)
+
+
+def test_the_entry_point_finds_a_script():
     assert open_client(f"{__name__}:SCRIPT").generate(REQUEST).message.content == "imported"
 
 

@@ -55,10 +55,11 @@ def test_a_commit_waits_for_approval_from_a_fresh_process(folder):
     git("init", "--quiet")
     git("commit", "--quiet", "--allow-empty", "--message", "Start")
     Path("note.txt").write_text("hello\n")
-    Path("committer.py").write_text(SCRIPT)
+    Path("committer.py").write_text(SCRIPT + "def ready(): ...\n")
     Path("agent.toml").write_text(f"""
 id = "committer"
 model = "scripted:committer:script"
+tools = ["committer:ready"]
 [mcp.git]
 command = {json.dumps(sys.executable)}
 args = ["-m", "mcp_server_git", "--repository", "."]

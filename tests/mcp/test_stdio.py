@@ -16,7 +16,7 @@ from turnwheel.integrations.mcp import MCPServer
 
 BARE = ["-IS", str(Path(__file__).with_name("bare_server.py"))]
 SECRET = "correct-horse-battery"
-ask_pid = by_step(call("pid"), "done")
+pid_script = by_step(call("pid"), "done")
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def test_a_death_mid_call_interrupts_and_the_next_call_restarts(server, driven):
 
 
 def test_a_death_between_calls_interrupts_nothing(server):
-    agent = make(ask_pid, *server.tools())
+    agent = make(pid_script, *server.tools())
     first = int(results(agent.run("go"))["c1"])
     os.kill(first, signal.SIGKILL)
     while is_running(first):
@@ -118,7 +118,7 @@ def test_a_call_past_its_timeout_interrupts(server, driven):
 def test_one_process_serves_every_loop_until_it_is_closed(server):
     async def use():
         async with server:
-            agent = make(ask_pid, *await server.atools())
+            agent = make(pid_script, *await server.atools())
             runs = await asyncio.gather(*(agent.arun("go") for _ in range(5)))
             runs.append(await asyncio.to_thread(agent.run, "go"))
             return {int(results(run)["c1"]) for run in runs}
@@ -129,7 +129,7 @@ def test_one_process_serves_every_loop_until_it_is_closed(server):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_worker_starts_its_own_server(server):
-    agent = make(ask_pid, *server.tools())
+    agent = make(pid_script, *server.tools())
     ours = results(agent.run("go"))
 
     def work():
@@ -170,10 +170,10 @@ def test_a_missing_extra_says_what_to_install(server, monkeypatch):
 
 
 def test_a_listing_replays_with_no_server(server):
-    agent = make(ask_pid, *server.tools(listing="tools.json"))
+    agent = make(pid_script, *server.tools(listing="tools.json"))
     done = agent.run("go")
     gone = MCPServer.stdio("no-such-program").tools(listing="tools.json")
-    offline = make(ask_pid, *gone, store=agent.runs.store)
+    offline = make(pid_script, *gone, store=agent.runs.store)
     assert offline.replay(done).divergence is None
     assert "Cannot connect" in results(offline.run("go"))["c1"]  # not sent, so not interrupted
 
@@ -181,7 +181,7 @@ def test_a_listing_replays_with_no_server(server):
 def agent_file(gates):
     Path("agent.toml").write_text(f"""
 id = "a"
-model = "scripted:tests.mcp.test_stdio:ask_pid"
+model = "scripted:tests.mcp.test_stdio:pid_script"
 [mcp.bare]
 command = {json.dumps(sys.executable)}
 args = {json.dumps(BARE)}

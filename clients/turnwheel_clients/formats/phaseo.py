@@ -25,6 +25,7 @@ class Phaseo(Responses):
 
     def body(self, request: ModelRequest, streamed: bool) -> Json:
         body = super().body(request, streamed)
+        body["metadata"] = {"phaseo_agent_id": request.agent_id, **body.get("metadata", {})}
         # A stream names its provider only on request.
         return {"meta": True, **body} if streamed else body
 

@@ -290,11 +290,6 @@ class Agent(Generic[Output]):
         execute = Delegate(self._setting)
         return Tool(id or name, description, _TASK, execute, require_approval=require_approval)
 
-    def with_store(self, store: str | Store) -> Agent[Output]:
-        """The same agent, with its client and deps, on another store."""
-        opened = open_store(store)
-        return Agent(evolve(self._setting, store=opened, opened={}), opened is not store)
-
     def close(self) -> None:
         """Close the clients and the store that this agent opened itself."""
         while self._setting.opened:

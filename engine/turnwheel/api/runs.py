@@ -13,7 +13,7 @@ from turnwheel.api import upkeep
 from turnwheel.api.upkeep import Progress
 from turnwheel.core.answers import Decisions, answer, gather
 from turnwheel.core.snapshots import fold
-from turnwheel.core.state import RunState
+from turnwheel.core.state import CANCELLED, RunState
 from turnwheel.debug import history
 from turnwheel.debug.diffs import diff
 from turnwheel.debug.history import Interval, Transition
@@ -180,6 +180,8 @@ class Runs:
         state = load_root(self.store, run)
         if state.status not in FINISHED:
             state = signals.cancel(self.store, state, self._clock)
+        elif state.stop_reason == CANCELLED:  # a crash may have cut that cancel short
+            signals.cancel_children(self.store, state, self._clock)
         return state.result()
 
     def export(self, run: RunRef) -> str:

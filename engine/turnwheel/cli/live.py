@@ -65,12 +65,12 @@ class Narrator:
                 screen.line((f"! {who}{brief(details['error']['message'])}", "yellow"))
                 screen.busy("waiting to try again")
             case "tool.started":
-                name = who + details["tool_name"]
+                name = who + details["name"]
                 screen.line(("→ ", "cyan"), (name, "bold"), " ", brief(plain(details["input"])))
                 screen.busy(f"running {name}")
             case "tool.completed" | "tool.refused":
                 style = "red" if details["is_error"] else "dim"
-                screen.line((f"← {who}{details['tool_name']} {brief(details['output'])}", style))
+                screen.line((f"← {who}{details['name']} {brief(details['output'])}", style))
 
     def finish_line(self) -> bool:
         """End the text that is being streamed, and say whether there was any."""

@@ -190,7 +190,7 @@ def replay(
 
 @click.command()
 @click.option("--agent", "target", metavar="AGENT", help="Let the pages drive this agent's runs.")
-@click.option("--read-only", is_flag=True, help="Allow no answer, cancel or other change.")
+@click.option("--read-only", is_flag=True, help="Allow no answer or fork.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="Default: a free port.")
 @options.store

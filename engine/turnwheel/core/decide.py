@@ -6,7 +6,7 @@ from turnwheel.core.changes import Change, Paused, Proceeded, Stopped
 from turnwheel.core.hooks import Hooks
 from turnwheel.core.requests import next_request
 from turnwheel.core.state import RunState
-from turnwheel.records.runs import RunError, RunStatus
+from turnwheel.records.runs import AWAITING_TOOLS, PAUSED, RUNNING, RunError
 
 HOOK_ERROR = "hook_error"
 
@@ -22,16 +22,16 @@ def decide(state: RunState, hooks: Hooks, in_flight: int, slots: int) -> Change 
         return Stopped(f"max_recoveries:{limits.MAX_RECOVERIES}")
     status = state.status
     try:
-        if status is RunStatus.RUNNING:
+        if status is RUNNING:
             return limits.before_request(state, hooks) or next_request(state, hooks)
-        if status is RunStatus.AWAITING_TOOLS:
+        if status is AWAITING_TOOLS:
             return None if in_flight >= slots else _next_call(state, hooks, in_flight)
     except Exception as error:
         if in_flight:  # their results come first; the hook is then asked again
             return None
         problem = f"A hook of agent {state.agent_id!r} failed: {hooks.describe(error)}"
         return Stopped(HOOK_ERROR, RunError(HOOK_ERROR, problem))
-    return Proceeded() if status is RunStatus.PAUSED and state.has_work else None
+    return Proceeded() if status is PAUSED and state.has_work else None
 
 
 def _next_call(state: RunState, hooks: Hooks, in_flight: int) -> Change | None:

@@ -6,7 +6,7 @@ from typing import Any
 from turnwheel.core import changes
 from turnwheel.core.state import RunState
 from turnwheel.records.model import Message
-from turnwheel.records.runs import AgentEvent, RunError, RunStatus
+from turnwheel.records.runs import COMPLETED, FAILED, AgentEvent, RunError
 from turnwheel.records.values import copy_json
 
 Told = tuple[str, dict[str, Any]]
@@ -21,9 +21,15 @@ def _requested(change: changes.Requested, state: RunState) -> Told:
 
 
 def _replied(change: changes.Replied, state: RunState) -> Told:
-    step = copy_json(state.steps[-1])
-    text = change.response.message.content
-    return "model.response.completed", {"step_index": step.pop("index"), "text": text, **step}
+    step = state.steps[-1]
+    return "model.response.completed", {
+        "step_index": step.index,
+        "attempts": step.model_attempts,
+        "text": change.response.message.content,
+        "tool_calls": list(copy_json(step.tool_calls)),
+        "finish_reason": step.finish_reason,
+        "usage": copy_json(step.usage),
+    }
 
 
 def _retried(change: changes.Retried | changes.FellBack, state: RunState) -> Told:
@@ -49,7 +55,7 @@ def _refused(change: changes.CallRefused, state: RunState) -> Told:
 
 
 def _call(state: RunState, id: str | None, name: str | None) -> dict[str, Any]:
-    return {"step_index": state.step_count - 1, "tool_call_id": id, "tool_name": name}
+    return {"step_index": state.step_count - 1, "tool_call_id": id, "name": name}
 
 
 def _result(state: RunState, result: Message) -> dict[str, Any]:
@@ -76,10 +82,10 @@ _BY_TRIGGER: dict[str, Callable[[Any, RunState], Told]] = {
 def _ending(state: RunState) -> Told | None:
     if pause := state.pause():
         return "run.paused", {"pause_id": pause.id, "kind": pause.kind, "reason": pause.reason}
-    if state.status is RunStatus.COMPLETED:
+    if state.status is COMPLETED:
         return "run.completed", {"output": copy_json(state.output)}
-    if state.status is RunStatus.FAILED:
-        details = {"stop_reason": state.stop_reason, **_error(state.error)}
+    if state.status is FAILED:
+        details = {"reason": state.stop_reason, **_error(state.error)}
         return "run.failed" if state.error else "run.stopped", details
     return None
 

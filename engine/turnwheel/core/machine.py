@@ -8,7 +8,7 @@ from functools import cache
 from operator import attrgetter
 from pkgutil import get_data
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from attrs import frozen
 from transitions import Machine
@@ -52,34 +52,36 @@ def _guards_of(status: RunStatus, trigger: str) -> list[str]:
     return [r.guard for r in ROWS if r.guard and (r.source, r.trigger) == (status, trigger)]
 
 
-# For each legal state and trigger, a function that reads just the guards that matter.
-_READERS: dict[tuple[RunStatus, str], Callable[[RunState], tuple[object, ...]]] = {
-    (row.source, row.trigger): attrgetter("status", "status", *_guards_of(row.source, row.trigger))
-    for row in ROWS
-}
-
-
 @cache
 def _fire(trigger: str, reading: tuple[RunStatus, ...]) -> RunStatus:
     """The machine is a pure function of these arguments, so each case goes through it once."""
-    status, _, *truths = reading
+    status, *truths = reading
     guards = dict(zip(_guards_of(status, trigger), truths, strict=True))
     model = SimpleNamespace(state=status.value, **guards)
     _MACHINE.events[trigger].trigger(model)
     return RunStatus(model.state)
 
 
+@cache
+def _route(trigger: str, status: RunStatus) -> RunStatus | attrgetter[Any] | None:
+    """Where the trigger leads, or a reader of the guards that decide it. `None` if illegal."""
+    if trigger not in _MACHINE.get_triggers(status.value):
+        return None
+    guards = _guards_of(status, trigger)
+    return attrgetter("status", *guards) if guards else _fire(trigger, (status,))
+
+
 def move(state: RunState, trigger: str, change: Callable[[RunState], None]) -> None:
     """Apply `change`, then set the status that the table gives for `trigger`."""
-    read = _READERS.get((state.status, trigger))
-    if read is None:
-        legal = ", ".join(sorted(name for source, name in _READERS if source is state.status))
+    route = _route(trigger, state.status)
+    if route is None:
+        legal = ", ".join(sorted(_MACHINE.get_triggers(state.status.value)))
         raise IllegalTransition(
             f"Run {state.id!r} is {state.status}, where the trigger {trigger!r} is illegal. "
             f"Legal triggers there: {legal}."
         )
     change(state)
-    state.status = _fire(trigger, read(state))
+    state.status = _fire(trigger, route(state)) if isinstance(route, attrgetter) else route
 
 
 def edges() -> dict[tuple[RunStatus, RunStatus], list[str]]:

@@ -9,13 +9,16 @@ from typing import Any
 
 import cattrs
 import msgspec
+from cattrs.gen import make_dict_unstructure_fn, override
 
 from turnwheel.core import changes
 from turnwheel.core.changes import Change
 from turnwheel.core.state import RunState
 from turnwheel.errors import StoreError
+from turnwheel.records.runs import RunStatus
 
 FORMAT = 1
+STATUSES = {status.value: status for status in RunStatus}
 CHANGES: dict[str, type[Change]] = {
     cls.trigger: cls for name in changes.__all__ if (cls := getattr(changes, name)) is not Change
 }
@@ -24,9 +27,20 @@ converter = cattrs.Converter(omit_if_default=True, detailed_validation=False)
 # These fields hold JSON already, so there is nothing to walk.
 converter.register_unstructure_hook_func(lambda t: t in (Any, dict[str, Any]), cattrs.fns.identity)
 
+converter.register_structure_hook_func(
+    lambda t: t == str | None, lambda text, _: text and str(text)
+)
+converter.register_structure_hook(RunStatus, lambda name, _: STATUSES[name])
+
+_HEADER = {name: override(omit=True) for name in ("seq", "at", "status")}
 _dumps = msgspec.json.Encoder().encode
 _loads = msgspec.json.Decoder(dict[str, Any]).decode
-_unstructurer: Callable[[type], Callable[[Any], Any]] = cache(converter.get_unstructure_hook)
+
+
+@cache
+def _unstructurer(trigger: str) -> Callable[[Change], dict[str, Any]]:
+    options: dict[str, Any] = {"_cattrs_omit_if_default": True, **_HEADER}
+    return make_dict_unstructure_fn(CHANGES[trigger], converter, **options)
 
 
 @cache
@@ -35,14 +49,16 @@ def _structurer(trigger: str) -> Callable[[Any, None], Change]:
 
 
 def encode(change: Change) -> bytes:
-    header = {
-        "v": FORMAT,
-        "seq": change.seq,
-        "at": change.at,
-        "trigger": change.trigger,
-        "status": change.status,
-    }
-    return _dumps(header | _unstructurer(type(change))(change))
+    return _dumps(
+        {
+            "v": FORMAT,
+            "seq": change.seq,
+            "at": change.at,
+            "trigger": change.trigger,
+            "status": change.status._value_,
+            **_unstructurer(change.trigger)(change),
+        }
+    )
 
 
 def parse(run_id: str, seq: int, snapshot: bytes) -> dict[str, Any]:
@@ -88,12 +104,6 @@ def follow(state: RunState, snapshots: Iterable[bytes]) -> Iterator[Change]:
     """Apply the next snapshots to `state`, and yield each change once it is applied."""
     for seq, snapshot in enumerate(snapshots, state.seq + 1):
         yield restore(state, decode(state.id, seq, snapshot))
-
-
-def walk(state: RunState, snapshots: Iterable[bytes]) -> Iterator[Change]:
-    for seq, snapshot in enumerate(snapshots, state.seq + 1):
-        yield (change := decode(state.id, seq, snapshot))
-        restore(state, change)
 
 
 def fold(run_id: str, snapshots: Iterable[bytes]) -> RunState:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect
 from collections.abc import Sequence
 from hashlib import sha256
-from typing import Any
+from typing import Any, NamedTuple
 
 from attrs import Factory, define, frozen
 
@@ -24,6 +24,8 @@ from turnwheel.records.model import (
 )
 from turnwheel.records.runs import (
     ACTIVE,
+    COMPLETED,
+    PAUSED,
     ForkOrigin,
     HumanPause,
     HumanReviewRequest,
@@ -101,6 +103,17 @@ class Child:
     answers: tuple[Answers, ...] = ()
 
 
+class Mark(NamedTuple):
+    """What marking a call as started overwrites, in case it is withdrawn."""
+
+    started: bool
+    idempotent: bool
+    approved: PendingToolCall | None
+
+
+_UNMARKED = Mark(False, False, None)
+
+
 @define
 class OpenCall:
     """A call with no result yet."""
@@ -114,7 +127,7 @@ class OpenCall:
     waits: Sequence[PendingToolCall] = ()
     approved: PendingToolCall | None = None  # the question that an unspent approval answered
     decision: ToolDecision | None = None
-    before_start: tuple[bool, bool, PendingToolCall | None] = (False, False, None)
+    before_start: Mark = _UNMARKED
     child: Child | None = None
 
     @property
@@ -216,7 +229,7 @@ class RunState:
     @property
     def has_work(self) -> bool:
         """Whether the run can go on without a person."""
-        if self.status is RunStatus.PAUSED:
+        if self.status is PAUSED:
             ready = not self.review and any(call.is_ready for call in self.calls.values())
             return ready or self.cancelling
         return self.status in ACTIVE
@@ -283,7 +296,7 @@ class RunState:
         )
 
     def pause(self) -> HumanPause | None:
-        if self.status is not RunStatus.PAUSED or self.pause_id is None:
+        if self.status is not PAUSED or self.pause_id is None:
             return None
         if self.review:
             return HumanPause(
@@ -319,7 +332,7 @@ class RunState:
         return RunResult(
             run=self.record(),
             steps=list(self.steps),
-            output=self.output if self.status is RunStatus.COMPLETED else None,
+            output=self.output if self.status is COMPLETED else None,
             messages=list(self.messages),
             usage=self.usage,
             seq=self.seq,

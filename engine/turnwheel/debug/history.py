@@ -8,16 +8,14 @@ from typing import Any, Literal
 from attrs import Factory, define, evolve, frozen
 
 from turnwheel.core import changes
-from turnwheel.core.snapshots import follow, parse
+from turnwheel.core.snapshots import STATUSES, follow, parse
 from turnwheel.core.state import RunState
 from turnwheel.errors import RunNotFound, StoreError
 from turnwheel.records.model import ModelRequest, UsageSummary
 from turnwheel.records.runs import RunStatus
 
-_STATUSES = {status.value: status for status in RunStatus}
 
-
-@frozen
+@frozen(slots=False)
 class Transition:
     """One snapshot: its trigger, the status that it led to, and what it added, as stored."""
 
@@ -52,7 +50,7 @@ def transition(run_id: str, seq: int, snapshot: bytes) -> Transition:
     data.pop("whole_at", None)
     try:
         return Transition(
-            seq, data.pop("at"), data.pop("trigger"), _STATUSES[data.pop("status")], data
+            seq, data.pop("at"), data.pop("trigger"), STATUSES[data.pop("status")], data
         )
     except (KeyError, TypeError) as error:
         raise StoreError(f"Snapshot {seq} of run {run_id!r} is damaged: {error!r}.") from None

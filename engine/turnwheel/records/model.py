@@ -1,4 +1,7 @@
-"""What passes between the engine and a model client."""
+"""What passes between the engine and a model client.
+
+The records that every step makes have no slots, which makes a frozen one twice as quick to build.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from attrs import field, frozen
 
@@ -16,8 +19,12 @@ from turnwheel.errors import InvalidValue
 _PLUGIN_PREFIX = re.compile(r"([A-Za-z][\w-]*):(.*)", re.DOTALL)
 
 
-def as_tuple(items: Iterable[Any]) -> tuple[Any, ...]:
-    return tuple(items)
+if TYPE_CHECKING:  # mypy cannot read `tuple` as a converter
+
+    def as_tuple(items: Iterable[Any]) -> tuple[Any, ...]: ...
+
+else:
+    as_tuple = tuple
 
 
 def split_model(model: str) -> tuple[str, str]:
@@ -26,7 +33,7 @@ def split_model(model: str) -> tuple[str, str]:
     return (match[1], match[2]) if match else ("phaseo", model)
 
 
-@frozen
+@frozen(slots=False)
 class ToolCall:
     """A call that the model asked for. `input` is the raw text if that was not a JSON object."""
 
@@ -81,7 +88,7 @@ class ProviderData:
     data: Any
 
 
-@frozen
+@frozen(slots=False)
 class Message:
     """One entry of a conversation."""
 
@@ -103,7 +110,7 @@ class Message:
         return cls("assistant", text, tuple(tool_calls))
 
 
-@frozen
+@frozen(slots=False)
 class UsageSummary:
     """Tokens and dollars. Cached tokens are part of the input. An unknown cost is `None`."""
 
@@ -152,7 +159,7 @@ class ModelSettings:
 DEFAULT_SETTINGS = ModelSettings()
 
 
-@frozen
+@frozen(slots=False)
 class ModelRequest:
     """One request to a model. A client only reads it, and never sends `context` to a provider.
 
@@ -169,7 +176,7 @@ class ModelRequest:
     output_schema: dict[str, Any] | None = None
 
 
-@frozen
+@frozen(slots=False)
 class ModelResponse:
     """A whole reply.
 
@@ -185,7 +192,7 @@ class ModelResponse:
     finish_reason: str | None = None
 
 
-@frozen
+@frozen(slots=False)
 class ModelDelta:
     """A fragment of a streamed reply. For `tool_call`, `text` is part of tool `name`'s input."""
 

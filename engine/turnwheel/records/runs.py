@@ -27,8 +27,10 @@ class RunStatus(StrEnum):
     FAILED = "failed"
 
 
-ACTIVE = frozenset({RunStatus.RUNNING, RunStatus.AWAITING_MODEL, RunStatus.AWAITING_TOOLS})
-FINISHED = frozenset({RunStatus.COMPLETED, RunStatus.FAILED})
+# Plain names, because looking up an enum's member is slow enough to show in a step.
+RUNNING, AWAITING_MODEL, AWAITING_TOOLS, PAUSED, COMPLETED, FAILED = RunStatus
+ACTIVE = frozenset({RUNNING, AWAITING_MODEL, AWAITING_TOOLS})
+FINISHED = frozenset({COMPLETED, FAILED})
 
 
 @frozen
@@ -99,7 +101,7 @@ class ForkOrigin:
     seq: int
 
 
-@frozen
+@frozen(slots=False)
 class RunStep:
     """One model turn. Its `usage` includes the sub-agents that it called."""
 
@@ -150,7 +152,7 @@ class RunResult(Generic[Output]):
     seq: int
 
 
-@frozen
+@frozen(slots=False)
 class AgentEvent:
     """Something that happened to a run, heard after it was saved as snapshot `seq`."""
 

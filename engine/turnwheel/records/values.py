@@ -15,6 +15,7 @@ MAX_CALLS_PER_TURN: Final = 256
 MAX_NAME_CHARS: Final = 200
 MAX_LABELS: Final = 64
 
+_INTEGER_BOUND = 10**4000
 _NON_FINITE = {math.inf: "Infinity", -math.inf: "-Infinity"}
 _TOO_DEEP = f"it refers to itself or nests deeper than the limit of {MAX_DEPTH} levels"
 
@@ -55,6 +56,10 @@ def _repair(value: Any, depth: int = 1) -> Any:
     kind = type(value)
     if kind is str:
         return clean_text(value)
+    if kind is int:
+        if abs(value) >= _INTEGER_BOUND:
+            raise ValueError("an integer has over 4,000 digits")
+        return value
     if kind is float and not math.isfinite(value):
         return _NON_FINITE.get(value, "NaN")
     if kind not in (dict, list, tuple):
@@ -69,16 +74,16 @@ def _repair(value: Any, depth: int = 1) -> Any:
     return [_repair(item, depth + 1) for item in value]
 
 
-def _encode(value: Any, what: str, order: Literal["sorted"] | None) -> bytes:
+def _admit(value: Any, what: str, order: Literal["sorted"] | None) -> tuple[Any, bytes]:
     try:
-        plain = msgspec.to_builtins(value, enc_hook=_convert)
-        data = msgspec.json.encode(_repair(plain), order=order)
+        plain = _repair(msgspec.to_builtins(value, enc_hook=_convert))
+        data = msgspec.json.encode(plain, order=order)
     except RecursionError:
         raise InvalidValue(f"{what} cannot be stored: {_TOO_DEEP}.") from None
     except Exception as error:
         raise InvalidValue(f"{what} cannot be stored: {error}.") from error
     _check_size(len(data), what)
-    return data
+    return plain, data
 
 
 def _check_size(size: int, what: str) -> None:
@@ -91,19 +96,14 @@ def _check_size(size: int, what: str) -> None:
 
 def to_json(value: Any, what: str) -> Any:
     """A private copy of `value` made of JSON types. `what` names it in the error."""
-    if value is None:
-        return None
-    try:
-        return msgspec.json.decode(_encode(value, what, None))
-    except msgspec.DecodeError as error:
-        raise InvalidValue(f"{what} cannot be stored: {error}.") from error
+    return None if value is None else _admit(value, what, None)[0]
 
 
 def to_text(value: Any, what: str) -> str:
     """What the model reads: text as it is, anything else as JSON with sorted keys."""
     if type(value) is not str:
-        data = _encode(value, what, "sorted")
-        return msgspec.json.decode(data, type=str) if data[:1] == b'"' else data.decode()
+        plain, data = _admit(value, what, "sorted")
+        return plain if isinstance(plain, str) else data.decode()
     _check_size(len(value) if value.isascii() else len(value.encode(errors="replace")), what)
     return clean_text(value)
 

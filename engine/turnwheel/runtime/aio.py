@@ -68,6 +68,12 @@ class AsyncIO:
     async def offload(self, function: Callable[..., T], *args: Any) -> T:
         return await asyncio.wrap_future(in_thread(call_user, function, args), loop=self.loop)
 
+    async def insist(self, function: Callable[[], None]) -> None:
+        done = _Uncancellable(loop=self.loop)
+        work = asyncio.wrap_future(in_thread(function), loop=self.loop)
+        work.add_done_callback(done.set_result)
+        (await done).result()
+
     async def execute(
         self,
         function: Callable[..., Any],
@@ -76,8 +82,13 @@ class AsyncIO:
         timeout: float | None,
     ) -> Any:
         if timeout is None:
-            value = function(*args) if is_async else await self.offload(function, *args)
-            return await value if isawaitable(value) else value
+            try:
+                value = function(*args) if is_async else await self.offload(function, *args)
+                return await value if isawaitable(value) else value
+            except asyncio.CancelledError as error:
+                if (caller := asyncio.current_task()) and caller.cancelling():
+                    raise
+                raise RuntimeError("Something that the tool awaited was cancelled") from error
         # Not asyncio.timeout: that waits on a tool that swallows its cancellation.
         task = self.loop.create_task(self.execute(function, args, is_async, None))
         try:
@@ -118,7 +129,7 @@ class AsyncIO:
 
 
 class _Uncancellable(asyncio.Future[Any]):
-    """A commit cannot be called back, so its task is cancelled only once it has landed."""
+    """For a write, which cannot be called back: its task is cancelled once it has landed."""
 
     def cancel(self, msg: Any = None) -> bool:
         return False

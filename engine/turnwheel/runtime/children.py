@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -10,16 +10,17 @@ from attrs import evolve
 
 from turnwheel.core import limits
 from turnwheel.core.answers import answer, surface
-from turnwheel.core.changes import CallFinished, CancelHeard, Change, ChildReported, FollowedUp
+from turnwheel.core.changes import CallFinished, CancelHeard, Change, ChildReported
 from turnwheel.core.results import failure_of, result_of
-from turnwheel.core.state import CANCELLED, NO_OVERRIDES, Answers, OpenCall, Overrides, RunState
+from turnwheel.core.state import NO_OVERRIDES, Answers, OpenCall, Overrides, RunState
 from turnwheel.definition.tools import Delegate, Tool
 from turnwheel.errors import RunConflict, RunNotFound
+from turnwheel.records.budget import Budget
 from turnwheel.records.model import Message
-from turnwheel.records.runs import RunStatus
+from turnwheel.records.runs import PendingToolCall, RunStatus
 from turnwheel.records.storage import Store
 from turnwheel.records.values import to_text
-from turnwheel.runtime.io import IO, on_store
+from turnwheel.runtime.io import on_store
 from turnwheel.runtime.journal import Journal, load
 from turnwheel.runtime.setting import Setting
 
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 
 MAX_AGENT_DEPTH = 16
 _POLLS_PER_LEASE = 20
-_WIND_UP = Message.user("This task was cancelled. Start nothing new, and report what was done.")
 
 
 async def run_child(parent: Driver, tool: Tool, open_call: OpenCall) -> Sequence[Change]:
@@ -50,7 +50,9 @@ async def run_child(parent: Driver, tool: Tool, open_call: OpenCall) -> Sequence
     for _ in range(2 * _POLLS_PER_LEASE):
         try:
             child = await _drive(parent, setting, open_call)
-            return _report(open_call, child, await _can_resume(parent.io, setting, child))
+            if child.has_stopped:  # reporting on it reads the store
+                return await parent.io.offload(_report, setting, open_call, child)
+            return _report(setting, open_call, child)
         except RunConflict:
             await parent.io.sleep(ours.lease_seconds / _POLLS_PER_LEASE)
             await parent.io.offload(on_store, parent.journal.lease.renew)
@@ -70,25 +72,23 @@ def _depth(driver: Driver) -> int:
 async def _drive(parent: Driver, setting: Setting, open_call: OpenCall) -> RunState:
     assert open_call.child
     journal = await _open(parent, setting, open_call)
-    child = journal.state
-    can_resume = await _can_resume(parent.io, setting, child)
-    if can_resume and child.stop_reason == CANCELLED:
-        journal.record(FollowedUp(_WIND_UP))  # a person must settle the calls that may have run
+    child, own = journal.state, setting.definition.budget
     answers = [
         given
         for given in open_call.child.answers
         if given.key not in child.keys and given.pause_id == child.pause_id
     ]
-    budget = parent.hooks.budget(parent.state)
-    own = setting.definition.budget
-    if not (answers or child.has_work or can_resume):
+    approval = open_call.before_start.approved
+    second_try = child.has_stopped and approval and approval.kind == "interrupted"
+    if not (answers or child.has_work or second_try or _spent_allowance(child, own)):
         return child
-    allowance = (
-        Overrides(budget=limits.allowance(parent.state, budget, child, own)) if budget else None
-    )
+    if journal.saved:  # an owner that has lost the parent must leave the child alone
+        await parent.io.offload(on_store, parent.journal.lease.renew)
+    budget = parent.hooks.budget(parent.state)
+    allowance = limits.allowance(parent.state, budget, child, own) if budget else None
     deps = parent.hooks.deps if setting.deps is None else None
     driver = type(parent)(parent.io, setting, journal, parent.audience, parent)
-    await driver.drive(allowance, answers, deps)
+    await driver.drive(Overrides(budget=allowance) if allowance else None, answers, deps)
     return child
 
 
@@ -109,41 +109,39 @@ async def _open(parent: Driver, setting: Setting, open_call: OpenCall) -> Journa
         )
 
 
-def _report(open_call: OpenCall, child: RunState, can_resume: bool) -> Sequence[Change]:
-    call_id = open_call.call.id
+def _report(setting: Setting, open_call: OpenCall, child: RunState) -> Sequence[Change]:
+    call = open_call.call
     if child.status is RunStatus.PAUSED and not child.has_work:
-        return (ChildReported(call_id, child.usage, surface(call_id, child), child.pause_id),)
-    report = ChildReported(call_id, child.usage)
+        return (ChildReported(call.id, child.usage, surface(call.id, child), child.pause_id),)
+    report = ChildReported(call.id, child.usage)
     if child.status is RunStatus.COMPLETED:
         return report, CallFinished(result_of(open_call, child.output))
-    if child.status is not RunStatus.FAILED or can_resume:
-        return (report,)
-    problem = child.error.message if child.error else child.stop_reason
-    return report, CallFinished(failure_of(open_call, f"The sub-agent failed: {problem}"))
+    if not child.has_stopped or _spent_allowance(child, setting.definition.budget):
+        return (report,)  # the call stays open, so the child's work is kept
+    problem = f"The sub-agent failed: {child.error.message if child.error else child.stop_reason}"
+    if names := ", ".join(_unknown_outcomes(setting.store, child)):
+        question = PendingToolCall(call, "interrupted", f"{problem}. It may have run: {names}")
+        return (ChildReported(call.id, child.usage, (question,), f"stop_{child.seq}"),)
+    return report, CallFinished(failure_of(open_call, problem))
 
 
-async def _can_resume(io: IO, setting: Setting, child: RunState) -> bool:
-    """Whether a failed child's call stays open.
-
-    It does if the child ran out of its parent's budget, not its own, or was cancelled while a
-    call of unknown outcome was open.
-    """
-    if child.stop_reason == CANCELLED:
-        return await io.offload(_may_have_acted, setting.store, child)
-    name, own = limits.exhausted(child), setting.definition.budget
-    return bool(name and getattr(child.overrides.budget, name, None) != getattr(own, name, None))
+def _spent_allowance(child: RunState, own: Budget | None) -> bool:
+    """Whether the child ran out of its parent's budget, and not of its own."""
+    name = limits.exhausted(child) or ""
+    return getattr(child.overrides.budget, name, None) not in (None, getattr(own, name, None))
 
 
-def _may_have_acted(store: Store, state: RunState) -> bool:
+def _unknown_outcomes(store: Store, state: RunState) -> Iterator[str]:
     for call_id, call in state.calls.items():
-        with suppress(RunNotFound):
-            if not call.child or _may_have_acted(store, load(store, state.child_id(call_id))):
-                return True
-    return False
+        if call.child:
+            with suppress(RunNotFound):
+                yield from _unknown_outcomes(store, load(store, state.child_id(call_id)))
+        elif call.started and not call.idempotent:
+            yield call.call.name
 
 
 async def follow_parent(child: Driver, parent: Driver) -> bool:
-    """Pass on a cancel that came before the child existed. It also proves the parent is ours."""
+    """Pass on a cancel that came before the new child existed."""
     await parent.io.offload(on_store, parent.journal.lease.renew)
     if parent.journal.is_cancelled():
         child.journal.record(CancelHeard())

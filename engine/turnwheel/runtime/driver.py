@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import partial
 from random import random
 from traceback import format_exception
 from typing import Any
@@ -22,16 +22,15 @@ from turnwheel.core.changes import (
 from turnwheel.core.decide import decide
 from turnwheel.core.events import ending_of, event
 from turnwheel.core.hooks import Hooks
-from turnwheel.core.snapshots import fold
 from turnwheel.core.state import CANCELLED, Answers, Overrides
-from turnwheel.errors import AgentError, ModelError, RunConflict, RunNotFound, StoreError
+from turnwheel.errors import ModelError
 from turnwheel.records.model import ModelClient, ModelDelta
-from turnwheel.records.runs import ACTIVE, AgentEvent, RunStatus
+from turnwheel.records.runs import ACTIVE, AWAITING_MODEL, AgentEvent
 from turnwheel.records.secrets import scrub
 from turnwheel.records.values import clean_text, copy_json
 from turnwheel.runtime import children, signals
 from turnwheel.runtime.io import IO, Group, Parts, on_store
-from turnwheel.runtime.journal import Journal, read
+from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.observers import UNTRACED, Audience
 from turnwheel.runtime.setting import CHOSEN_PER_TURN, Setting
 
@@ -56,6 +55,7 @@ class Driver:
         self.marked: list[str] = []  # on record as started, and not yet dispatched
         self.in_flight = 0  # marked or dispatched
         self.group: Group[Sequence[Change]] | None = None
+        self.abandoned = False
         self.backoff = 0.0
         self.cause: Exception | None = None
         if audience.on_event or audience.streaming:
@@ -77,11 +77,16 @@ class Driver:
             version = setting.definition.version
             self.journal.record(Driven(model, max_steps, version, overrides, own_deps, span.link))
             for given in answers:
-                await self._consult(self._answer, given)
+                await self.io.offload(self._answer, given)
             try:
-                await self._loop()
+                await self._loop(claim_first=setting.definition.has_hooks and not answers)
             except BaseException as error:
-                await self._abandon(error)
+                self.abandoned = True
+                try:
+                    if self.group:
+                        await self.group.abort()
+                finally:
+                    await self.io.insist(partial(self.journal.abandon, self.marked, error))
                 raise
             if tracer:
                 span.record(state.result())
@@ -98,20 +103,29 @@ class Driver:
         printed = "".join(format_exception(self.cause))
         return self.cause if scrub(printed, self.hooks.secrets()) == printed else None
 
-    async def _loop(self) -> None:
+    def must_leave(self) -> bool:
+        """Whether to start nothing more, because nobody waits for the result any longer."""
+        parent = self.parent
+        return self.audience.left or (
+            parent is not None and (parent.abandoned or parent.must_leave())
+        )
+
+    async def _loop(self, claim_first: bool) -> None:
         io, journal, state = self.io, self.journal, self.state
         hooked = self.hooks.definition.has_hooks
+        if claim_first and journal.saved:  # so that a hook that kills the process is counted
+            await journal.commit(io, release=False)
         while True:
             await io.offload(self._plan) if hooked else self._plan()
-            asking = state.status is RunStatus.AWAITING_MODEL and not self.audience.left
+            asking = state.status is AWAITING_MODEL and not self.must_leave()
             busy = asking or self.in_flight > 0
-            first = not journal.lease.held
+            first = not journal.saved
             signalled = await journal.commit(io, release=not busy)
             if journal.events:
                 await self._tell_events()
             if first and self.parent and busy:
                 signalled |= await children.follow_parent(self, self.parent)
-            if signalled or (self.audience.left and (asking or self.marked)):
+            if signalled or ((asking or self.marked) and self.must_leave()):
                 continue
             if not busy:
                 return
@@ -122,7 +136,7 @@ class Driver:
         journal, state = self.journal, self.state
         if journal.lease.signals:
             journal.hear()
-        if state.cancelling or self.audience.left:
+        if state.cancelling or self.must_leave():
             while self.marked:
                 journal.record(CallWithdrawn(self.marked.pop()))
                 self.in_flight -= 1
@@ -142,11 +156,6 @@ class Driver:
         if not self.parent:  # a child asks again instead, because its parent has moved on
             calls.check_approvals(self.state, self.hooks, answers)
         self.journal.record(change)
-
-    async def _consult(self, function: Any, *args: Any) -> Any:
-        """Call into the core, off the event loop if user code may run."""
-        hooked = self.hooks.definition.has_hooks
-        return await self.io.offload(function, *args) if hooked else function(*args)
 
     async def _tell(self, event: AgentEvent) -> None:
         await self.audience.tell(self.io, event, self.hooks.describe)
@@ -181,7 +190,10 @@ class Driver:
             self.cause, self.backoff = error, failure.delay if type(failure) is Retried else 0
             self.journal.record(failure)
             return
-        self.journal.record(await self._consult(replies.judge, state, self.hooks, response))
+        if self.hooks.definition.human_review:
+            self.journal.record(await self.io.offload(replies.judge, state, self.hooks, response))
+        else:
+            self.journal.record(replies.judge(state, self.hooks, response))
 
     async def _wait_out_backoff(self) -> bool:
         """False if a signal came meanwhile."""
@@ -199,7 +211,7 @@ class Driver:
         try:
             while isinstance(part := await parts.next(), ModelDelta):
                 told = True
-                details = {"text": clean_text(part.text), "tool_name": part.name}
+                details = {"text": clean_text(part.text), "name": part.name}
                 await self._tell_unsaved(f"model.{part.kind}.delta", details)
                 if self.audience.left:
                     return None
@@ -252,35 +264,3 @@ class Driver:
             if tracer and isinstance(outcome[-1], CallFinished):
                 span.record(outcome[-1].result)
         return outcome
-
-    async def _abandon(self, error: BaseException) -> None:
-        """After Ctrl-C, a cancelled task or a failure: keep what is known, and free the lease."""
-        lease = self.journal.lease
-        try:
-            if self.group:
-                await self.group.abort()
-        finally:
-            lease.drop()
-            with suppress(AgentError):
-                if not isinstance(error, StoreError | RunConflict | RunNotFound):
-                    await self._suspend()
-            with suppress(AgentError):
-                await self.io.offload(on_store, lease.store.release, lease.run_id, lease.token)
-
-    async def _suspend(self) -> None:
-        # The interrupt may have come in the middle of a change, so rebuild from whole ones.
-        old, marked = self.journal, list(self.marked)
-        first, unsaved = old.saved, list(old.unsaved)
-        stored = await self.io.offload(read, old.store, old.state.id)
-        unsaved = unsaved[len(stored) - first :]
-        state = await self.io.offload(fold, old.state.id, [*stored, *unsaved])
-        journal = Journal(old.store, state, old.clock)
-        journal.lease, journal.saved, journal.unsaved = old.lease, len(stored), unsaved
-        journal.heard = old.heard
-        for call_id in marked:
-            if call_id in state.calls and state.calls[call_id].in_flight:
-                journal.record(CallWithdrawn(call_id))
-        if state.status in ACTIVE:
-            journal.record(Suspended())
-        journal.lease.held = True  # so that the commit never takes a lease that was lost
-        await journal.settle(self.io)

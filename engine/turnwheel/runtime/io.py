@@ -54,6 +54,9 @@ class IO(Protocol):
     async def offload(self, function: Callable[..., T], *args: Any) -> T:
         """Call something that may block."""
 
+    async def insist(self, function: Callable[[], None]) -> None:
+        """As `offload`, but see it through even if the caller is cancelled."""
+
     async def execute(
         self,
         function: Callable[..., Any],
@@ -120,6 +123,9 @@ class BlockingIO:
 
     async def offload(self, function: Callable[..., T], *args: Any) -> T:
         return function(*args)
+
+    async def insist(self, function: Callable[[], None]) -> None:
+        function()
 
     async def execute(
         self,

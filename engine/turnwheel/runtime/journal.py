@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from os import urandom
 
@@ -11,16 +12,16 @@ import msgspec
 from attrs import evolve, frozen
 
 from turnwheel.core import limits
-from turnwheel.core.changes import CancelHeard, Change, Received
+from turnwheel.core.changes import CallWithdrawn, CancelHeard, Change, Received, Suspended
 from turnwheel.core.events import events_of
 from turnwheel.core.snapshots import encode, fold, parse
 from turnwheel.core.state import CANCELLED, RunState
-from turnwheel.errors import RunNotFound, StoreError
+from turnwheel.errors import AgentError, RunConflict, RunNotFound, StoreError
 from turnwheel.records.model import Message
-from turnwheel.records.runs import AgentEvent, RunStatus
+from turnwheel.records.runs import ACTIVE, AgentEvent, RunStatus
 from turnwheel.records.storage import Commit, RunSummary, Store
 from turnwheel.records.values import MAX_VALUE_BYTES, check_name
-from turnwheel.runtime.io import IO, on_store
+from turnwheel.runtime.io import BLOCKING, IO, finish, on_store
 from turnwheel.runtime.leases import Lease
 
 Clock = Callable[[], int]
@@ -103,38 +104,40 @@ class Journal:
 
     async def commit(self, io: IO, release: bool) -> bool:
         """Save what was recorded. True if signals wait, in which case the lease is still held."""
-        summary = self.state.summary()
-        # The last copied snapshot shares an append with what was recorded after it.
-        while self.saved < self.state.whole_at:
-            count = _batch_size(self.unsaved)
-            if self.saved + count > self.state.whole_at:
-                break
-            partial = evolve(summary, seq=self.saved + count - 1, needs_worker=False)
-            await self._append(io, self.unsaved[:count], partial, release=False)
-        return await self._append(io, self.unsaved, summary, release)
+        lease, state = self.lease, self.state
+        while True:
+            snapshots, summary = self.unsaved, state.summary()
+            if self.saved < state.whole_at:
+                snapshots, summary = self._next_part(summary)
+            last = len(snapshots) == len(self.unsaved)
+            take = None if lease.held else lease.seconds
+            commit = Commit(
+                state.id,
+                self.saved,
+                snapshots,
+                summary,
+                lease.token,
+                take,
+                release and last,
+                self.heard,
+            )
+            signals = lease.signals = await io.append(self.store, commit)
+            self.saved += len(snapshots)
+            self.unsaved = self.unsaved[len(snapshots) :]
+            if commit.release and not signals:
+                lease.drop()
+            elif take:
+                lease.keep()
+            if last:
+                return len(signals) > 0
 
-    async def _append(
-        self, io: IO, snapshots: list[bytes], summary: RunSummary, release: bool
-    ) -> bool:
-        lease = self.lease
-        commit = Commit(
-            lease.run_id,
-            self.saved,
-            snapshots,
-            summary,
-            lease.token,
-            None if lease.held else lease.seconds,
-            release,
-            self.heard,
-        )
-        signals = lease.signals = await io.append(self.store, commit)
-        self.saved += len(snapshots)
-        self.unsaved = self.unsaved[len(snapshots) :]
-        if release and not signals:
-            lease.drop()
-        elif not lease.held:
-            lease.keep()
-        return len(signals) > 0
+    def _next_part(self, summary: RunSummary) -> tuple[list[bytes], RunSummary]:
+        """A batch of a copied history. Its last snapshot goes with what was recorded after it."""
+        totals = accumulate(map(len, self.unsaved[:_BATCH_SNAPSHOTS]))
+        count = max(sum(total <= MAX_VALUE_BYTES for total in totals), 1)
+        if self.saved + count > self.state.whole_at:
+            return self.unsaved, summary
+        return self.unsaved[:count], evolve(summary, seq=self.saved + count - 1, needs_worker=False)
 
     def hear(self) -> None:
         """Record the signals that the store has reported. The next commit drops them."""
@@ -166,10 +169,31 @@ class Journal:
         finally:
             self.lease.drop()
 
+    def abandon(self, undispatched: Sequence[str], error: BaseException) -> None:
+        """After Ctrl-C, a cancelled task or a failure: save what is known, and free the lease."""
+        lease = self.lease
+        lease.drop()
+        with suppress(AgentError):
+            if not isinstance(error, StoreError | RunConflict | RunNotFound):
+                finish(self._remainder(list(undispatched), error).settle(BLOCKING))
+        with suppress(AgentError):
+            on_store(self.store.release, lease.run_id, lease.token)
 
-def _batch_size(snapshots: Sequence[bytes]) -> int:
-    totals = accumulate(map(len, snapshots[:_BATCH_SNAPSHOTS]))
-    return max(sum(total <= MAX_VALUE_BYTES for total in totals), 1)
+    def _remainder(self, undispatched: Sequence[str], error: BaseException) -> Journal:
+        # The interrupt may have come in the middle of a change, so rebuild from whole ones.
+        first, unsaved, heard = self.saved, list(self.unsaved), self.heard
+        stored = read(self.store, self.state.id)
+        unsaved = unsaved[len(stored) - first :]
+        state = fold(self.state.id, [*stored, *unsaved])
+        rest = Journal(self.store, state, self.clock)
+        rest.saved, rest.unsaved, rest.heard = len(stored), unsaved, heard
+        rest.lease = evolve(self.lease, held=True)  # so that it never takes a lease that was lost
+        for call_id in undispatched:
+            if call_id in state.calls and state.calls[call_id].in_flight:
+                rest.record(CallWithdrawn(call_id))
+        if state.status in ACTIVE and not isinstance(error, SystemExit):  # that counts as a crash
+            rest.record(Suspended())
+        return rest
 
 
 def can_be_cancelled(state: RunState) -> bool:

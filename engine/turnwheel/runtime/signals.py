@@ -16,13 +16,14 @@ def leave(store: Store, run_id: str, note: Note, clock: Clock) -> RunState:
     """Leave a signal. With no live owner to see it, act on it here."""
     on_store(store.signal, run_id, msgspec.json.encode(note))
     journal = Journal(store, load(store, run_id), clock)
-    if journal.state.cancelling:  # its owner heard an earlier cancel, and may have died since
-        journal.record(limits.cancelled(journal.state))
+    state = journal.state
+    if state.cancelling or (note.turn == state.turn and can_be_cancelled(state)):
+        journal.record(limits.cancelled(state))
     try:
         finish(journal.settle(BLOCKING))
     except RunConflict:
         return load(store, run_id)
-    return journal.state
+    return state
 
 
 def cancel(store: Store, state: RunState, clock: Clock) -> RunState:
@@ -36,5 +37,4 @@ def cancel_children(store: Store, state: RunState, clock: Clock) -> None:
     for call_id in [call_id for call_id, call in state.calls.items() if call.child]:
         with suppress(RunNotFound):  # a child that is created later asks its parent first
             child = load(store, state.child_id(call_id))
-            if can_be_cancelled(child):
-                cancel(store, child, clock)
+            (cancel if can_be_cancelled(child) else cancel_children)(store, child, clock)

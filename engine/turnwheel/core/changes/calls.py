@@ -6,7 +6,7 @@ from typing import Any
 from attrs import Factory, define, evolve
 
 from turnwheel.core.changes.base import Change
-from turnwheel.core.state import Answers, Child, RunState, awaiting_output
+from turnwheel.core.state import Answers, Child, Mark, RunState, awaiting_output
 from turnwheel.records.model import Message, UsageSummary
 from turnwheel.records.runs import PendingToolCall, ToolDecision
 
@@ -24,7 +24,8 @@ class CallStarted(Change):
 
     def apply(self, state: RunState) -> None:
         call = state.calls[self.call_id]
-        call.before_start = (call.started, call.idempotent, call.approved)
+        if call.started or call.approved:
+            call.before_start = Mark(call.started, call.idempotent, call.approved)
         call.started = call.in_flight = True
         call.idempotent, call.approved = self.idempotent, None
         if self.child and not call.child:

@@ -55,7 +55,9 @@ class Driven(Change):
     trace: str | None = None
 
     def apply(self, state: RunState) -> None:
-        state.crashes = state.crashes + 1 if state.owned else 0
+        lost = [call for call in state.calls.values() if call.in_flight]
+        in_sub_agents = lost and all(call.child for call in lost)  # which count their own
+        state.crashes = state.crashes + 1 if state.owned and not in_sub_agents else 0
         state.let_go()
         if state.has_stopped:
             state.reopen()
@@ -119,7 +121,8 @@ class Stopped(Change):
 
     def apply(self, state: RunState) -> None:
         state.let_go()
-        state.stop_reason, state.error, state.cancelling = self.reason, self.error, False
+        state.stop_reason, state.error = self.reason, self.error
+        state.cancelling, state.crashes = False, 0
         if self.reason == CANCELLED:
             _abandon_turn(state, self.results)
 
