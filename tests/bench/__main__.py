@@ -4,7 +4,7 @@ import argparse
 from fnmatch import fnmatch
 from time import perf_counter
 
-from tests.bench import report
+from tests.bench import chart, report
 from tests.bench.rows import ROWS
 from tests.bench.runner import ROOT, Runner
 
@@ -48,6 +48,7 @@ def main():
         raise SystemExit("A contender failed, so nothing is written. Its error is above.")
     if arguments.write:
         report.rewrite(ROOT / "docs/benchmark.md", results)
+        (ROOT / "docs/images/benchmark.svg").write_text(chart.draw(results), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,20 @@ SCALES = {
     "bytes": ((1e6, " MB"), (1e3, " KB")),
     "rate": ((1, ""),),
 }
-PACKAGES = ["turnwheel", "apache-burr", "dbos", "langchain", "langchain-openai", "langgraph", "langgraph-checkpoint-postgres", "langgraph-checkpoint-sqlite", "openai", "openai-agents", "phaseo-agent-sdk", "pydantic-ai-slim"]
+PACKAGES = (
+    "turnwheel",
+    "apache-burr",
+    "dbos",
+    "langchain",
+    "langchain-openai",
+    "langgraph",
+    "langgraph-checkpoint-postgres",
+    "langgraph-checkpoint-sqlite",
+    "openai",
+    "openai-agents",
+    "phaseo-agent-sdk",
+    "pydantic-ai-slim",
+)
 COLUMNS = ("Row", "Work", "Turnwheel", "Against", "Ratio", "Target", "Result")
 FIGURES = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- /figures -->)", re.DOTALL)
 

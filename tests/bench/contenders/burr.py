@@ -26,6 +26,7 @@ def graph_of(model, tools, **more):
             ("tools", "model", when(next="model")),
             ("tools", "tools", when(next="tools")),
             *moves,
+            ("model", "model", when(next="model")),  # a new user turn
             *([("gate", "tools", default)] if "gate" in more else []),
         )
         .build()
@@ -144,7 +145,8 @@ class Adapter(Contender):
 
     def follow_up(self, run_id):
         application = self._reopen(run_id, resume=False)
-        application.update_state(application.state.append(messages=plain.user(self.work.prompt)))
+        messages = [*application.state["messages"], plain.user(self.work.prompt)]
+        application.update_state(application.state.update(messages=messages, next="model"))
         return application.run(halt_before=["end"])[2]
 
     def pause(self, run_id):

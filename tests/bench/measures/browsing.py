@@ -1,0 +1,111 @@
+"""Measures of Turnwheel alone, in a full store: listing runs, and the inspector's pages."""
+
+from functools import partial
+from itertools import islice
+
+import httpx
+from attrs import evolve
+
+from tests.bench.contenders import open_contender
+from tests.bench.measures import mean_seconds, new_id, warmed_up
+from tests.bench.work import ANSWER, require
+from turnwheel import Commit
+
+WANTED = 50  # paused runs under the label, spread evenly, whatever the store's size
+LISTED = 20
+BATCH = 2000
+LABEL, OTHER_LABEL = {"tenant": "wanted"}, {"tenant": "other"}
+TOKEN = "bench"
+
+
+def copier(runs, run_id):
+    """Makes commits that copy a run. Driving 100,000 real ones would take minutes."""
+    snapshots, (summary,) = runs.store.read(run_id), runs.list(id_prefix=run_id)
+
+    def copy(id, **fields):
+        copied = evolve(summary, id=id, **fields)
+        return Commit(id, 0, snapshots, copied, new_id(), take=30, release=True)
+
+    return copy
+
+
+def filled(job):
+    """A store of `work.runs` runs, and the ids of the wanted ones, newest first.
+
+    Every other run has either the wanted label or the wanted status, so neither narrows much.
+    """
+    contender = warmed_up(job)
+    runs, total = contender.runs, contender.work.runs
+    source = open_contender(job | {"work": contender.work._replace(store="memory", gated=True)})
+
+    def template(labels, status):
+        run_id = source.agent.run(source.work.prompt, labels=labels).run.id
+        if status == "completed":
+            source.approve(run_id)
+        return copier(source.runs, run_id)
+
+    wanted = template(LABEL, "paused")
+    others = template(LABEL, "completed"), template(OTHER_LABEL, "paused")
+    for run in runs.list():
+        runs.delete(run.id)
+    ids, gap = [new_id() for _ in range(total)], total // WANTED
+    commits = (
+        (others[number % 2] if number % gap else wanted)(id, created_at_ms=number + 1)
+        for number, id in enumerate(ids)
+    )
+    while batch := list(islice(commits, BATCH)):
+        require(not any(runs.store.append_many(batch)), "the store refused a run")
+    return contender, ids[::gap][::-1], ids[-1]
+
+
+def labels(job):
+    contender, wanted, _ = filled(job)
+    action = partial(contender.runs.list, status="paused", labels=LABEL, limit=LISTED)
+
+    def check(page):
+        require([run.id for run in page] == wanted[:LISTED], "the wrong runs were listed")
+
+    check(action())
+    return lambda: {"list": mean_seconds(action, check)}
+
+
+def inspector(contender):
+    """A function that gets a page from a new inspector, with no socket in between."""
+    from turnwheel.ui import create_app
+
+    transport = httpx.ASGITransport(create_app(contender.runs, token=TOKEN))
+    client = httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1")
+
+    def get(path, **query):
+        return contender.loop.run_until_complete(client.get(path, params=query | {"token": TOKEN}))
+
+    get("/static/none")  # builds the middleware, and reads no run
+    return get
+
+
+def shows(text, response):
+    require(response.status_code == 200, f"the inspector answered {response.status_code}")
+    require(text in response.text, f"the page lacks {text!r}")
+
+
+def run_list(job):
+    contender, _, newest = filled(job)
+    get, check = inspector(contender), partial(shows, newest)
+    check(get("/"))
+    return lambda: {
+        "first": mean_seconds(lambda new: new("/"), check, lambda: [inspector(contender)]),
+        "repeat": mean_seconds(lambda: get("/"), check),
+    }
+
+
+def run_page(job):
+    contender = warmed_up(job)
+    contender.check(contender.drive(run_id := new_id()))
+    get, check = inspector(contender), partial(shows, ANSWER)
+    check(get("/run", id=run_id))
+    return lambda: {
+        "first": mean_seconds(
+            lambda new: new("/run", id=run_id), check, lambda: [inspector(contender)]
+        ),
+        "repeat": mean_seconds(lambda: get("/run", id=run_id), check),
+    }
