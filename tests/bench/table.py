@@ -81,7 +81,7 @@ class Row:
     ours: Figure
     others: tuple[Figure, ...]
     target: Lead | Within | Under
-    rounds: int = 9
+    rounds: int = 7
 
     @property
     def trials(self):

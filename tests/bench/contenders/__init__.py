@@ -1,11 +1,21 @@
 """One adapter for each library. Only a contender's own process imports its adapter."""
 
+import sys
 from functools import cached_property
 from importlib import import_module
 
 from tests.bench.work import Work
 
 KEY = bytes(range(32))
+
+# Packages that a peer does not need, but would spend time importing because they are installed
+# here. httpx loads its command line if it finds click.
+HIDDEN = {
+    "burr": ("langchain_core", "pydantic"),
+    "langchain": ("click",),
+    "langgraph": ("click",),
+    "phaseo": ("click",),
+}
 
 
 class Contender:
@@ -61,6 +71,7 @@ class Contender:
 
 def open_contender(job):
     """The contender that a job names, ready to run."""
+    sys.modules.update(dict.fromkeys(HIDDEN.get(job["adapter"], ())))
     adapter = import_module(f"{__name__}.{job['adapter']}").Adapter
     contender = adapter(Work(*job["work"]), job["database"], job["base_url"])
     contender.open(**job["options"])

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Annotated, TypedDict
 
 from langgraph.channels.delta import DeltaChannel
-from langgraph.graph import END, START, StateGraph
+from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send, interrupt
 
 from tests.bench.contenders import KEY, Contender, plain
@@ -49,18 +49,17 @@ class Adapter(Contender):
             self.child = self._graph(self._child_model, self._tools).compile()
         nodes = self._model, self._delegate if work.delegated else self._tools
         if work.asynchronous:
-            nodes = self._amodel, self._atools, self._aroute
+            nodes = self._amodel, self._atools
         if work.streamed:
             nodes = self._streamed_model, self._tools
         self.saver = self._open_saver() if saves else None
         self.graph = self._graph(*nodes).compile(checkpointer=self.saver)
 
-    def _graph(self, model, tools, route=None):
+    def _graph(self, model, tools):
         fields = {"messages": Annotated[list, self.channel]}
         graph = StateGraph(TypedDict("State", fields | ({"context": dict} if self.context else {})))
         graph.add_node("model", model).add_node("tools", tools)
-        graph.add_edge(START, "model").add_edge("tools", "model")
-        return graph.add_conditional_edges("model", route or self._route)
+        return graph.add_edge(START, "model").add_edge("tools", "model")
 
     def _open_saver(self):
         if self.work.asynchronous:
@@ -68,16 +67,15 @@ class Adapter(Contender):
         if self.work.store == "postgres":
             from langgraph.checkpoint.postgres import PostgresSaver
 
-            self.opened = PostgresSaver.from_conn_string(self.database)
-            saver = self.opened.__enter__()
-        else:
-            from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
-            from langgraph.checkpoint.sqlite import SqliteSaver
+            with PostgresSaver.from_conn_string(self.database) as saver:
+                saver.setup()  # its migrations cannot run in a pipeline
+            self.opened = PostgresSaver.from_conn_string(self.database, pipeline=True)
+            return self.opened.__enter__()
+        from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+        from langgraph.checkpoint.sqlite import SqliteSaver
 
-            serde = EncryptedSerializer(Cipher()) if self.work.encrypted else None
-            saver = SqliteSaver(plain.connect(self.database), serde=serde)
-        saver.setup()
-        return saver
+        serde = EncryptedSerializer(Cipher()) if self.work.encrypted else None
+        return SqliteSaver(plain.connect(self.database), serde=serde)
 
     async def _open_async_saver(self):
         if self.work.store == "postgres":
@@ -101,22 +99,24 @@ class Adapter(Contender):
         return saver
 
     def _model(self, state):
-        return {"messages": [plain.reply(self.work, state["messages"])]}
+        return self._route(plain.reply(self.work, state["messages"]))
 
     def _streamed_model(self, state, writer):
-        update = self._model(state)
-        for word in words(update["messages"][0]["text"]):
+        message = plain.reply(self.work, state["messages"])
+        for word in words(message["text"]):
             writer(word)
-        return update
+        return self._route(message)
 
     def _child_model(self, state):
-        return {"messages": [plain.child_reply(state["messages"])]}
+        return self._route(plain.child_reply(state["messages"]))
 
-    def _route(self, state):
-        calls = state["messages"][-1]["tool_calls"]
-        if calls and self.fans_out:
-            return [Send("tools", {"messages": [{"tool_calls": [call]}]}) for call in calls]
-        return "tools" if calls else END
+    def _route(self, message):
+        """A `Command`, which is faster than a conditional edge."""
+        update, calls = {"messages": [message]}, message["tool_calls"]
+        if self.fans_out:
+            tasks = [Send("tools", {"messages": [{"tool_calls": [call]}]}) for call in calls]
+            return Command(update=update, goto=tasks)
+        return Command(update=update, goto="tools") if calls else update
 
     def _tools(self, state):
         results = []
@@ -139,9 +139,6 @@ class Adapter(Contender):
 
     async def _atools(self, state):
         return self._tools(state)
-
-    async def _aroute(self, state):
-        return self._route(state)
 
     def _input(self):
         context = {"context": self.context} if self.context else {}

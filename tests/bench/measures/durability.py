@@ -29,6 +29,10 @@ def _postgres_settings():
 
     query = b"SELECT current_setting('fsync'), current_setting('synchronous_commit')"
     for connection in _instances(psycopg.BaseConnection):
+        if not connection.closed and connection.pgconn.pipeline_status:
+            cursor = connection.cursor(row_factory=psycopg.rows.tuple_row)
+            yield tuple(text.encode() for text in cursor.execute(query).fetchone())
+            continue
         # Another thread may be using a sync connection. The event loop is not running.
         with connection.lock if isinstance(connection, psycopg.Connection) else nullcontext():
             if not connection.closed:
