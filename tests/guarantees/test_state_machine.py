@@ -1,0 +1,249 @@
+"""Random replies, answers, crashes and cancels, with the rules of a run checked after each."""
+
+import itertools
+import tomllib
+from collections import Counter
+from contextlib import suppress
+from importlib.resources import files
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+from tests.guarantees.crashes import Mortal
+from tests.guarantees.generated import REPLIES, TOOLS, Features, World
+from tests.guarantees.sizes import FULL
+from tests.support.kit import through_async
+from turnwheel import (
+    Budget,
+    InvalidAnswer,
+    ModelError,
+    RunConflict,
+    RunResult,
+    ToolDecision,
+    ToolOutput,
+    open_store,
+)
+
+SPEC = tomllib.loads((files("turnwheel_specs") / "machine.toml").read_text())
+DECLARED = {
+    (source, row["trigger"], row["dest"].replace("=", source))
+    for row in SPEC["transitions"]
+    for source in row["source"]
+}
+
+numbers = st.integers(0, 50)
+calls = st.lists(st.sampled_from((*TOOLS, "helper", "write")), min_size=1, max_size=3)
+verdicts = st.lists(st.sampled_from(["yes", "yes", "edit", "no", "output", "later"]), min_size=1)
+# How one request goes: the model's replies, the moment of a crash, and whether it is async.
+conditions = st.tuples(
+    st.lists(st.one_of(calls, calls, st.sampled_from(list(REPLIES))), max_size=4),
+    st.none() | st.integers(0, 12),
+    st.booleans(),
+)
+features = st.builds(Features, parallel=st.sampled_from([1, 3]), tokens=st.sampled_from([None, 15]))
+
+
+class Crash(BaseException):
+    pass
+
+
+def crash():
+    raise Crash
+
+
+def answers_to(pause, verdicts):
+    if pause.kind == "human_review":
+        return {"human_input": "Less."} if verdicts[0] == "no" else {"accept": True}
+    answers = {"approvals": [], "rejections": [], "tool_outputs": []}
+    for pending, verdict in zip(pause.pending_tool_calls, itertools.cycle(verdicts)):
+        id = pending.call.id
+        if verdict == "no":
+            answers["rejections"].append(id)
+        elif verdict == "later":
+            continue
+        elif pending.kind == "external_output" or (verdict, pending.kind[0]) == ("output", "i"):
+            answers["tool_outputs"].append(ToolOutput(id, "supplied"))
+        else:
+            edit = {"input": "Edited."} if verdict == "edit" else None
+            answers["approvals"].append(ToolDecision(id, input=edit))
+    return answers
+
+
+class Runs(RuleBasedStateMachine):
+    """Rules act on the current run, which a fork replaces."""
+
+    @initialize(features=features, how=conditions)
+    def begin(self, features, how):
+        self.world, self.id = World(features), "run"
+        self.use(open_store("memory:"))
+        self.roots, self.checked, self.earlier_answers = [self.id], {}, []
+        self.second_tries = Counter()
+        self.agent.submit("Help.", run_id=self.id)
+        self.recover(how)
+
+    def use(self, store):
+        self.store, self.agent = store, self.world.agent(Mortal(store))
+        self.runs = self.agent.runs
+
+    def attempt(self, how, request):
+        """Make a request in a process of its own. False if it was refused."""
+        replies, moment, is_async = how
+        self.world.replies.clear()
+        self.world.replies.extend(replies)
+        agent = self.world.agent(Mortal(self.store, moment, crash))
+        before = self.runs.list()
+        try:
+            live = request(through_async(agent) if is_async else agent)
+        except ModelError as error:
+            live = error.result
+        except (InvalidAnswer, RunConflict):
+            assert self.runs.list() == before, "a refused request changed something"
+            return False
+        except Crash:
+            return True
+        if isinstance(live, RunResult):
+            stored = self.runs.get(live.run.id)
+            for field in ("run", "steps", "messages", "usage", "seq"):
+                assert getattr(live, field) == getattr(stored, field), "reloaded is not live"
+        return True
+
+    @rule(how=conditions, retry_failed=st.booleans())
+    def recover(self, how, retry_failed=False):
+        self.attempt(how, lambda agent: agent.recover(self.id, retry_failed=retry_failed))
+
+    @rule(how=conditions, tokens=st.sampled_from([None, 30, 1000]))
+    def continue_run(self, how, tokens):
+        budget = tokens and Budget(tokens=tokens)
+        self.attempt(how, lambda agent: agent.continue_run(self.id, budget=budget))
+
+    @rule(how=conditions, verdicts=verdicts, drive=st.booleans())
+    def move_on(self, how, verdicts, drive):
+        """Do whatever the run waits for, so that runs get deep."""
+        result = self.runs.get(self.id)
+        if not result.run.pause:
+            finished = result.run.status in ("completed", "failed")
+            return self.follow_up(how, None) if finished else self.recover(how)
+        answers = answers_to(result.run.pause, verdicts)
+        approved = {decision.tool_call_id for decision in answers.get("approvals", ())}
+        for pending in result.run.pause.pending_tool_calls:
+            if pending.kind == "interrupted" and pending.call.id in approved:
+                self.second_tries[pending.call.id.rpartition("/")[2]] += 1
+
+        def request(agent):
+            return (agent.continue_run if drive else agent.runs.answer)(result, **answers)
+
+        if self.attempt(how, request) and self.runs.get(self.id).seq > result.seq:
+            self.earlier_answers.append((result, answers))
+        return None
+
+    @rule(how=conditions, verdicts=verdicts)
+    def move_on_twice(self, how, verdicts):
+        self.move_on(how, verdicts, True)
+        self.move_on(how, verdicts, True)
+
+    @rule(how=conditions, which=numbers)
+    def resend_an_answer(self, how, which):
+        if self.earlier_answers:
+            result, answers = self.earlier_answers[which % len(self.earlier_answers)]
+            if any(answers.values()):
+                assert not self.attempt(how, lambda agent: agent.continue_run(result, **answers))
+
+    @rule(how=conditions, key=st.sampled_from([None, "a", "b"]))
+    def follow_up(self, how, key):
+        self.attempt(how, lambda agent: agent.follow_up(self.id, f"Turn {key}.", key=key))
+
+    @rule(how=conditions, key=st.sampled_from([None, "c", "d"]))
+    def send(self, how, key):
+        self.attempt(how, lambda agent: agent.runs.send(self.id, f"Note {key}.", key=key))
+
+    @rule(how=conditions)
+    def cancel(self, how):
+        self.attempt(how, lambda agent: agent.runs.cancel(self.id))
+
+    @rule(how=conditions, back=numbers, message=st.sampled_from([None, "What if?"]))
+    def fork(self, how, back, message):
+        last, new = self.runs.get(self.id).seq, f"fork-{len(self.roots)}"
+        options = {"message": message, "run_id": new, "live_tools": ["helper", "note"]}
+        self.attempt(how, lambda agent: agent.fork(self.id, last - back % (last + 1), **options))
+        if self.runs.list(id_prefix=new):
+            self.id = new
+            self.roots.append(new)
+
+    @rule()
+    def move_to_another_store(self):
+        before, text = self.runs.get(self.id), self.runs.export(self.id)
+        self.use(open_store("memory:"))
+        assert self.runs.load(text).messages == before.messages
+        self.earlier_answers.clear()  # an approval that the load dropped may be given again
+
+    @invariant()
+    def every_request_has_one_result_for_each_call(self):
+        while self.world.requests:
+            unanswered = []
+            for message in self.world.requests.pop():
+                if message.role == "tool":
+                    assert unanswered and unanswered.pop(0) == message.tool_call_id
+                else:
+                    assert not unanswered
+                    unanswered = [call.id for call in message.tool_calls]
+            assert not unanswered
+
+    @invariant()
+    def no_effect_repeats_without_a_decision(self):
+        for (_, call_id), count in self.world.effects.items():
+            assert count <= 1 + self.second_tries[call_id], "a silent repeat"
+        keys = [key for each in self.world.keys.values() for key in each]
+        assert len(set(keys)) == len(keys) == len(self.world.keys)
+
+    @invariant()
+    def every_run_keeps_the_rules(self):
+        for run in self.runs.list():
+            if self.checked.get(run.id) != run.seq:
+                self.checked[run.id] = run.seq
+                self.check(run, self.runs.get(run.id))
+
+    def check(self, summary, result):
+        history = self.runs.history(summary.id)
+        sources = [SPEC["initial"], *(each.status for each in history)]
+        assert {
+            (a, b.trigger, b.status) for a, b in zip(sources, history, strict=False)
+        } <= DECLARED
+        assert (summary.status, summary.seq) == (result.run.status, result.seq)
+        assert result.usage.total_tokens == sum(step.usage.total_tokens for step in result.steps)
+        assert (result.usage.cost or 0) == sum(step.usage.cost or 0 for step in result.steps)
+        said = Counter(m.content for m in result.messages if m.role == "user")
+        assert all(said[once] <= 1 for once in ("Turn a.", "Turn b.", "Note c.", "Note d."))
+        if result.run.status == "paused":
+            assert result.run.pause.kind == "human_review" or result.run.pause.pending_tool_calls
+        if summary.parent_id is None:
+            assert self.agent.replay(summary.id).divergence is None
+
+    def teardown(self):
+        """From wherever the run stands, a willing person can bring it to completion."""
+        if not hasattr(self, "runs"):
+            return
+        self.world.replies.clear()
+        roomy = {"budget": Budget(tokens=10_000), "max_steps": 100}
+        for _ in range(20):
+            result = self.runs.get(self.id)
+            if result.run.status == "completed":
+                return
+            with suppress(ModelError):
+                if result.run.stop_reason == "cancelled":
+                    self.agent.follow_up(result, "Go on.", **roomy)
+                else:
+                    answers = answers_to(result.run.pause, ["output"]) if result.run.pause else {}
+                    self.agent.continue_run(result, **answers, **roomy)
+        raise AssertionError(f"The run is stuck: {result.run}")
+
+
+Runs.TestCase.settings = settings(
+    max_examples=1000 if FULL else 50,
+    stateful_step_count=20,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+TestRuns = Runs.TestCase
