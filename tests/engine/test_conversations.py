@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support import kit
 from tests.support.kit import ANY_OBJECT, call, recorder, reply
 from turnwheel import Budget, ModelError, Price, RunConflict, Tool
 
@@ -132,3 +133,30 @@ def test_a_stop_condition_is_checked_after_tool_turns(make):
 
     stopped = make(SPENDING, recorder("look", []), stop_when=[saw_enough]).run("go")
     assert (stopped.run.stop_reason, len(stopped.messages)) == ("stop_when:saw_enough", 5)
+
+
+def test_a_kept_conversation_yields_to_the_store_and_to_a_callers_mutation(make):
+    def model(request):
+        return call("look", "", items=[]) if request.messages[-1].role == "user" else "done"
+
+    agent = make(model, recorder("look", []))
+    other = make(model, recorder("look", []), store=agent.runs.store)
+    result = agent.follow_up(agent.run("1"), "2")
+    result.steps[0].tool_calls[0].input["items"].append("spoiled")
+    result = agent.follow_up(result, "3")
+    assert result == agent.runs.get(result)
+    other.follow_up(result, "4")
+    result = agent.follow_up(result.run.id, "5")
+    assert said(result) == list("12345")
+    starts, read = [], agent.runs.store.read
+    agent.runs.store.read = lambda id, start=0, stop=None: (
+        starts.append(start) or read(id, start, stop)
+    )
+    assert agent.follow_up(result, "6") == agent.runs.get(result.run.id)
+    assert starts == [result.seq, 0]
+
+
+def test_a_childs_own_budget_ends_it_under_a_parent_with_none(make):
+    child = kit.make(SPENDING, recorder("look", []), id="scout", budget=Budget(tokens=150))
+    done = make([call("scout", input="go"), "done"], child.as_tool()).run("go")
+    assert "max_tokens:150" in done.messages[2].content

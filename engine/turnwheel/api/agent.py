@@ -27,6 +27,7 @@ from turnwheel.records.runs import FINISHED, AgentEvent, Output, RunResult, Tool
 from turnwheel.records.storage import RunSummary, Store
 from turnwheel.records.values import check_labels, check_name, to_json
 from turnwheel.runtime.children import check_forwarded
+from turnwheel.runtime.conversations import Conversations
 from turnwheel.runtime.driver import Driver
 from turnwheel.runtime.forks import fork_journal
 from turnwheel.runtime.io import IO, Operation
@@ -55,6 +56,7 @@ class Agent(Generic[Output]):
         self.definition: AgentDefinition[Output] = setting.definition
         self.runs = Runs(setting.store, setting.clock)
         self._setting, self._owns_store = setting, owns_store
+        self._conversations = Conversations()
 
     async def _run(
         self,
@@ -342,7 +344,11 @@ class Agent(Generic[Output]):
 
     async def _open(self, io: IO, run: RunRef) -> Journal:
         await io.after_streams(id_of(run))
-        return self._setting.journal(await io.offload(load_root, self._setting.store, run))
+        return self._setting.journal(await io.offload(self._load, id_of(run)))
+
+    def _load(self, run_id: str) -> RunState:
+        store = self._setting.store
+        return self._conversations.take(store, run_id) or load_root(store, run_id)
 
     def _streamed(
         self, input: Any, run: RunRef | None, options: StreamOptions
@@ -370,6 +376,8 @@ class Agent(Generic[Output]):
         driver = Driver(io, self._setting, journal, audience)
         await driver.drive(overrides, [answers] if answers else (), deps)
         result = self._result(journal.state)
+        if journal.state.turn:
+            self._conversations.keep(journal.state, journal.latest)
         if not (error := result.run.error):
             return result
         failure = AgentError(error.message)

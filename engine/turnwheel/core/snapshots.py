@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import cattrs
 import msgspec
@@ -23,6 +22,16 @@ CHANGES: dict[str, type[Change]] = {
     cls.trigger: cls for name in changes.__all__ if (cls := getattr(changes, name)) is not Change
 }
 
+
+def _is_sequence(annotation: Any) -> bool:
+    return get_origin(annotation) is Sequence
+
+
+def _list_of(sequence: Any) -> Callable[[Sequence[Any]], list[Any]]:
+    item = converter.get_unstructure_hook(get_args(sequence)[0])
+    return lambda items: [*map(item, items)]
+
+
 converter = cattrs.Converter(omit_if_default=True, detailed_validation=False)
 # These fields hold JSON already, so there is nothing to walk.
 converter.register_unstructure_hook_func(lambda t: t in (Any, dict[str, Any]), cattrs.fns.identity)
@@ -30,6 +39,7 @@ converter.register_unstructure_hook_func(lambda t: t in (Any, dict[str, Any]), c
 converter.register_structure_hook_func(
     lambda t: t == str | None, lambda text, _: text and str(text)
 )
+converter.register_unstructure_hook_factory(_is_sequence, _list_of)
 converter.register_structure_hook(RunStatus, lambda name, _: STATUSES[name])
 
 _HEADER = {name: override(omit=True) for name in ("seq", "at", "status")}
@@ -106,10 +116,11 @@ def follow(state: RunState, snapshots: Iterable[bytes]) -> Iterator[Change]:
         yield restore(state, decode(state.id, seq, snapshot))
 
 
-def fold(run_id: str, snapshots: Iterable[bytes]) -> RunState:
+def fold(run_id: str, snapshots: Sequence[bytes]) -> RunState:
     """The run that these snapshots add up to."""
-    state = RunState(run_id)
-    deque(follow(state, snapshots), maxlen=0)
+    state = RunState(run_id, stored_bytes=sum(map(len, snapshots)))
+    for seq, snapshot in enumerate(snapshots):
+        restore(state, decode(run_id, seq, snapshot))
     return state
 
 

@@ -162,6 +162,7 @@ class RunState:
     forked_from: ForkOrigin | None = None
     live_tools: Sequence[str] | None = None  # in a fork, the only tools that may run unasked
     whole_at: int = 0  # a copied history is unusable until it reaches this snapshot
+    stored_bytes: int = 0
     created_at_ms: int = 0
     updated_at_ms: int = 0
 
@@ -332,7 +333,7 @@ class RunState:
         return RunResult(
             run=self.record(),
             steps=list(self.steps),
-            output=self.output if self.status is COMPLETED else None,
+            output=copy_json(self.output) if self.status is COMPLETED else None,
             messages=list(self.messages),
             usage=self.usage,
             seq=self.seq,

@@ -15,7 +15,7 @@ from turnwheel.records.model import ModelRequest, UsageSummary
 from turnwheel.records.runs import RunStatus
 
 
-@frozen(slots=False)
+@frozen
 class Transition:
     """One snapshot: its trigger, the status that it led to, and what it added, as stored."""
 

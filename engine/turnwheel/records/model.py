@@ -1,7 +1,4 @@
-"""What passes between the engine and a model client.
-
-The records that every step makes have no slots, which makes a frozen one twice as quick to build.
-"""
+"""What passes between the engine and a model client."""
 
 from __future__ import annotations
 
@@ -33,7 +30,7 @@ def split_model(model: str) -> tuple[str, str]:
     return (match[1], match[2]) if match else ("phaseo", model)
 
 
-@frozen(slots=False)
+@frozen
 class ToolCall:
     """A call that the model asked for. `input` is the raw text if that was not a JSON object."""
 
@@ -88,7 +85,7 @@ class ProviderData:
     data: Any
 
 
-@frozen(slots=False)
+@frozen
 class Message:
     """One entry of a conversation."""
 
@@ -110,7 +107,7 @@ class Message:
         return cls("assistant", text, tuple(tool_calls))
 
 
-@frozen(slots=False)
+@frozen
 class UsageSummary:
     """Tokens and dollars. Cached tokens are part of the input. An unknown cost is `None`."""
 
@@ -159,7 +156,7 @@ class ModelSettings:
 DEFAULT_SETTINGS = ModelSettings()
 
 
-@frozen(slots=False)
+@frozen
 class ModelRequest:
     """One request to a model. A client only reads it, and never sends `context` to a provider.
 
@@ -176,7 +173,7 @@ class ModelRequest:
     output_schema: dict[str, Any] | None = None
 
 
-@frozen(slots=False)
+@frozen
 class ModelResponse:
     """A whole reply.
 
@@ -192,7 +189,7 @@ class ModelResponse:
     finish_reason: str | None = None
 
 
-@frozen(slots=False)
+@frozen
 class ModelDelta:
     """A fragment of a streamed reply. For `tool_call`, `text` is part of tool `name`'s input."""
 

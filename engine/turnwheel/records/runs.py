@@ -101,7 +101,7 @@ class ForkOrigin:
     seq: int
 
 
-@frozen(slots=False)
+@frozen
 class RunStep:
     """One model turn. Its `usage` includes the sub-agents that it called."""
 
@@ -152,7 +152,7 @@ class RunResult(Generic[Output]):
     seq: int
 
 
-@frozen(slots=False)
+@frozen
 class AgentEvent:
     """Something that happened to a run, heard after it was saved as snapshot `seq`."""
 

@@ -10,7 +10,7 @@ from attrs import Factory, define, frozen
 from turnwheel.records.runs import RunStatus
 
 
-@frozen(slots=False)
+@frozen
 class RunSummary:
     """A run's index fields.
 

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Mapping
+from gc import get_referents
 from os import PathLike, fspath
-from typing import Any, Final, Literal
+from typing import Any, Final
 
 import msgspec
 
@@ -15,7 +16,6 @@ MAX_CALLS_PER_TURN: Final = 256
 MAX_NAME_CHARS: Final = 200
 MAX_LABELS: Final = 64
 
-_INTEGER_BOUND = 10**4000
 _NON_FINITE = {math.inf: "Infinity", -math.inf: "-Infinity"}
 _TOO_DEEP = f"it refers to itself or nests deeper than the limit of {MAX_DEPTH} levels"
 
@@ -56,10 +56,6 @@ def _repair(value: Any, depth: int = 1) -> Any:
     kind = type(value)
     if kind is str:
         return clean_text(value)
-    if kind is int:
-        if abs(value) >= _INTEGER_BOUND:
-            raise ValueError("an integer has over 4,000 digits")
-        return value
     if kind is float and not math.isfinite(value):
         return _NON_FINITE.get(value, "NaN")
     if kind not in (dict, list, tuple):
@@ -74,16 +70,34 @@ def _repair(value: Any, depth: int = 1) -> Any:
     return [_repair(item, depth + 1) for item in value]
 
 
-def _admit(value: Any, what: str, order: Literal["sorted"] | None) -> tuple[Any, bytes]:
+def _is_shallow(plain: Any) -> bool:
+    level = [plain]
+    for _ in range(MAX_DEPTH):
+        level = get_referents(*level)  # the members of each list and dict
+        if not level:
+            return True
+    return False
+
+
+def to_json(value: Any, what: str) -> Any:
+    """A private copy of `value` made of JSON types. `what` names it in the error."""
     try:
-        plain = _repair(msgspec.to_builtins(value, enc_hook=_convert))
-        data = msgspec.json.encode(plain, order=order)
+        plain = msgspec.to_builtins(value, enc_hook=_convert)
+        try:
+            data = msgspec.json.encode(plain)
+            intact = _is_shallow(plain) and msgspec.json.decode(data) == plain
+        except (TypeError, ValueError):
+            intact = False
+        if not intact:  # rare, and several times slower
+            plain = _repair(plain)
+            data = msgspec.json.encode(plain)
+            msgspec.json.decode(data)  # it refuses an integer that is too long to read back
     except RecursionError:
         raise InvalidValue(f"{what} cannot be stored: {_TOO_DEEP}.") from None
     except Exception as error:
         raise InvalidValue(f"{what} cannot be stored: {error}.") from error
     _check_size(len(data), what)
-    return plain, data
+    return plain
 
 
 def _check_size(size: int, what: str) -> None:
@@ -94,16 +108,11 @@ def _check_size(size: int, what: str) -> None:
         )
 
 
-def to_json(value: Any, what: str) -> Any:
-    """A private copy of `value` made of JSON types. `what` names it in the error."""
-    return None if value is None else _admit(value, what, None)[0]
-
-
 def to_text(value: Any, what: str) -> str:
     """What the model reads: text as it is, anything else as JSON with sorted keys."""
     if type(value) is not str:
-        plain, data = _admit(value, what, "sorted")
-        return plain if isinstance(plain, str) else data.decode()
+        plain = to_json(value, what)
+        return plain if type(plain) is str else msgspec.json.encode(plain, order="sorted").decode()
     _check_size(len(value) if value.isascii() else len(value.encode(errors="replace")), what)
     return clean_text(value)
 

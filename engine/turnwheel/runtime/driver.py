@@ -79,7 +79,8 @@ class Driver:
             for given in answers:
                 await self.io.offload(self._answer, given)
             try:
-                await self._loop(claim_first=setting.definition.has_hooks and not answers)
+                await self._claim(answered=bool(answers))
+                await self._loop()
             except BaseException as error:
                 self.abandoned = True
                 try:
@@ -110,11 +111,19 @@ class Driver:
             parent is not None and (parent.abandoned or parent.must_leave())
         )
 
-    async def _loop(self, claim_first: bool) -> None:
+    async def _claim(self, answered: bool) -> None:
+        """Commit before planning where that is needed. Otherwise the first plan shares it."""
+        journal, is_new = self.journal, not self.journal.saved
+        # A hook that kills the process must be counted, unless the caller has the only copy.
+        unattended = self.parent or not (is_new or answered)
+        if unattended and self.hooks.definition.has_hooks:
+            await journal.commit(self.io, release=False)
+            if is_new and self.parent:
+                await children.follow_parent(self, self.parent)
+
+    async def _loop(self) -> None:
         io, journal, state = self.io, self.journal, self.state
         hooked = self.hooks.definition.has_hooks
-        if claim_first and journal.saved:  # so that a hook that kills the process is counted
-            await journal.commit(io, release=False)
         while True:
             await io.offload(self._plan) if hooked else self._plan()
             asking = state.status is AWAITING_MODEL and not self.must_leave()

@@ -81,6 +81,7 @@ class Journal:
         self.saved = state.seq + 1
         self.events: list[AgentEvent] | None = None  # collected only for a listener
         self.heard = 0
+        self.latest = b""
 
     @classmethod
     def copying(
@@ -98,7 +99,9 @@ class Journal:
         change.at = self.clock()
         change.advance(state)
         change.seq, change.status = state.seq, state.status
-        self.unsaved.append(encode(change))
+        self.latest = snapshot = encode(change)
+        self.unsaved.append(snapshot)
+        state.stored_bytes += len(snapshot)
         if self.events is not None:
             self.events += events_of(change, state)
 
