@@ -211,7 +211,8 @@ def test_own_deps_never_fall_back_to_the_agents(make):
         agent.continue_run(paused, approvals=["c1"])
     setup = {"deps": lambda run: run.labels["tenant"]}
     make(["done"], look, store=agent.runs.store, setup=setup).continue_run(paused, approvals=["c1"])
-    assert seen == ["t1"]
+    agent.replay(paused, live_tools=["look"])
+    assert seen == ["t1", None]
 
 
 def test_a_payload_that_cannot_be_stored_still_asks(make):

@@ -384,7 +384,7 @@ class Agent(Generic[Output]):
         if error.kind != HOOK_ERROR:
             failure = ModelError(**to_json(error, "The error"))
         failure.result = result
-        raise failure from driver.safe_cause()
+        raise failure from driver.asker.safe_cause()
 
     def _result(self, state: RunState) -> RunResult[Output]:
         result, shape = state.result(), self.definition.output_shape

@@ -87,9 +87,7 @@ def delete(store: Store, run_id: str) -> list[str]:
         )
     if _exists(store, parent_id):  # which would start the sub-agent again
         raise RunConflict(f"Run {run_id!r} is a sub-agent's. Delete its parent, {parent_id!r}.")
-    ids = _delete_tree(store, run_id)
-    _purge(store)
-    return ids
+    return _delete_tree(store, run_id)
 
 
 def _delete_tree(store: Store, run_id: str) -> list[str]:
@@ -105,13 +103,9 @@ def erase(store: Store, query: Query, progress: Progress) -> list[str]:
         for run_id in progress(found[::-1]):
             if run_id not in erased:
                 erased.update(dict.fromkeys(_delete_tree(store, run_id)))
-    _purge(store)
-    return list(erased)
-
-
-def _purge(store: Store) -> None:
     if purge := getattr(store, "purge", None):
         on_store(purge)
+    return list(erased)
 
 
 def prune(store: Store, query: Query, dry_run: bool, progress: Progress) -> list[str]:

@@ -56,6 +56,10 @@ def clamp_steps(max_steps: int) -> int:
     return max(max_steps, 1)
 
 
+def _as_version(version: str | int | None) -> str | None:
+    return None if version is None else check_name(str(version), "A version", ConfigError)
+
+
 @frozen(eq=False)
 class AgentDefinition(Generic[Output]):
     """What an agent is. It holds no connection and no run.
@@ -75,7 +79,7 @@ class AgentDefinition(Generic[Output]):
     human_review: Callable[[HumanReviewContext], Review | Awaitable[Review]] | None = field(
         default=None, kw_only=True
     )
-    version: str | None = field(default=None, kw_only=True)
+    version: str | None = field(default=None, kw_only=True, converter=_as_version)
     settings: ModelSettings | Hook[ModelSettings] = field(default=DEFAULT_SETTINGS, kw_only=True)
     output_type: type[Output] | dict[str, Any] | None = field(default=None, kw_only=True)
     output_retries: int = field(default=2, kw_only=True)
@@ -118,7 +122,6 @@ class AgentDefinition(Generic[Output]):
             ("output_retries", _at_least(self.output_retries, 0), "0 or more"),
             ("max_parallel_tools", _at_least(self.max_parallel_tools, 1), "1 or more"),
             ("retry_backoff", _at_least(self.retry_backoff or 0, 0), "0 or more seconds"),
-            ("version", isinstance(self.version, str | None), "text"),
             ("budget", isinstance(self.budget, Budget | None), "a Budget"),
             ("human_review", callable(self.human_review or bool), "a function"),
             ("shape_messages", callable(self.shape_messages or bool), "a function"),

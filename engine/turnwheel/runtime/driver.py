@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from random import random
-from traceback import format_exception
 from typing import Any
 
-from turnwheel.core import calls, replies
+from turnwheel.core import calls
 from turnwheel.core.answers import answer
 from turnwheel.core.changes import (
     CallFinished,
@@ -16,25 +14,20 @@ from turnwheel.core.changes import (
     CallWithdrawn,
     Change,
     Driven,
-    Retried,
     Suspended,
 )
 from turnwheel.core.decide import decide
-from turnwheel.core.events import ending_of, event
+from turnwheel.core.events import ending_of
 from turnwheel.core.hooks import Hooks
 from turnwheel.core.state import CANCELLED, Answers, Overrides
-from turnwheel.errors import ModelError
-from turnwheel.records.model import ModelClient, ModelDelta
-from turnwheel.records.runs import ACTIVE, AWAITING_MODEL, AgentEvent
-from turnwheel.records.secrets import scrub
-from turnwheel.records.values import clean_text, copy_json
+from turnwheel.records.runs import ACTIVE, AWAITING_MODEL
+from turnwheel.records.values import copy_json
 from turnwheel.runtime import children, signals
-from turnwheel.runtime.io import IO, Group, Parts, on_store
+from turnwheel.runtime.asking import Asker
+from turnwheel.runtime.io import IO, Group
 from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.observers import UNTRACED, Audience
 from turnwheel.runtime.setting import CHOSEN_PER_TURN, Setting
-
-_POLL_SECONDS = 1.0
 
 
 class Driver:
@@ -56,8 +49,7 @@ class Driver:
         self.in_flight = 0  # marked or dispatched
         self.group: Group[Sequence[Change]] | None = None
         self.abandoned = False
-        self.backoff = 0.0
-        self.cause: Exception | None = None
+        self.asker = Asker(io, setting, journal, self.hooks, audience)
         if audience.on_event or audience.streaming:
             journal.events = []
 
@@ -68,8 +60,8 @@ class Driver:
         state, setting, tracer = self.state, self.setting, self.setting.tracer
         merged = state.overrides | overrides
         model = setting.model_for(merged)
-        if model != CHOSEN_PER_TURN:
-            await self._client(model)
+        if setting.client or model != CHOSEN_PER_TURN:
+            await self.asker.client_for(model)
         self.hooks.deps = await setting.deps_for(self.io, state, deps)
         max_steps = merged.max_steps or setting.definition.max_steps
         with tracer.drive(state.id, state.agent_id, state.trace) if tracer else UNTRACED as span:
@@ -82,27 +74,15 @@ class Driver:
                 await self._claim(answered=bool(answers))
                 await self._loop()
             except BaseException as error:
-                self.abandoned = True
-                try:
-                    if self.group:
-                        await self.group.abort()
-                finally:
-                    await self.io.insist(partial(self.journal.abandon, self.marked, error))
+                await self._abandon(error)
                 raise
             if tracer:
                 span.record(state.result())
         if state.stop_reason == CANCELLED and state.calls:
             await self.io.offload(signals.cancel_children, setting.store, state, setting.clock)
         if self.journal.events is not None:
-            for ending in ending_of(state):
-                await self._tell(ending)
-
-    def safe_cause(self) -> Exception | None:
-        """The client's last exception, unless printing it would show a secret."""
-        if self.cause is None or isinstance(self.cause, ModelError):
-            return None
-        printed = "".join(format_exception(self.cause))
-        return self.cause if scrub(printed, self.hooks.secrets()) == printed else None
+            self.journal.events += ending_of(state)
+            await self._tell_events()
 
     def must_leave(self) -> bool:
         """Whether to start nothing more, because nobody waits for the result any longer."""
@@ -138,7 +118,7 @@ class Driver:
                 continue
             if not busy:
                 return
-            await (self._ask_model() if asking else self._run_calls())
+            await (self.asker.attempt() if asking else self._run_calls())
 
     def _plan(self) -> None:
         """Record every change that needs no new fact."""
@@ -160,84 +140,24 @@ class Driver:
                 self.in_flight += 1
             journal.record(change)
 
+    async def _abandon(self, error: BaseException) -> None:
+        self.abandoned = True
+        try:
+            if self.group:
+                await self.group.abort()
+        finally:
+            await self.io.insist(partial(self.journal.abandon, self.marked, error))
+
     def _answer(self, answers: Answers) -> None:
         change = answer(self.state, answers)
         if not self.parent:  # a child asks again instead, because its parent has moved on
             calls.check_approvals(self.state, self.hooks, answers)
         self.journal.record(change)
 
-    async def _tell(self, event: AgentEvent) -> None:
-        await self.audience.tell(self.io, event, self.hooks.describe)
-
     async def _tell_events(self) -> None:
         events, self.journal.events = self.journal.events or [], []
         for each in events:
-            await self._tell(each)
-
-    async def _client(self, model: str) -> ModelClient:
-        client = await self.setting.client_for(self.io, model)
-        self.hooks.client_secrets.update(getattr(client, "secrets", ()))
-        return client
-
-    async def _ask_model(self) -> None:
-        if self.backoff and not await self._wait_out_backoff():
-            return
-        state, tracer, request = self.state, self.setting.tracer, self.state.request()
-        try:
-            client = self.setting.client or await self._client(request.model)
-            with tracer.model(request) if tracer else UNTRACED as span:
-                parts = self.io.stream(client, request) if self.audience.streaming else None
-                reply = await (self._stream(parts) if parts else self.io.generate(client, request))
-                if reply is None and self.audience.left:
-                    return
-                response = replies.admit(state, reply)
-                span.record(response)
-        except Exception as error:
-            failure = replies.after_failure(
-                state, self.hooks, replies.as_data(self.hooks, error), random()
-            )
-            self.cause, self.backoff = error, failure.delay if type(failure) is Retried else 0
-            self.journal.record(failure)
-            return
-        if self.hooks.definition.human_review:
-            self.journal.record(await self.io.offload(replies.judge, state, self.hooks, response))
-        else:
-            self.journal.record(replies.judge(state, self.hooks, response))
-
-    async def _wait_out_backoff(self) -> bool:
-        """False if a signal came meanwhile."""
-        while self.backoff > 0:
-            await self.io.sleep(min(self.backoff, _POLL_SECONDS))
-            self.backoff = max(self.backoff - _POLL_SECONDS, 0)
-            await self.io.offload(on_store, self.journal.lease.renew)
-            if self.journal.lease.signals:
-                return False
-        return True
-
-    async def _stream(self, parts: Parts) -> Any:
-        """The whole reply, or `None` if the consumer left."""
-        told = False
-        try:
-            while isinstance(part := await parts.next(), ModelDelta):
-                told = True
-                details = {"text": clean_text(part.text), "name": part.name}
-                await self._tell_unsaved(f"model.{part.kind}.delta", details)
-                if self.audience.left:
-                    return None
-            if part is None:
-                raise ModelError("The stream ended before the reply did.", kind="connection")
-            await parts.next()  # lets the client finish, and keep its connection
-            return part
-        except Exception:
-            if told:
-                await self._tell_unsaved("model.deltas.discarded", {})
-            raise
-        finally:
-            await parts.close()
-
-    async def _tell_unsaved(self, event_type: str, details: dict[str, Any]) -> None:
-        details["step_index"] = self.state.step_count
-        await self._tell(event(self.state, self.setting.clock(), event_type, details))
+            await self.audience.tell(self.io, each, self.hooks.describe)
 
     async def _run_calls(self) -> None:
         """Dispatch the marked calls, and record the first outcome."""

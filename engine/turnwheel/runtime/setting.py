@@ -76,10 +76,13 @@ class Setting:
         return isroutine(self.deps) or isinstance(self.deps, partial)
 
     def offline_deps(self, run_id: str, read: Callable[[str], Sequence[bytes]], other: Any) -> Any:
-        """The agent's deps for a replay, or `other` if it has none."""
-        if self.makes_deps:
-            return finish(self.deps_for(BLOCKING, fold(run_id, read(run_id)), None))
-        return other if self.deps is None else self.deps
+        """The agent's deps for a replay, or `other` if it has none for this run."""
+        if self.deps is None:
+            return other
+        state = fold(run_id, read(run_id))
+        if state.own_deps and not self.makes_deps:
+            return other
+        return finish(self.deps_for(BLOCKING, state, None))
 
     async def deps_for(self, io: IO, state: RunState, given: Any) -> Any:
         if given is not None:
