@@ -1,6 +1,7 @@
 """Run the same work on Turnwheel and its peers, and print each row against its target."""
 
 import argparse
+import signal
 from fnmatch import fnmatch
 from time import perf_counter
 
@@ -38,6 +39,7 @@ def main():
     if arguments.list:
         print("\n".join(f"{row.id:24}{row.title}" for row in rows))
         return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     print(report.heading(), flush=True)
     with Runner() as runner:
         for result in runner.run(rows):

@@ -8,7 +8,8 @@ from tests.bench.work import NO_STEP_LIMIT, Work
 TURNWHEEL = Setup("Turnwheel", "turnwheel")
 COMMITS = Setup("two bare commits", "commits")
 PHASEO = Setup("phaseo-agent-sdk", "phaseo")
-BURR = Setup("Burr", "burr")
+BURR = Setup("Burr tuned", "burr")
+BURR_COPYING = Setup("Burr", "burr", (("copying", True),))
 DBOS = Setup("DBOS", "dbos")
 GRAPH = Setup("LangGraph", "langgraph")
 DELTA = Setup("LangGraph delta", "langgraph", (("snapshot_every", 100),))
@@ -46,10 +47,11 @@ def growth(id, title, work, label, smaller, target, measure=STEPS, key="step"):
 
 def step_rows():
     for steps in (8, 200):
-        yield race(f"memory-{steps}", f"Memory, {steps} steps", Work(steps=steps), UNSAVED, Lead(5))
+        work, peers = Work(steps=steps), (*UNSAVED, BURR_COPYING)
+        yield race(f"memory-{steps}", f"Memory, {steps} steps", work, peers, Lead(5))
     for steps, peers in ((8, SAVED), (200, (*SAVED, DELTA_ONLY))):
         work, title = Work("sqlite", steps), f"SQLite, {steps} steps"
-        yield race(f"sqlite-{steps}", title, work, peers, Lead(5))
+        yield race(f"sqlite-{steps}", title, work, (*peers, BURR_COPYING), Lead(5))
         yield race(f"commits-{steps}", f"{title}, over the floor", work, [COMMITS], Within(2))
     for steps, peers in ((8, (GRAPH, DELTA, DBOS)), (200, (GRAPH, DELTA, DELTA_ONLY, DBOS))):
         work = Work("postgres", steps)

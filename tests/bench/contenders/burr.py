@@ -1,6 +1,6 @@
 """Burr: a model action and a tool action over plain dicts, in a graph that is built once."""
 
-from burr.core import ApplicationBuilder, GraphBuilder, action, default, when
+from burr.core import ApplicationBuilder, GraphBuilder, State, action, default, when
 from burr.core.action import streaming_action
 from burr.core.persistence import SQLitePersister
 
@@ -10,10 +10,9 @@ from tests.bench.work import words
 FIELDS = {"reads": ["messages", "calls"], "writes": ["messages", "calls", "next"]}
 
 
-def replied(state, message):
-    calls = message["tool_calls"]
-    messages = [*state["messages"], message]
-    return state.update(messages=messages, calls=calls, next="tools" if calls else "end")
+def replace(state, **fields):
+    """`State.update`, without its deep copy of each field that it replaces."""
+    return State(state.get_all() | fields)
 
 
 def graph_of(model, tools, **more):
@@ -39,19 +38,15 @@ def stop(state):
     return state
 
 
-@action(**FIELDS)
-def child_model(state):
-    return replied(state, plain.child_reply(state["messages"]))
-
-
 class Adapter(Contender):
-    def open(self):
+    def open(self, copying=False):
+        self.update = State.update if copying else replace
         self.persister = self._open_persister() if self.work.store == "sqlite" else None
         tools = self._tools(self._delegate if self.work.delegated else self._lookup)
         stops = {"end": stop, "gate": stop} if self.work.gated else {"end": stop}
         self.graph = graph_of(self._model(), tools, **stops)
         if self.work.delegated:
-            self.child_graph = graph_of(child_model, self._tools(self._lookup), end=stop)
+            self.child_graph = graph_of(self._child_model(), self._tools(self._lookup), end=stop)
 
     def _open_persister(self):
         persister = SQLitePersister(self.database, connection=plain.connect(self.database))
@@ -67,28 +62,39 @@ class Adapter(Contender):
         self.reader = persister
         return AsyncSQLitePersister(self.loop.run_until_complete(connect()))
 
+    def _replied(self, state, message):
+        calls, messages = message["tool_calls"], [*state["messages"], message]
+        return self.update(state, messages=messages, calls=calls, next="tools" if calls else "end")
+
+    def _child_model(self):
+        @action(**FIELDS)
+        def model(state):
+            return self._replied(state, plain.child_reply(state["messages"]))
+
+        return model
+
     def _model(self):
         @action(**FIELDS)
         def model(state):
-            return replied(state, plain.reply(self.work, state["messages"]))
+            return self._replied(state, plain.reply(self.work, state["messages"]))
 
         @action(**FIELDS)
         def gated_model(state):
-            state = replied(state, plain.reply(self.work, state["messages"]))
+            state = self._replied(state, plain.reply(self.work, state["messages"]))
             waits = any(self.work.needs_approval(call["input"]["n"]) for call in state["calls"])
-            return state.update(next="gate") if waits else state
+            return self.update(state, next="gate") if waits else state
 
         @action(**FIELDS)
         async def amodel(state):
             await self.wait_for_model()
-            return replied(state, plain.reply(self.work, state["messages"]))
+            return self._replied(state, plain.reply(self.work, state["messages"]))
 
         @streaming_action(**FIELDS)
         def streamed_model(state):
             message = plain.reply(self.work, state["messages"])
             for word in words(message["text"]):
                 yield {"text": word}, None
-            yield {}, replied(state, message)
+            yield {}, self._replied(state, message)
 
         if self.work.streamed:
             return streamed_model
@@ -103,7 +109,9 @@ class Adapter(Contender):
             calls, rest = state["calls"][:most], state["calls"][most:]
             results = [plain.result(call, lookup(call["input"]["n"], state)) for call in calls]
             messages = state["messages"] + results
-            return state.update(messages=messages, calls=rest, next="tools" if rest else "model")
+            return self.update(
+                state, messages=messages, calls=rest, next="tools" if rest else "model"
+            )
 
         return tools
 
@@ -146,7 +154,7 @@ class Adapter(Contender):
     def follow_up(self, run_id):
         application = self._reopen(run_id, resume=False)
         messages = [*application.state["messages"], plain.user(self.work.prompt)]
-        application.update_state(application.state.update(messages=messages, next="model"))
+        application.update_state(self.update(application.state, messages=messages, next="model"))
         return application.run(halt_before=["end"])[2]
 
     def pause(self, run_id):
