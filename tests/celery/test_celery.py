@@ -42,6 +42,7 @@ def test_the_sweep_finds_abandoned_runs_and_those_a_broker_outage_missed(
     with Site(sqlite_url, broker.url(), tmp_path, sweep_seconds=0.2) as site:
         doomed = desk(Mortal(site.runs.store, 1), site.ledger)
         assert in_process(lambda: doomed.run("Help.", run_id="abandoned")) == KILLED
+        site.app.conf.broker_transport_options = {"max_retries": 0}
         broker.stop()
         assert site.agent.submit("Help.", run_id="missed").run.status == "running"
         assert "'missed' is saved" in caplog.text

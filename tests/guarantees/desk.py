@@ -140,7 +140,7 @@ def _audit_calls(ledger, run_id, stored):
     for id in {*effects, *announced, *stored} - {"ship1"}:
         receipts, allowed = effects.get(id, []), 1 + len(set(second_tries.get(id, ())))
         figures["effects"] += len(receipts)
-        figures["interrupted calls"] += id in second_tries or id in found_done
+        figures["interrupted calls settled"] += id in second_tries or id in found_done
         figures["changed keys"] += len(set(keys.get(id, ()))) > 1
         if id.startswith("lookup"):
             figures["idempotent reruns"] += max(len(receipts) - 1, 0)

@@ -1,20 +1,18 @@
 """`TURNWHEEL_FULL=1` runs these suites at full size, which takes some minutes."""
 
-import itertools
 import os
+from itertools import cycle, product
 
 import pytest
 
 FULL = os.environ.get("TURNWHEEL_FULL") == "1"
-STORES, DRIVERS = ("sqlite", "postgres", "redis"), ("sync", "async")
+STORES, DRIVERS = ("sqlite", "redis", "postgres"), ("sync", "async")
 
 
-def spread(name, values):
-    """Run each value on every store and driver at full size. Otherwise they take turns."""
-    if FULL:
-        cases = itertools.product(values, DRIVERS, STORES)
-    else:
-        pairs = itertools.product(values, DRIVERS)
-        cases = ((*pair, store) for pair, store in zip(pairs, itertools.cycle(STORES)))
-    names = (name, "via", "store_url")
-    return pytest.mark.parametrize(names, list(cases), indirect=names[1:])
+def spread(**parameters):
+    """Run each case on every store and driver at full size. Otherwise those take turns."""
+    cases = product(*parameters.values())
+    rows = product(cases, DRIVERS, STORES) if FULL else zip(cases, cycle(DRIVERS), cycle(STORES))
+    fixtures = ["via", "store_url"]
+    values = [(*case, driver, store) for case, driver, store in rows]
+    return pytest.mark.parametrize([*parameters, *fixtures], values, indirect=fixtures)

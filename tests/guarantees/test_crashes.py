@@ -32,7 +32,7 @@ def test_no_effect_repeats_and_no_result_is_lost(store, ledger, via):
         run_ids.append(run_id)
     figures = audit(agent.runs, ledger, run_ids)
     assert not faults(figures)
-    assert figures["interrupted calls"] and figures["idempotent reruns"]
+    assert figures["interrupted calls settled"] and figures["idempotent reruns"]
 
 
 def test_a_queued_call_is_not_marked_as_started(sqlite, ledger, via):
@@ -89,8 +89,10 @@ def family(runs, run_id):
     return [run_id, *(id for child in children for id in family(runs, child.id))]
 
 
-@spread("deep", ["down/down/refund1"])
-def test_a_three_level_chain_is_approved_once_through_the_top(store, ledger, via, deep):
+@spread()
+def test_a_three_level_chain_is_approved_once_through_the_top(store, ledger, via):
+    deep = "down/down/refund1"
+
     def work(mortal, run_id):
         agent = via(chain(mortal, ledger))
         agent.continue_run(agent.run("Help.", run_id=run_id), approvals=[deep])
@@ -124,8 +126,9 @@ def test_a_fresh_process_approves_the_bottom_of_a_chain(store_url, ledger):
     assert ledger.effects() == {"refund1": 1}
 
 
-def test_a_cancel_sent_again_after_a_crash_reaches_every_child(store, ledger):
-    agent = chain(store, ledger)
+@spread()
+def test_a_cancel_sent_again_after_a_crash_reaches_every_child(store, ledger, via):
+    agent = via(chain(store, ledger))
 
     def work(mortal, run_id):
         chain(mortal, ledger).runs.cancel(run_id)

@@ -8,7 +8,7 @@ import pytest
 from tests.guarantees.crashes import Mortal, in_process
 from tests.support import kit
 from tests.support.kit import ANY_OBJECT, by_step, call
-from turnwheel import Tool
+from turnwheel import Budget, OutcomeUnknown, Tool
 
 MOST_WORKERS = 12
 
@@ -57,9 +57,9 @@ def test_a_deadly_run_fails_and_spares_its_neighbours(sqlite, via, place, concur
     assert agent.recover(retry_failed=True) == []
 
 
-def supervising(store, tool, calls):
+def supervising(store, tool, calls, **options):
     script = by_step(*(call(tool.id, f"c{n}") for n in range(calls)), "Done.")
-    child = kit.make(script, tool, id="child")
+    child = kit.make(script, tool, id="child", **options)
     return kit.make(by_step(call("child", input="Go."), "Done."), child.as_tool(), store=store)
 
 
@@ -76,11 +76,29 @@ def test_crashes_with_progress_between_them_are_not_held_against_a_run(sqlite, l
     assert [run.status for run in make(sqlite).runs.list()] == ["completed"] * 2
 
 
-def test_a_deadly_sub_agent_is_an_error_result(sqlite, ledger, via):
+@pytest.mark.parametrize("place", ["tool", "hook"])
+def test_a_deadly_sub_agent_is_an_error_result(sqlite, ledger, via, place):
     def make(store):
-        tool = ledger.tool("work", then=lambda ctx: store.crash(), idempotent=True)
-        return via(supervising(store, tool, 1))
+        def crash(_):
+            store.crash()
+
+        tool = ledger.tool("work", then=crash, idempotent=True)
+        return via(supervising(store, tool, 1, instructions=crash if place == "hook" else ""))
 
     make(sqlite).submit("Help.", run_id="run")
     assert restart_until_idle(sqlite, make) == 4
     assert "max_recoveries:3" in kit.results(make(sqlite).runs.get("run"))["c1"]
+
+
+def test_a_sub_agent_that_fails_hides_no_unknown_outcome(sqlite, ledger, via):
+    def time_out(ctx):
+        raise OutcomeUnknown("No reply came.")
+
+    script = by_step([call("wire", "wire1"), call("wire", "wire2")])
+    tool = ledger.tool("wire", then=time_out)
+    child = kit.make(script, tool, id="child", budget=Budget(seconds=1))
+    clock = {"clock": lambda: 1000 * ledger.effects().total()}
+    script = by_step(call("child", input="Go."), "Done.")
+    paused = via(kit.make(script, child.as_tool(), store=sqlite, setup=clock)).run("Help.")
+    assert kit.pending(paused) == [("c1", "interrupted")]
+    assert ledger.effects() == {"wire1": 1}

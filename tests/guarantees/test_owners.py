@@ -27,9 +27,7 @@ def until_frozen(process):
     os.waitpid(process.pid, os.WUNTRACED)
 
 
-@pytest.mark.parametrize(
-    ("via", "store_url"), [("sync", "sqlite"), ("async", "postgres")], indirect=True
-)
+@spread()
 def test_a_lease_outlasts_a_long_block(store, ledger, via):
     entered, go_on = FORK.Semaphore(0), FORK.Event()
 
@@ -82,7 +80,7 @@ def test_a_hundred_waiting_runs_keep_their_leases_with_no_thread_each(sqlite):
         assert exit_code(process) == 0
 
 
-@spread("frozen_in", ["the tool", "the model", "its marked call"])
+@spread(frozen_in=["the tool", "the model", "its marked call"])
 def test_a_frozen_owner_wakes_to_commit_nothing(store, ledger, via, frozen_in):
     script = by_step([call("email", "email1"), call("email", "email2")], "Done.")
 

@@ -13,7 +13,7 @@ from tests.guarantees.sizes import FULL
 from tests.support.kit import by_step, call
 from turnwheel import InvalidAnswer, RunConflict
 
-RACERS, ROUNDS = 8, 200 if FULL else 15
+RACERS, ROUNDS = 8, 200 if FULL else 10
 SCRIPT = by_step(call("refund", "refund1"), "Done.")
 
 

@@ -91,7 +91,7 @@ class Case:
         return ending, said, self.ledger.effects(run_id)
 
 
-@spread("name", REQUESTS)
+@spread(name=REQUESTS)
 def test_twice_is_once(store, ledger, name, via):
     case, memory = Case(name, via, ledger), open_store("memory:")
     case.prepare(memory, "once")

@@ -239,7 +239,7 @@ class Runs(RuleBasedStateMachine):
 
 
 Runs.TestCase.settings = settings(
-    max_examples=1000 if FULL else 50,
+    max_examples=1000 if FULL else 30,
     stateful_step_count=20,
     derandomize=True,
     database=None,

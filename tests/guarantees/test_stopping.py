@@ -51,7 +51,7 @@ class Stall:
         self.agent = kit.make(model, tool, store=store)
 
 
-@spread("where", ["model", "backoff", "tool"])
+@spread(where=["model", "backoff", "tool"])
 def test_a_live_owner_ends_a_cancelled_run(store, store_url, ledger, via, where):
     stall = Stall(store, ledger, where)
     with running(lambda: via(stall.agent).run("Help.", run_id="run")) as owner:

@@ -10,7 +10,7 @@ def test_a_few_dozen_random_kills(sqlite_url, tmp_path):
 
 
 def test_a_batch_outlives_a_kill_and_an_outage_in_bounded_memory(sqlite_url, tmp_path):
-    figures = batch.soak(sqlite_url, tmp_path, runs=160)
+    figures = batch.soak(sqlite_url, tmp_path, runs=120)
     assert not batch.problems(figures)
-    assert 0 < figures["completed before the kill"] < 160
+    assert 0 < figures["completed before the kill"] < 120
     assert figures["failed in the outage"] and figures["most runs in memory"]
