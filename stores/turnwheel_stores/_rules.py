@@ -26,6 +26,11 @@ def admits(head: Head, commit: Commit, now: float) -> bool:
     return head.token == commit.token or (commit.take is not None and head.lease_until <= now)
 
 
+def is_step(commit: Commit) -> bool:
+    """Whether this is the usual append: by an owner in mid-run, who keeps the lease."""
+    return commit.take is None and not commit.release and len(commit.snapshots) > 0
+
+
 def repeats(head: Head, commit: Commit, tail: Sequence[bytes]) -> bool:
     """Whether `commit`, though not admitted, is already stored as `tail`, the run's end."""
     return (

@@ -106,3 +106,8 @@ class Dialect:
             for within in ranges
         )
         return f"{newest_of_each} ORDER BY created_at_ms DESC, number DESC {limit}", values
+
+
+def progress(run: RunSummary) -> tuple[object, ...]:
+    """The index fields that a step changes."""
+    return str(run.status), run.seq, run.updated_at_ms, run.step_count, run.total_tokens, run.cost

@@ -80,6 +80,8 @@ def test_partial_answers_proceed_under_the_same_pause(mixed):
         ({"approvals": [ToolDecision("c1", input={"amount": "all"})]}, "amount"),
         ({"approvals": ["c1"], "pause_id": "pause_0"}, "another pause"),
         ({"approvals": ["c1"], "human_input": "hurry"}, "not on a review"),
+        ({"approvals": [ToolDecision("c1", {"amount": 5})]}, "input="),
+        ({"approvals": [ToolDecision("c1", False)]}, "rejections="),
         ({"approvals": "c1"}, "must be a list"),
         ({"accept": True}, "not on a review"),
         ({"human_input": " \n"}, "blank"),
@@ -119,6 +121,14 @@ def test_answers_without_code_leave_the_run_for_a_worker(mixed):
     assert (log, [run.id for run in due]) == ([], [paused.run.id] * 2)
     assert [run.status for run in agent.recover()] == ["completed"]
     assert (agent.recover(), agent.recover(paused.run.id), len(log)) == ([], [], 1)
+
+
+def test_overrides_given_to_a_waiting_run_are_kept(mixed):
+    agent, paused, _ = mixed
+    assert agent.continue_run(paused) == paused
+    assert agent.continue_run(paused, model="other").run.pause == paused.run.pause
+    agent.continue_run(paused, rejections=["c1", "c2", "c3"])
+    assert agent.client.requests[-1].model == "other"
 
 
 def test_a_result_from_an_earlier_pause_is_refused(make):

@@ -1,18 +1,25 @@
 import dataclasses
 import datetime
 import enum
+import functools
+import json
 import socket
+from decimal import Decimal
+from pathlib import Path
 from typing import Annotated, Literal
 
 import attrs
+import msgspec
 import pydantic
 import pytest
 
+from tests.support import kit
 from tests.support.kit import ANY_OBJECT, call, results
 from turnwheel import (
     AgentDefinition,
     Budget,
     ConfigError,
+    ModelSettings,
     RuntimeContext,
     Tool,
     create_agent,
@@ -136,6 +143,71 @@ def noop(input, ctx): ...
 def variadic(*ids: str): ...
 
 
+def generator():
+    yield
+
+
+def field_as_default(n: int = pydantic.Field(5, le=10)): ...
+
+
+Positive = Annotated[int, pydantic.Field(gt=0)]
+
+
+@attrs.define
+class Mixed:
+    n: Positive
+
+
+@dataclasses.dataclass
+class Line:
+    n: Positive
+
+
+def even(n):
+    assert n % 2 == 0
+    return n
+
+
+@pytest.mark.parametrize(
+    ("annotation", "good", "value", "bad"),
+    [
+        (Positive | None, 1, 1, 0),
+        (list[Positive], [1], [1], [0]),
+        (Line, {"n": 1}, Line(1), {"n": 0}),
+        (Annotated[int, pydantic.AfterValidator(even)], 2, 2, 3),
+        (Annotated[int, msgspec.Meta(le=5)] | None, 5, 5, 6),
+        (Card | Payer, {"last4": "1234"}, Card(last4="1234"), {}),
+        (Decimal, 19.99, Decimal("19.99"), "NaN"),
+        (Annotated[Decimal, pydantic.Field(le=100)], "19.99", Decimal("19.99"), "101"),
+        (Path, "a/b", Path("a/b"), 3),
+    ],
+)
+def test_rules_hold_at_any_depth_in_arguments_and_outputs(annotation, good, value, bad):
+    seen = []
+
+    def take(x: annotation) -> "Unresolvable":  # noqa: F821
+        seen.append(x)
+
+    script = [[call("take", x=bad), call("take", "c2", x=good)], json.dumps(bad), json.dumps(good)]
+    done = kit.make(script, take, output_type=annotation).run("go")
+    assert (seen, done.output, done.run.step_count) == ([value], value, 3)
+
+
+def test_keywords_bound_by_partial_are_not_the_models(make):
+    def look(order: str, tenant: str, page: int = 1) -> str:
+        return f"{tenant}/{order}/{page}"
+
+    tool = define_tool(functools.partial(look, tenant="acme"))
+    assert tool.parameters["properties"] == {
+        "order": {"type": "string"},
+        "page": {"type": "integer", "default": 1},
+    }
+    calls = [call("look", order="7"), call("look", "c2", order="7", tenant="other")]
+    told = results(make([calls, "done"], tool).run("go"))
+    assert (told["c1"], "Invalid arguments" in told["c2"]) == ("acme/7/1", True)
+    assert tool.function("8") == "acme/8/1"
+
+
 def opaque(connection: socket.socket): ...
 
 
@@ -150,8 +222,17 @@ def opaque(connection: socket.socket): ...
         (lambda: Tool("t", "", ANY_OBJECT, noop, timeout=0), "timeout"),
         (lambda: define_tool(variadic), "by name"),
         (lambda: define_tool(opaque), "socket"),
+        (lambda: define_tool(noop), "RuntimeContext"),
+        (lambda: define_tool(generator), "generator"),
+        (lambda: define_tool(field_as_default), "Annotated"),
+        (lambda: AgentDefinition("a", "m", output_type=Mixed), "attrs classes"),
+        (lambda: AgentDefinition("a", "m", settings=ModelSettings(top_p="1")), "top_p"),
+        (lambda: Budget(prices={"m": {"input": 1, "output": 2}}), "Price"),
+        (lambda: open_runs(open_runs("memory:")), "runs.store"),
+        (lambda: open_runs("memory:").list(agent="a"), "agent_id"),
+        (lambda: open_runs("memory:").prune("30d"), "timedelta"),
         (lambda: define_tool(requires_approval=True), "requires_approval"),
-        (lambda: AgentDefinition("a", "m", tools=[noop, noop]), "Two tools"),
+        (lambda: AgentDefinition("a", "m", tools=[shipping_tool([])] * 2), "Two tools"),
         (lambda: AgentDefinition("", "m"), "id"),
         (lambda: AgentDefinition("a", ""), "model"),
         (lambda: AgentDefinition("a", "m", model_retries=-1), "model_retries"),

@@ -14,6 +14,7 @@ from turnwheel import (
     ConfigError,
     HumanReviewRequest,
     InvalidValue,
+    Message,
     ModelError,
     Tool,
     ToolOutput,
@@ -100,6 +101,11 @@ def test_unstorable_values_are_refused_and_never_rerun_a_tool(make, name):
 def test_ids_and_labels_are_short_printable_text(make, options):
     with pytest.raises(InvalidValue, match="printable text"):
         make([]).run("go", **options)
+
+
+def test_a_list_of_messages_is_not_taken_for_json(make):
+    with pytest.raises(InvalidValue, match="one user turn"):
+        make([]).run([Message.user("a"), Message.assistant("b")])
 
 
 def test_replies_past_the_limits_are_refused(make):

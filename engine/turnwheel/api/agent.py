@@ -128,7 +128,7 @@ class Agent(Generic[Output]):
     ) -> RunResult[Output]:
         """Answer a pause, retry a failed run or take over an abandoned one.
 
-        With no answers, a run that is completed or only waits for a person is returned as it is.
+        With no answers, a paused run only takes the overrides, and a completed one is returned.
         """
         answers = gather(run, human_input, accept, approvals, rejections, tool_outputs, pause_id)
         overrides = overrides_of(model, max_steps, budget)
@@ -138,7 +138,7 @@ class Agent(Generic[Output]):
             raise RunConflict(f"Run {state.id!r} was cancelled. Follow it up, or fork it.")
         if answers:
             await io.offload(check_forwarded, self._setting.store, state, answers)
-        elif not state.has_work and not state.has_stopped:
+        elif not (state.has_work or state.has_stopped or (overrides and state.pause())):
             return self._result(state)
         return await self._drive(io, journal, overrides, deps, on_event, answers)
 
@@ -180,7 +180,7 @@ class Agent(Generic[Output]):
         self,
         io: IO,
         /,
-        run_id: str | None = None,
+        run_id: RunRef | None = None,
         *,
         labels: Mapping[str, str] | None = None,
         concurrency: int = 1,
@@ -200,8 +200,8 @@ class Agent(Generic[Output]):
             most = float("inf") if limit is None else limit
             await sweep.all(check_labels(labels or {}), concurrency, most)
         else:
-            await io.after_streams(run_id)
-            await sweep.one(run_id)
+            await io.after_streams(id_of(run_id))
+            await sweep.one(id_of(run_id))
         return sweep.driven
 
     async def _fork(

@@ -52,6 +52,8 @@ def user_turn(input: Any) -> tuple[Message, tuple[Any, ...]]:
     """The message that the model reads, and the input as JSON unless it is that message's text."""
     if isinstance(input, str):
         return Message("user", to_text(input, "The input")), ()
+    if isinstance(input, list | tuple) and any(isinstance(item, Message) for item in input):
+        raise InvalidValue("The input is one user turn, not a list of Messages. See follow_up.")
     if not isinstance(input, Message):
         value = to_json(input, "The input")
         return Message("user", to_text(value, "The input")), (value,)

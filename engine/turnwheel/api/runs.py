@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, nullcontext
 from datetime import timedelta
 from typing import Any, Self, TypedDict, Unpack
 
@@ -28,7 +29,7 @@ from turnwheel.runtime.io import BLOCKING, finish, on_store
 from turnwheel.runtime.journal import Clock, Journal, Note, load, now_ms, read
 from turnwheel.runtime.plugins import open_store
 
-RunRef = str | RunResult[Any]
+RunRef = str | RunResult[Any] | RunSummary
 Statuses = str | Iterable[str] | None
 
 
@@ -47,6 +48,8 @@ class Filters(TypedDict, total=False):
 
 
 def id_of(run: RunRef) -> str:
+    if isinstance(run, RunSummary):
+        return run.id
     return run.run.id if isinstance(run, RunResult) else run
 
 
@@ -61,6 +64,10 @@ def load_root(store: Store, run: RunRef) -> RunState:
 
 def _query(filters: Filters) -> Query:
     fields: dict[str, Any] = {name: value for name, value in filters.items() if value is not None}
+    if unknown := filters.keys() - Filters.__annotations__.keys():
+        raise ConfigError(
+            f"No filter is named {min(unknown)!r}. Use {', '.join(Filters.__annotations__)}."
+        )
     names = fields.get("status", ())
     try:
         fields["status"] = tuple(map(RunStatus, [names] if isinstance(names, str) else names))
@@ -74,7 +81,7 @@ def _query(filters: Filters) -> Query:
 
 
 class Runs:
-    """The runs of one store. `run` arguments take an id or a `RunResult`.
+    """The runs of one store. `run` arguments take an id, a `RunResult` or a summary.
 
     Each function in `on_due` is given the summary of a run that this object left ready for a
     worker, which is the moment to put its id on a queue.
@@ -198,11 +205,15 @@ class Runs:
 
         return announce(self, upkeep.bring_in(self.store, read_export(text), self._clock))
 
-    def copy_to(self, target: Runs, *, progress: Progress = iter) -> builtins.list[str]:
+    def copy_to(
+        self, target: str | Store | Runs, *, progress: Progress = iter
+    ) -> builtins.list[str]:
         """Load every run into another store, and return their ids. It is safe to repeat."""
         ids = [run.id for run in self.scan()]
-        for run_id in progress(ids):
-            upkeep.bring_in(target.store, {run_id: read(self.store, run_id)}, self._clock)
+        store = open_store(target.store if isinstance(target, Runs) else target)
+        with closing(store) if isinstance(target, str) else nullcontext():
+            for run_id in progress(ids):
+                upkeep.bring_in(store, {run_id: read(self.store, run_id)}, self._clock)
         return ids
 
     def delete(self, run: RunRef) -> builtins.list[str]:
@@ -228,8 +239,14 @@ class Runs:
         """Delete finished runs untouched for `older_than` (or seconds), and return their ids."""
         seconds = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
         query = _query({"status": status or FINISHED, "agent_id": agent_id, "labels": labels})
-        if seconds < 0 or not FINISHED.issuperset(query.status):
-            raise ConfigError("prune takes an age from 0 up, and only completed or failed runs.")
+        if (
+            not isinstance(seconds, int | float)
+            or seconds < 0
+            or not FINISHED.issuperset(query.status)
+        ):
+            raise ConfigError(
+                "prune takes a timedelta or seconds, and only completed or failed runs."
+            )
         query = evolve(query, updated_before_ms=self._clock() - int(seconds * 1000) + 1)
         return upkeep.prune(self.store, query, dry_run, progress)
 

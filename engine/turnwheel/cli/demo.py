@@ -35,10 +35,12 @@ def demo(screen: Screen, model: str | None, store: str | None) -> int:
     scripted = "The model is scripted. --model picks a real one."
     story.line(("Turnwheel demo. ", "bold"), f"The model is {model}." if model else scripted)
 
-    _chapter(story, "1. A customer writes")
+    _chapter(story, "A customer writes")
     story.line(("> ", "cyan"), shop.REQUEST)
     with create_agent(definition, store=url) as agent:
         result = live.Narrator(story).stream(agent, shop.REQUEST)
+    if not result.run.pause:
+        story.line(("The model asked for no refund, so there is no pause to show.", "dim"))
     while result.run.pause and (answers := _decide(story, result)):
         result = _resume(story, definition, url, result, answers)
     _look_back(story, definition, url, result)
@@ -59,7 +61,7 @@ def _chapter(story: Screen, title: str) -> None:
 
 def _decide(story: Screen, result: RunResult[Any]) -> dict[str, Any]:
     assert result.run.pause
-    _chapter(story, "2. The run pauses for a person")
+    _chapter(story, "The run pauses for a person")
     story.line((f"It is saved as snapshot {result.seq}, and could wait for days.", "dim"))
     if story.can_ask:
         return live.ask(story, result)
@@ -77,7 +79,7 @@ def _resume(
     paused: RunResult[Any],
     answers: dict[str, Any],
 ) -> RunResult[Any]:
-    _chapter(story, "3. A new agent reads the run from the store, and goes on")
+    _chapter(story, "A new agent reads the run from the store, and goes on")
     with create_agent(definition, store=url) as agent:
         try:
             return live.Narrator(story).stream(agent, run=paused, **answers)
@@ -89,7 +91,7 @@ def _resume(
 def _look_back(
     story: Screen, definition: AgentDefinition[Any], url: str, result: RunResult[Any]
 ) -> None:
-    _chapter(story, "4. Every transition was saved")
+    _chapter(story, "Every transition was saved")
     with create_agent(definition, store=url) as agent:
         views.timeline(story, agent.runs.history(result), agent.runs.timeline(result))
         report = agent.replay(result)

@@ -30,7 +30,7 @@ _NAME_IT = "Pass the paused RunResult, or pause_id="
 
 
 def gather(
-    run: str | RunResult[Any],
+    run: object,
     human_input: str | None,
     accept: bool,
     approvals: Decisions,
@@ -69,6 +69,11 @@ def _decision(item: object) -> ToolDecision:
         return ToolDecision(item)
     if not isinstance(item, ToolDecision):
         raise InvalidAnswer(f"A decision is a call's id or a ToolDecision, not {item!r:.80}.")
+    if not isinstance(item.reason, str | None) or not isinstance(item.by, str | None):
+        raise InvalidAnswer(
+            "A ToolDecision's reason and by must be text. Edited arguments go in input=, and a "
+            "refusal in rejections=."
+        )
     reason, by = (None if x is None else to_text(x, "A decision") for x in (item.reason, item.by))
     return ToolDecision(item.tool_call_id, reason, to_json(item.input, "An edited input"), by)
 

@@ -58,6 +58,8 @@ def read_export(text: str | bytes) -> Histories:
 
 
 def _parse(text: str | bytes) -> Any:
+    if not isinstance(text, str | bytes):
+        raise InvalidValue(f"load takes a file's text or bytes, not {type(text).__name__}.")
     if len(text) > MAX_EXPORT_BYTES:
         raise InvalidValue(f"The file is past the limit of {MAX_EXPORT_BYTES:,} bytes.")
     try:

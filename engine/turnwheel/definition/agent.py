@@ -7,9 +7,10 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from attrs import evolve, field, frozen
 
+from turnwheel.definition.annotations import shape_of
 from turnwheel.definition.contexts import HumanReviewContext, RunView
 from turnwheel.definition.functions import define_tool
-from turnwheel.definition.schemas import Shape, shape_of
+from turnwheel.definition.schemas import Shape
 from turnwheel.definition.tools import Tool
 from turnwheel.errors import ConfigError
 from turnwheel.records.budget import Budget
@@ -21,6 +22,15 @@ T = TypeVar("T")
 Hook: TypeAlias = Callable[[RunView], T | Awaitable[T]]
 Tools: TypeAlias = Iterable[Tool | Callable[..., Any]]
 Review: TypeAlias = HumanReviewRequest | None
+
+
+_SETTING_TYPES: dict[str, tuple[type, ...]] = {
+    "temperature": (float, int),
+    "top_p": (float, int),
+    "max_tokens": (int,),
+    "tool_choice": (str,),
+    "extra": (dict,),
+}
 
 
 class Toolbox(dict[str, Tool]):
@@ -47,6 +57,10 @@ def check_instructions(text: object) -> str:
 def check_settings(settings: object) -> ModelSettings:
     if not isinstance(settings, ModelSettings):
         raise ConfigError(f"Settings must be a ModelSettings, not {type(settings).__name__}.")
+    for name, kinds in _SETTING_TYPES.items():
+        value = getattr(settings, name)
+        if value is not None and not isinstance(value, kinds):
+            raise ConfigError(f"ModelSettings.{name} must be {kinds[0].__name__}, not {value!r}.")
     return evolve(settings, extra=to_json(settings.extra, "ModelSettings.extra"))
 
 
@@ -109,7 +123,7 @@ class AgentDefinition(Generic[Output]):
         hooks = [self.human_review, self.shape_messages, *self.stop_when, *gates]
         derived["has_hooks"] = derived["has_choices"] or any(map(callable, hooks))
         derived["fallback_models"] = tuple(map(check_model, self.fallback_models))
-        if self.output_type is not None:
+        if self.output_type not in (None, str):
             make = Shape if isinstance(self.output_type, dict) else shape_of
             derived["output_shape"] = make(self.output_type, f"output_type of agent {self.id!r}")
         for name, value in derived.items():

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
+from enum import Enum
 from functools import partial
-from typing import Annotated, Any, TypedDict, Unpack, get_args, get_origin, overload
+from types import SimpleNamespace
+from typing import Annotated, Any, TypedDict, Unpack, get_args, get_origin, get_type_hints, overload
 
 import msgspec
 from attrs import evolve
 
+from turnwheel.definition.annotations import enforced, shape_of, unsupported, unwrapped
 from turnwheel.definition.contexts import RuntimeContext
-from turnwheel.definition.schemas import shape_of
 from turnwheel.definition.tools import Gate, Tool
 from turnwheel.errors import ConfigError
-
-_CONSTRAINTS = ("gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length")
+from turnwheel.records.values import to_json
 
 
 class ToolOptions(TypedDict, total=False):
@@ -51,20 +53,32 @@ def define_tool(
 
 
 def _from_function(function: Callable[..., Any], options: ToolOptions) -> Tool:
-    name = options.get("id") or getattr(function, "__name__", repr(function))
-    summary, notes = _read_docstring(function)
-    parameters = _parameters(function, name)
-    injected = [p.name for p in parameters if _is_context(p.annotation)]
-    fields = [_field(p, notes.get(p.name)) for p in parameters if p.name not in injected]
+    source = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    name = options.get("id") or getattr(source, "__name__", type(source).__name__)
+    if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
+        raise ConfigError(f"Tool {name!r} is a generator. Make it return its result.")
+    summary, notes = _read_docstring(source)
+    what = f"An argument of tool {name!r}"
+    try:
+        parameters = _parameters(function, source, name)
+        injected = [p.name for p in parameters if _is_context(p.annotation)]
+        fields = [_field(p, notes.get(p.name)) for p in parameters if p.name not in injected]
+    except (TypeError, RuntimeError) as error:
+        raise unsupported(what, error) from None
+    except NameError as error:
+        raise ConfigError(
+            f"An annotation of tool {name!r} cannot be resolved: {error}. "
+            "Define or import that type at the top level of the module."
+        ) from None
     arguments = msgspec.defstruct("arguments", fields, kw_only=True, forbid_unknown_fields=True)
-    shape = shape_of(arguments, f"An argument of tool {name!r}")
+    shape = shape_of(arguments, what)
     convert = shape.convert
     assert convert
 
     def call(input: Any, ctx: RuntimeContext) -> Any:
-        values = msgspec.structs.asdict(convert(input))
-        for parameter in injected:
-            values[parameter] = ctx
+        converted, values = convert(input), dict.fromkeys(injected, ctx)
+        for given in input:  # the rest keep the function's own defaults
+            values[given] = unwrapped(getattr(converted, given))
         return function(**values)
 
     async def acall(input: Any, ctx: RuntimeContext) -> Any:
@@ -74,26 +88,31 @@ def _from_function(function: Callable[..., Any], options: ToolOptions) -> Tool:
     return Tool(
         parameters={key: value for key, value in shape.schema.items() if key != "title"},
         execute=acall if inspect.iscoroutinefunction(function) else call,
+        function=function,
         convert=convert,
         **settings,
     )
 
 
-def _parameters(function: Callable[..., Any], name: str) -> list[inspect.Parameter]:
-    try:
-        parameters = list(inspect.signature(function, eval_str=True).parameters.values())
-    except NameError as error:
-        raise ConfigError(
-            f"An annotation of tool {name!r} cannot be resolved: {error}. "
-            "Define or import that type at the top level of the module."
-        ) from None
-    for parameter in parameters:
-        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            raise ConfigError(
-                f"The model passes arguments by name, so tool {name!r} cannot take the "
-                f"{parameter.kind.description} parameter {parameter.name!r}. Make it a plain one."
-            )
-    return parameters
+def _parameters(function: Callable[..., Any], source: Any, name: str) -> list[inspect.Parameter]:
+    """The parameters that are still open, with their annotations resolved."""
+    bound = function.keywords if isinstance(function, partial) else {}  # not the model's to see
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
+    for p in parameters:
+        for wrong, remedy in (
+            (
+                p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY),
+                "the model passes each by name",
+            ),
+            (p.name == "ctx" and p.annotation is p.empty, "annotate it as RuntimeContext"),
+            (type(p.default).__name__ == "FieldInfo", "put its Field inside Annotated[...]"),
+        ):
+            if wrong:
+                raise ConfigError(f"Tool {name!r} cannot take the parameter {p.name!r}: {remedy}.")
+    written = {p.name: p.annotation for p in parameters if p.annotation is not p.empty}
+    scope = getattr(source, "__globals__", None) or vars(sys.modules[source.__module__])
+    hints = get_type_hints(SimpleNamespace(__annotations__=written), scope, include_extras=True)
+    return [p.replace(annotation=hints.get(p.name, Any)) for p in parameters]
 
 
 def _is_context(annotation: Any) -> bool:
@@ -101,43 +120,24 @@ def _is_context(annotation: Any) -> bool:
 
 
 def _field(parameter: inspect.Parameter, description: str | None) -> tuple[str, Any, Any]:
-    annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
-    rules: dict[str, Any] = {"description": description}
-    if get_origin(annotation) is Annotated:
-        annotation, *marks = get_args(annotation)
-        for mark in marks:
-            rules.update(_rules_of(mark))
-    rules = {name: value for name, value in rules.items() if value is not None}
-    if rules:
-        annotation = _constrain(annotation, msgspec.Meta(**rules))
-    if parameter.default is parameter.empty:
-        return parameter.name, annotation, msgspec.NODEFAULT
-    if isinstance(parameter.default, list | dict | set):
-        return parameter.name, annotation, msgspec.field(default_factory=parameter.default.copy)
-    return parameter.name, annotation, parameter.default
-
-
-def _constrain(annotation: Any, meta: msgspec.Meta) -> Any:
-    members = get_args(annotation)
-    if len(members) == 2 and members[1] is type(None):  # bounds apply to the value, not to None
-        return Annotated[members[0], meta] | None
-    return Annotated[annotation, meta]
-
-
-def _rules_of(mark: Any) -> dict[str, Any]:
-    """Bounds and descriptions from text, `msgspec.Meta`, pydantic's `Field` or annotated-types."""
-    if isinstance(mark, str):
-        return {"description": mark}
-    return {
-        name: value
-        for source in (mark, *getattr(mark, "metadata", ()))
-        for name in (*_CONSTRAINTS, "description")
-        if (value := getattr(source, name, None)) is not None
-    }
+    annotation, default = parameter.annotation, parameter.default
+    marks = get_args(annotation)[1:] if get_origin(annotation) is Annotated else ()
+    description = next((mark for mark in marks if isinstance(mark, str)), description)
+    shown: dict[str, Any] = {"description": description} if description else {}
+    if isinstance(default, str | int | float | Enum):
+        shown["default"] = to_json(default, "A default")
+    annotation = enforced(annotation)
+    if shown:
+        annotation = Annotated[annotation, msgspec.Meta(extra_json_schema=shown)]
+    return (
+        parameter.name,
+        annotation,
+        msgspec.NODEFAULT if default is parameter.empty else msgspec.UNSET,
+    )
 
 
 def _read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str | None]]:
-    text = inspect.getdoc(function.func if isinstance(function, partial) else function) or ""
+    text = inspect.getdoc(function) or ""
     if "\n" not in text:
         return text, {}
     import docstring_parser

@@ -1,4 +1,4 @@
-"""Checks JSON against a JSON Schema or a Python type."""
+"""Checks JSON against a JSON Schema."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ from itertools import islice
 from typing import Any
 
 import jsonschema_rs
-import msgspec
 
-from turnwheel.errors import ConfigError, InvalidValue
+from turnwheel.errors import ConfigError
 from turnwheel.records.secrets import describe, scrub
 from turnwheel.records.values import copy_json, to_json
 
@@ -60,43 +59,3 @@ def _explain(error: jsonschema_rs.ValidationError) -> str:
         message = f"...{message[-_MAX_PROBLEM_CHARS:]}"
     path = ".".join(map(str, error.instance_path))
     return f"{path}: {message}" if path else message
-
-
-def shape_of(annotation: Any, what: str) -> Shape:
-    """The shape of a Python type, whose `convert` builds an instance from JSON."""
-    nested: dict[str, Any] = {}
-
-    def pydantic_schema(cls: Any) -> dict[str, Any]:
-        if not hasattr(cls, "model_json_schema"):
-            raise TypeError(f"{getattr(cls, '__name__', cls)} has no JSON form")
-        schema: dict[str, Any] = cls.model_json_schema()
-        nested.update(schema.pop("$defs", {}))
-        return schema
-
-    try:
-        schema = msgspec.json.schema(annotation, schema_hook=pydantic_schema)
-    except (TypeError, NameError, InvalidValue) as error:
-        raise ConfigError(
-            f"{what} has no JSON Schema: {error}. Use JSON types, enums, dates, attrs classes, "
-            "dataclasses, TypedDicts or pydantic models, or write the schema yourself."
-        ) from None
-    return Shape(
-        _inline_root(schema, {**nested, **schema.pop("$defs", {})}),
-        what,
-        lambda value: msgspec.convert(value, annotation, str_keys=True, dec_hook=_pydantic_model),
-    )
-
-
-def _pydantic_model(cls: Any, value: Any) -> Any:
-    # Through JSON text, so that strict models take dates and tuples in their JSON form.
-    return cls.model_validate_json(msgspec.json.encode(value))
-
-
-def _inline_root(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str, Any]:
-    """Providers want `type: object` at the top, not a reference to it."""
-    if reference := schema.get("$ref"):
-        name = reference.rpartition("/")[2]
-        schema = dict(definitions[name])
-        if f'"{reference}"'.encode() not in msgspec.json.encode(definitions):
-            del definitions[name]
-    return {**schema, "$defs": definitions} if definitions else schema

@@ -29,6 +29,7 @@ class Tool:
 
     `require_approval` is a bool or a function `(input, ctx)`. `idempotent` promises that a second
     try with the same `ctx.idempotency_key` is harmless. `timeout` is in seconds.
+    `function` is what `define_tool` made it from.
     """
 
     id: str
@@ -38,6 +39,7 @@ class Tool:
     require_approval: Gate = field(default=False, kw_only=True)
     idempotent: bool = field(default=False, kw_only=True)
     timeout: float | None = field(default=None, kw_only=True)
+    function: Callable[..., Any] | None = field(default=None, kw_only=True, repr=False)
     _convert: Callable[[Any], Any] | None = field(default=None, kw_only=True, repr=False)
     shape: Shape = field(init=False, repr=False)
     spec: ToolSpec = field(init=False, repr=False)
@@ -58,7 +60,11 @@ class Tool:
                 "require_approval must be True, False or a function (input, ctx)",
             ),
             (isinstance(self.idempotent, bool), "idempotent must be True or False"),
-            (self.timeout is None or self.timeout > 0, "timeout must be above 0 seconds"),
+            (
+                self.timeout is None
+                or (isinstance(self.timeout, int | float) and self.timeout > 0),
+                "timeout must be above 0 seconds",
+            ),
         ):
             if not holds:
                 raise ConfigError(f"Tool {self.id!r}: {rule}.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from attrs import Factory, field, frozen
+from attrs import field, frozen
 
 from turnwheel.errors import ConfigError
 from turnwheel.records.model import UsageSummary
@@ -30,6 +30,11 @@ class Price:
         return (dollars + usage.output_tokens * self.output) / 1e6
 
 
+def _priced(record: object, attribute: object, prices: Any) -> None:
+    if not isinstance(prices, dict) or not all(isinstance(p, Price) for p in prices.values()):
+        raise ConfigError("prices must map each model to a Price, as in {model: Price(2, 8)}.")
+
+
 @frozen(kw_only=True)
 class Budget:
     """Limits for a whole run, sub-agents included: total tokens, dollars and active seconds.
@@ -40,7 +45,7 @@ class Budget:
     tokens: int | None = field(default=None, validator=_not_negative)
     cost: float | None = field(default=None, validator=_not_negative)
     seconds: float | None = field(default=None, validator=_not_negative)
-    prices: dict[str, Price] = Factory(dict)
+    prices: dict[str, Price] = field(factory=dict, validator=_priced)
 
     def __or__(self, other: Budget | None) -> Budget:
         """This budget with the limits that `other` sets."""

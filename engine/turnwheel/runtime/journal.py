@@ -49,8 +49,8 @@ class Note:
 def read(store: Store, run_id: str, seq: int | None = None) -> Sequence[bytes]:
     """A run's snapshots up to and including `seq`."""
     check_name(run_id, "A run id", RunNotFound)
-    if seq is not None and seq < 0:
-        raise RunNotFound(f"Run {run_id!r} has no snapshot {seq}. They are numbered from 0.")
+    if seq is not None and not (isinstance(seq, int) and seq >= 0):
+        raise RunNotFound(f"Run {run_id!r} has no snapshot {seq!r}. They are numbered from 0.")
     snapshots = on_store(store.read, run_id, 0, None if seq is None else seq + 1)
     if not snapshots:
         raise StoreError(f"Run {run_id!r} is in the store, but its snapshots are missing.")

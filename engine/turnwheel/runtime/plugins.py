@@ -49,6 +49,10 @@ def open_store(store: str | Store | None = None, *, create: bool = True) -> Stor
     if store is None:
         store = os.environ.get("TURNWHEEL_STORE") or _default_url(create)
     if not isinstance(store, str | os.PathLike):
+        if not (hasattr(store, "append") and hasattr(store, "read")):
+            raise ConfigError(
+                f"A store is a URL or a Store, such as runs.store; not {type(store)}."
+            )
         return store
     scheme = _SCHEME.match(str(store))
     if not scheme:

@@ -1,5 +1,6 @@
 """Helpers for testing agents and plugins. The contracts need pytest."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -20,4 +21,9 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    module = f"{__name__}.{_MODULES[name]}"
+    if name.endswith("Contract") and module not in sys.modules:
+        import pytest
+
+        pytest.register_assert_rewrite(module)  # so that a failure shows its values
+    return getattr(import_module(module), name)

@@ -157,6 +157,29 @@ BEGIN
     RETURN turnwheel_accept(run);
 END $$;
 
+-- The usual append, by an owner in mid-run. False, with nothing written, if it needs more.
+CREATE FUNCTION turnwheel_step(
+    run_id text, holder text, first bigint, stop bigint, same_phase integer, new_status text,
+    new_seq bigint, at_ms bigint, steps bigint, tokens bigint, dollars float8, packed bytea
+) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    run_number bigint;
+BEGIN
+    UPDATE turnwheel_runs SET
+        length = stop, status = new_status, seq = new_seq, updated_at_ms = at_ms,
+        step_count = steps, total_tokens = tokens, cost = dollars
+    WHERE id = run_id AND token = holder AND lease_until IS NOT NULL AND length = first
+        AND phase = same_phase AND signals_sent = signals_acked
+    RETURNING number INTO run_number;
+    IF FOUND THEN
+        IF current_setting('synchronous_commit') = 'off' THEN
+            SET LOCAL synchronous_commit = on;
+        END IF;
+        INSERT INTO turnwheel_appends VALUES (run_number, stop, packed);
+    END IF;
+    RETURN FOUND;
+END $$;
+
 CREATE FUNCTION turnwheel_untag(run turnwheel_runs) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     one text;

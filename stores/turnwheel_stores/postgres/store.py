@@ -13,6 +13,7 @@ from turnwheel_stores.postgres.database import Database
 _DIALECT = _sql.Dialect(
     tags="turnwheel_tags", runs="turnwheel_runs r", now="turnwheel_now()", parameter="%({})s"
 )
+_STEP = "SELECT turnwheel_step(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %b)"
 _APPEND = "SELECT * FROM turnwheel_append(%s, %b)"
 _APPEND_MANY = """
     SELECT reply.* FROM unnest(%b::text[], %b::bytea[]) WITH ORDINALITY AS batch (c, packed, n),
@@ -45,7 +46,10 @@ class PostgresStore:
         self._db = Database(url, create=create, pool_size=pool_size, retry_seconds=retry_seconds)
 
     def append(self, commit: Commit, /) -> Sequence[Signal]:
-        [reply] = self._db.rows(_APPEND, (_describe(commit), _sql.pack(commit.snapshots)))
+        packed = _sql.pack(commit.snapshots)
+        if _rules.is_step(commit) and self._db.rows(_STEP, (*_step_values(commit), packed))[0][0]:
+            return ()
+        [reply] = self._db.rows(_APPEND, (_describe(commit), packed))
         outcome = _outcome(commit, reply)
         if isinstance(outcome, AgentError):
             raise outcome
@@ -90,6 +94,11 @@ class PostgresStore:
 
     def close(self) -> None:
         self._db.close()
+
+
+def _step_values(commit: Commit) -> tuple[object, ...]:
+    run, stop = commit.summary, commit.seq + len(commit.snapshots)
+    return commit.run_id, commit.token, commit.seq, stop, _index.phase_of(run), *_sql.progress(run)
 
 
 def _describe(commit: Commit) -> str:

@@ -144,11 +144,11 @@ def _append_many(db: Connection, commits: Sequence[Commit]) -> list[Sequence[Sig
 
 def _step(db: Connection, commit: Commit) -> bool:
     """Try the usual append, by an owner in mid-run, as a single statement."""
-    if commit.take is not None or commit.release or not commit.snapshots:
+    if not _rules.is_step(commit):
         return False
     run, snapshots = commit.summary, commit.snapshots
     expected = commit.seq, len(snapshots), commit.run_id, commit.token, _index.phase_of(run)
-    return db.execute(_STEP, (*expected, *_progress(run), _sql.pack(snapshots))).rowcount == 1
+    return db.execute(_STEP, (*expected, *_sql.progress(run), _sql.pack(snapshots))).rowcount == 1
 
 
 def _apply(db: Connection, commit: Commit) -> Sequence[Signal]:
@@ -197,7 +197,7 @@ def _create(db: Connection, commit: Commit) -> _Head:
 
 
 def _write_snapshots(db: Connection, head: _Head, commit: Commit) -> None:
-    row = head.base + commit.seq + len(commit.snapshots), *_progress(commit.summary)
+    row = head.base + commit.seq + len(commit.snapshots), *_sql.progress(commit.summary)
     if commit.snapshots:
         packed = _sql.pack(commit.snapshots)
         db.execute("INSERT INTO appends VALUES (?, ?, ?, ?, ?, ?, ?, ?)", (*row, packed))
@@ -207,10 +207,6 @@ def _write_snapshots(db: Connection, head: _Head, commit: Commit) -> None:
             = (?2, ?3, ?4, ?5, ?6, ?7) WHERE position = ?1""",
             row,
         )
-
-
-def _progress(run: RunSummary) -> tuple[object, ...]:
-    return str(run.status), run.seq, run.updated_at_ms, run.step_count, run.total_tokens, run.cost
 
 
 def _tag(db: Connection, run: RunSummary, phase: int, number: int) -> None:
