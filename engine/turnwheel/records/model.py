@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from attrs import field, frozen
 
@@ -16,12 +16,9 @@ from turnwheel.errors import InvalidValue
 _PLUGIN_PREFIX = re.compile(r"([A-Za-z][\w-]*):(.*)", re.DOTALL)
 
 
-if TYPE_CHECKING:  # mypy cannot read `tuple` as a converter
-
-    def as_tuple(items: Iterable[Any]) -> tuple[Any, ...]: ...
-
-else:
-    as_tuple = tuple
+def as_tuple(items: Iterable[Any]) -> tuple[Any, ...]:
+    """`tuple` as a converter. mypy cannot read the builtin as one, and attrs does so slowly."""
+    return tuple(items)
 
 
 def split_model(model: str) -> tuple[str, str]:
