@@ -88,7 +88,10 @@ def test_modules_are_found_beside_the_file_and_in_the_current_folder(folder):
     text = 'id = "a"\nmodel = "scripted:here:script"\ntools = ["beside:ping", "here:pong"]'
     (folder / "sub/a.toml").write_text(text)
     with load_agent("sub/a.toml", store="memory:") as agent:
-        assert (agent.run("hi").output, list(agent.definition.toolbox)) == ("hello", ["ping", "pong"])
+        assert (agent.run("hi").output, list(agent.definition.toolbox)) == (
+            "hello",
+            ["ping", "pong"],
+        )
 
 
 @pytest.mark.parametrize(

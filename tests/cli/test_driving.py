@@ -25,12 +25,12 @@ def test_the_printed_command_approves_once(cli, paid):
 
 def test_an_answer_without_code_is_left_for_recover(cli, paid):
     cli("run @shop hi --id order-1", code=3)
-    answered = cli("""approve ord c2 --by Ada --input '{"amount": 20}'""")
+    answered = cli("""approve ord c2 --by lead --input '{"amount": 20}'""")
     assert "turnwheel recover AGENT order-1" in answered.stdout and paid() == []
     assert [run["id"] for run in cli("runs --due --json").data] == ["order-1"]
     assert [run["status"] for run in cli("recover @shop --json").data] == ["completed"]
     assert paid() == ["20"]
-    assert "approved c2 by Ada" in cli("show ord").stdout
+    assert "approved c2 by lead" in cli("show ord").stdout
     assert cli("recover @shop --json").data == []
 
 

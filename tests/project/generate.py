@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+from collections import ChainMap
 from enum import Enum
 from pathlib import Path
 
@@ -70,9 +71,11 @@ def members(cls):
             yield f"- `{name}{signature(function)}`{twin}" + (f"\n  {text}" if text else "")
 
 
-def field_line(field, given):
+def field_line(cls, field, given):
+    # Not `field.type`, which cattrs resolves in place once it has met the class.
+    written = ChainMap(*map(inspect.get_annotations, cls.__mro__))[field.name]
     name, equals, default = parameter(given).partition("=")
-    return f"{name}: {annotation(field.type)} {equals} {default}".rstrip()
+    return f"{name}: {annotation(written)} {equals} {default}".rstrip()
 
 
 def entry(name, value):
@@ -86,7 +89,7 @@ def entry(name, value):
         yield ", ".join(f"`{member}`" for member in value)
     if attrs.has(value):
         given = inspect.signature(value).parameters
-        lines = (field_line(f, given[f.alias]) for f in attrs.fields(value) if f.init)
+        lines = (field_line(value, f, given[f.alias]) for f in attrs.fields(value) if f.init)
         yield "```text\n" + "\n".join(lines) + "\n```"
     yield "\n".join(members(value))
 
@@ -106,7 +109,7 @@ def api_reference():
 
 def cli_reference():
     group = turnwheel.cli.main
-    root = click.Context(group, info_name="turnwheel", terminal_width=96, max_content_width=96)
+    root = click.Context(group, info_name="turnwheel", terminal_width=96, **group.context_settings)
     parts = ["# Command reference", NOTICE, f"```text\n{group.get_help(root)}\n```"]
     for name in group.list_commands(root):
         command = group.get_command(root, name)

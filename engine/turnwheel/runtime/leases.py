@@ -29,15 +29,16 @@ class Lease:
     signals: Sequence[Signal] = ()
     held: bool = False
     renew_at: float = 0.0
+    _keeper: _Keeper | None = None
 
     def keep(self) -> None:
-        self.held = True
-        _keeper().add(self)
+        self.held, self._keeper = True, _keeper()
+        self._keeper.add(self)
 
     def drop(self) -> None:
-        if self.held:
-            self.held = False
-            _keeper().leases.discard(self)
+        self.held = False
+        if self._keeper:
+            self._keeper.leases.discard(self)
 
     def renew(self) -> None:
         self.signals = self.store.renew(self.run_id, self.token, self.seconds) or self.signals
