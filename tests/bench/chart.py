@@ -8,7 +8,7 @@ PANELS = ("memory-200", "sqlite-200", "postgres-200", "http-200")
 PEERS_SHOWN = 3
 COLUMNS, MARGIN = 2, 20
 PANEL_WIDTH, PANEL_HEIGHT = 370, 138
-LABEL_WIDTH, BAR_WIDTH, LINE_HEIGHT = 140, 150, 23
+LABEL_WIDTH, BAR_WIDTH, LINE_HEIGHT = 152, 138, 23
 
 # It has its own background, so it stays readable on a page that ignores the scheme.
 STYLE = """

@@ -16,7 +16,7 @@ from time import perf_counter
 from tests.bench.table import Result
 
 ROOT = Path(__file__).parents[2]
-TRIAL_SECONDS = 2  # a trial that has been sampled for this long gets no further round
+TRIAL_SECONDS = 1.5  # a trial that has been sampled for this long gets no further round
 REPLY_SECONDS = 300
 
 # Nothing else is inherited, so no key, proxy or tracing endpoint reaches a contender.

@@ -9,7 +9,7 @@ from uuid import uuid4
 from tests.bench.contenders import open_contender
 from tests.bench.measures.durability import check_durability
 
-SAMPLE_SECONDS = 0.1
+SAMPLE_SECONDS = 0.06
 WARM_UP_RUNS = 3
 
 
