@@ -8,7 +8,7 @@ from typing import Any
 
 from attrs import Factory, define
 
-from turnwheel.core.state import OpenCall, RunState
+from turnwheel.core.state import OpenCall, RunState, Setup
 from turnwheel.definition.agent import AgentDefinition, Toolbox
 from turnwheel.definition.contexts import History, RuntimeContext, RunView
 from turnwheel.records.budget import Budget
@@ -26,7 +26,8 @@ class Hooks:
     wait: Callable[[Awaitable[Any]], Any]
     client_secrets: set[str] = Factory(set)
     chosen_tools: Toolbox | None = None
-    equal_specs: tuple[object, object] = (None, None)
+    # The run's setup, once it is known to equal a definition that makes no choices.
+    fixed_setup: Setup | None = None
 
     def call(self, hook: Callable[..., Any], *args: Any) -> Any:
         value = hook(*args)

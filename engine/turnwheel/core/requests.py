@@ -18,33 +18,31 @@ from turnwheel.records.values import to_json
 
 
 def next_request(state: RunState, hooks: Hooks) -> Requested:
-    definition, last = hooks.definition, state.setup
+    definition = hooks.definition
+    varies = definition.has_choices or state.fallbacks
+    if not varies and state.setup is hooks.fixed_setup:
+        change = Requested()
+    else:
+        change = _setup_difference(state, hooks)
+        hooks.fixed_setup = state.setup if not varies and change == Requested() else None
+    if definition.shape_messages:
+        change.view = _shape(state, hooks)
+    return change
+
+
+def _setup_difference(state: RunState, hooks: Hooks) -> Requested:
+    definition = hooks.definition
     model = state.overrides.model or _choose("model", state, hooks)
-    if state.fallbacks:
-        model = (model, *definition.fallback_models)[: state.fallbacks + 1][-1]
-    instructions = _choose("instructions", state, hooks)
-    settings = _choose("settings", state, hooks)
     if callable(definition.tools):
         hooks.chosen_tools = _choose("tools", state, hooks)
-    tools = hooks.toolbox(state).specs
-    schema = definition.output_shape.schema if definition.output_shape else {}
-    return Requested(
-        None if model == last.model else model,
-        None if instructions == last.instructions else instructions,
-        None if tools is last.tools or _equal_specs(hooks, tools, last.tools) else tools,
-        None if settings is last.settings or settings == last.settings else settings,
-        None if schema == last.output_schema else schema,
-        _shape(state, hooks) if definition.shape_messages else None,
-    )
-
-
-def _equal_specs(hooks: Hooks, today: object, stored: object) -> bool:
-    """Reloaded specs are equal but not identical, and too long to compare at every step."""
-    if hooks.equal_specs[0] is not today or hooks.equal_specs[1] is not stored:
-        if today != stored:
-            return False
-        hooks.equal_specs = (today, stored)
-    return True
+    today: dict[str, Any] = {
+        "model": (model, *definition.fallback_models)[: state.fallbacks + 1][-1],
+        "instructions": _choose("instructions", state, hooks),
+        "tools": hooks.toolbox(state).specs,
+        "settings": _choose("settings", state, hooks),
+        "output_schema": definition.output_shape.schema if definition.output_shape else {},
+    }
+    return Requested(**{k: v for k, v in today.items() if v != getattr(state.setup, k)})
 
 
 def _choose(name: str, state: RunState, hooks: Hooks) -> Any:

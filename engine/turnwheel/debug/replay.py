@@ -113,6 +113,8 @@ class Replay(Iterator[Transition]):
             if self.divergence:
                 return
             restore(state, recorded)
+            if isinstance(recorded, changes.Driven):  # it may bring another model
+                self._hooks.fixed_setup = None
             yield seq
 
     def _last_fork(self) -> int:
