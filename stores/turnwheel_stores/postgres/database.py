@@ -1,18 +1,17 @@
-"""Connections to one PostgreSQL database, and its migrations."""
+"""One PostgreSQL database: its migrations, and statements that outlast a lost connection."""
 
 from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
-from psycopg_pool import ConnectionPool
 
 from turnwheel_stores import _remote
+from turnwheel_stores.postgres.connections import Connections, Values
 
 FORMAT = 1  # each format has a file, format_N.sql, that migrates from the one before
 
@@ -26,14 +25,12 @@ _DEFAULTS = {
     "tcp_user_timeout": 25_000,
     "fallback_application_name": "turnwheel",
 }
-# No prepared statements: behind a transaction pooler, the next call meets another session.
-_SESSION: dict[str, Any] = {"autocommit": True, "prepare_threshold": None}
 # Connection trouble, deadlock or serialization failure, too many connections, shutdown.
 _TRANSIENT_STATES = ("08", "40", "53300", "57P")
 
 
 class Database:
-    """Runs single statements, each safe to repeat, on a pool that belongs to this process."""
+    """Runs single statements, each safe to repeat, on connections that belong to this process."""
 
     def __init__(self, url: str, *, create: bool, pool_size: int, retry_seconds: float) -> None:
         self._server = _remote.Server(url, psycopg.Error, _transient, retry_seconds)
@@ -44,46 +41,24 @@ class Database:
         self._conninfo = make_conninfo(**options | {"client_encoding": "utf8"})
         self._pool_size = pool_size
         # By process id. A forked child leaves its parent's connections alone.
-        self._pools: dict[int, ConnectionPool] = {}
-        weakref.finalize(self, _close_own, self._pools)
+        self._by_process: dict[int, Connections] = {}
+        weakref.finalize(self, _close_own, self._by_process)
         found = self._server.call(lambda: self._set_up(create), retry=False)
         self._server.check_format(found, FORMAT)
 
-    def rows(self, statement: str, values: Sequence[object] | Mapping[str, object]) -> list[Any]:
-        def attempt() -> list[Any]:
-            pool = self._pools.get(os.getpid()) or self._new_pool()
-            pool.open()
-            connection = pool.getconn()
-            try:
-                return connection.execute(statement, values, binary=True).fetchall()
-            finally:
-                broken = connection.broken
-                pool.putconn(connection)
-                if broken:
-                    pool.check()  # the idle ones have most likely gone the same way
-
-        return self._server.call(attempt)
+    def rows(self, statement: str, values: Values, *, prepare: bool = False) -> list[Any]:
+        pid = os.getpid()
+        own = self._by_process.get(pid) or self._by_process.setdefault(
+            pid, Connections(self._conninfo, self._pool_size)
+        )
+        return self._server.call(lambda: own.rows(statement, values, prepare))
 
     def close(self) -> None:
-        _close_own(self._pools)
-
-    def _new_pool(self) -> ConnectionPool:
-        # Short timeouts leave the waiting to `Server.call`, in place of the pool's long backoff.
-        pool: ConnectionPool = ConnectionPool(
-            self._conninfo,
-            kwargs=_SESSION,
-            min_size=1,
-            max_size=self._pool_size,
-            open=False,
-            timeout=1,
-            reconnect_timeout=0.5,
-            num_workers=1,
-        )
-        return self._pools.setdefault(os.getpid(), pool)
+        _close_own(self._by_process)
 
     def _set_up(self, create: bool) -> int:
         """Bring the schema up to date, and return its format."""
-        with psycopg.connect(self._conninfo, **_SESSION) as connection:
+        with psycopg.connect(self._conninfo, autocommit=True, prepare_threshold=None) as connection:
             exists = _value(connection, "SELECT to_regclass('turnwheel_formats')")
             found = _format(connection) if exists else 0
             return _migrate(connection) if found < FORMAT and (found or create) else found
@@ -115,6 +90,6 @@ def _transient(error: Exception) -> bool:
     )
 
 
-def _close_own(pools: dict[int, ConnectionPool]) -> None:
-    if pool := pools.pop(os.getpid(), None):
-        pool.close()
+def _close_own(by_process: dict[int, Connections]) -> None:
+    if own := by_process.pop(os.getpid(), None):
+        own.close()

@@ -47,8 +47,10 @@ class PostgresStore:
 
     def append(self, commit: Commit, /) -> Sequence[Signal]:
         packed = _sql.pack(commit.snapshots)
-        if _rules.is_step(commit) and self._db.rows(_STEP, (*_step_values(commit), packed))[0][0]:
-            return ()
+        if _rules.is_step(commit):
+            [(done,)] = self._db.rows(_STEP, (*_step_values(commit), packed), prepare=True)
+            if done:
+                return ()
         [reply] = self._db.rows(_APPEND, (_describe(commit), packed))
         outcome = _outcome(commit, reply)
         if isinstance(outcome, AgentError):
