@@ -214,6 +214,8 @@ def snapshots(document):
         (lambda d: snapshots(d)[4].update(callid="c1"), "callid"),
         (lambda d: snapshots(d)[5]["result"].update(content=5), "content"),
         (lambda d: snapshots(d)[5]["result"].update(role="user"), "no result"),
+        (lambda d: snapshots(d)[0].update(context=float("nan")), "NaN"),
+        (lambda d: snapshots(d)[0].update(context="\ud800"), "surrogate"),
         (lambda d: d.update(turnwheel=2), "Upgrade"),
         (lambda d: d.clear(), "neither"),
     ],

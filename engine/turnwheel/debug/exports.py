@@ -64,12 +64,16 @@ def _parse(text: str | bytes) -> Any:
         raise InvalidValue(f"The file is past the limit of {MAX_EXPORT_BYTES:,} bytes.")
     try:
         data = text.encode() if isinstance(text, str) else text
-        # Through msgspec too, which refuses the NaN and lone surrogates that json lets by.
-        return msgspec.json.decode(json.dumps(json.loads(data)))
+        document = json.loads(data, parse_constant=_refuse_constant)
+        return msgspec.json.decode(msgspec.json.encode(document))  # json lets lone surrogates by
     except RecursionError:
         raise InvalidValue(f"The file nests far past the limit of {MAX_DEPTH} levels.") from None
     except ValueError as error:
         raise InvalidValue(f"The file is not valid JSON: {error}. Export the run again.") from None
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"it holds {name}, which JSON does not have")
 
 
 @cache
