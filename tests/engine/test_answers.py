@@ -82,6 +82,7 @@ def test_partial_answers_proceed_under_the_same_pause(mixed):
         ({"approvals": ["c1"], "human_input": "hurry"}, "not on a review"),
         ({"approvals": [ToolDecision("c1", {"amount": 5})]}, "input="),
         ({"approvals": [ToolDecision("c1", False)]}, "rejections="),
+        ({"approvals": [ToolDecision(call("refund"))]}, "a call's id"),
         ({"approvals": "c1"}, "must be a list"),
         ({"accept": True}, "not on a review"),
         ({"human_input": " \n"}, "blank"),

@@ -169,6 +169,8 @@ def test_a_fork_with_a_fix_replays_under_the_fix(recorded, tmp_path):
     )
     with pytest.raises(InvalidAnswer, match="no call 'c2'"):
         fixed.fork(done, 5, tool_outputs=[ToolOutput("c2", 1)])
+    with pytest.raises(ConfigError, match="earlier snapshot"):
+        fixed.fork(done, tool_outputs=edit)
     agent.runs.delete(done)
     (tmp_path / "run.json").write_text(agent.runs.export(fork))
     assert_replays(fixed.definition, tmp_path / "run.json")

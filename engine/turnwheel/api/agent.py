@@ -232,8 +232,13 @@ class Agent(Generic[Output]):
         journal = await io.offload(
             fork_journal, self._setting, id_of(run), seq, self._id(run_id), outputs, added, live
         )
-        if journal.state.has_work:
+        if journal.state.status not in FINISHED:
             return await self._drive(io, journal, overrides, deps, on_event)
+        if outputs or overrides:
+            raise ConfigError(
+                "The run is complete at that snapshot, so the model would not see the change. "
+                "Fork from an earlier snapshot, or add a message."
+            )
         await journal.settle(io)
         return self._result(journal.state)
 

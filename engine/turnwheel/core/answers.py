@@ -67,8 +67,8 @@ def _listed(items: Iterable[Any], name: str) -> Iterable[Any]:
 def _decision(item: object) -> ToolDecision:
     if isinstance(item, str):
         return ToolDecision(item)
-    if not isinstance(item, ToolDecision):
-        raise InvalidAnswer(f"A decision is a call's id or a ToolDecision, not {item!r:.80}.")
+    if not isinstance(item, ToolDecision) or not isinstance(item.tool_call_id, str):
+        raise InvalidAnswer(f"A decision is a call's id or a ToolDecision(id), not {item!r:.80}.")
     if not isinstance(item.reason, str | None) or not isinstance(item.by, str | None):
         raise InvalidAnswer(
             "A ToolDecision's reason and by must be text. Edited arguments go in input=, and a "
@@ -79,7 +79,7 @@ def _decision(item: object) -> ToolDecision:
 
 
 def _output(item: object) -> ToolOutput:
-    if not isinstance(item, ToolOutput):
+    if not isinstance(item, ToolOutput) or not isinstance(item.tool_call_id, str):
         raise InvalidAnswer(f"An output is a ToolOutput(tool_call_id, output), not {item!r:.80}.")
     return ToolOutput(item.tool_call_id, to_json(item.output, "A tool output"))
 
