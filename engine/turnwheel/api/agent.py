@@ -12,7 +12,7 @@ from turnwheel.api.options import StreamOptions, overrides_of, user_turn
 from turnwheel.api.recovery import Sweep
 from turnwheel.api.runs import RunRef, Runs, announce, id_of, load_root
 from turnwheel.api.twins import async_stream, awaitable, blocking, sync_stream
-from turnwheel.core.answers import Decisions, gather
+from turnwheel.core.answers import Decisions, gather, gather_outputs
 from turnwheel.core.changes import FollowedUp
 from turnwheel.core.decide import HOOK_ERROR
 from turnwheel.core.results import close_unstarted
@@ -226,7 +226,7 @@ class Agent(Generic[Output]):
         It asks before every tool that is not idempotent, unless `live_tools` names it.
         """
         overrides = overrides_of(model, max_steps, budget)
-        outputs = gather("", None, False, (), (), tool_outputs, None).tool_outputs
+        outputs = gather_outputs(tool_outputs)
         added = None if message is None else user_turn(message)[0]
         live = check_live_tools(self.definition, live_tools)
         journal = await io.offload(

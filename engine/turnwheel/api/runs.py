@@ -203,7 +203,9 @@ class Runs:
         """Bring in an export, or the crate's `RunResult`. Unspent approvals are dropped."""
         from turnwheel.debug.exports import read_export
 
-        return announce(self, upkeep.bring_in(self.store, read_export(text), self._clock))
+        histories = read_export(text)
+        upkeep.bring_in(self.store, histories, self._clock)
+        return announce(self, load(self.store, next(iter(histories))))
 
     def copy_to(
         self, target: str | Store | Runs, *, progress: Progress = iter

@@ -10,12 +10,11 @@ from attrs import evolve
 
 from turnwheel.core.changes import Loaded, Paused
 from turnwheel.core.snapshots import fold
-from turnwheel.core.state import RunState
 from turnwheel.errors import RunConflict, RunNotFound, StoreError
 from turnwheel.records.runs import FINISHED, RunStatus
 from turnwheel.records.storage import Commit, Query, RunSummary, Store
 from turnwheel.runtime.io import BLOCKING, finish, on_store
-from turnwheel.runtime.journal import DEFAULT_LEASE_SECONDS, Clock, Journal, load, random_id, read
+from turnwheel.runtime.journal import DEFAULT_LEASE_SECONDS, Clock, Journal, random_id, read
 
 # Wraps the list of things to work through, as `rich.progress.track` and `tqdm` do.
 Progress = Callable[[Sequence[Any]], Iterable[Any]]
@@ -44,8 +43,8 @@ def _exists(store: Store, run_id: str | None) -> bool:
     return False
 
 
-def bring_in(store: Store, histories: Mapping[str, Sequence[bytes]], clock: Clock) -> RunState:
-    """Save the runs that the store lacks, children first, and return the first."""
+def bring_in(store: Store, histories: Mapping[str, Sequence[bytes]], clock: Clock) -> None:
+    """Save the runs that the store lacks, children first."""
     missing = [id for id, snapshots in histories.items() if not _holds(store, id, snapshots)]
     for run_id in reversed(missing):
         journal = Journal.copying(store, run_id, histories[run_id], clock, DEFAULT_LEASE_SECONDS)
@@ -56,16 +55,16 @@ def bring_in(store: Store, histories: Mapping[str, Sequence[bytes]], clock: Cloc
             if waiting and state.status is RunStatus.AWAITING_TOOLS:
                 journal.record(Paused())
         finish(journal.settle(BLOCKING))
-    return load(store, next(iter(histories)))
 
 
 def _holds(store: Store, run_id: str, snapshots: Sequence[bytes]) -> bool:
     """Whether the store has this history already. Any other run under its id is a conflict."""
     from turnwheel.debug.exports import portable
 
-    if not _exists(store, run_id):
+    try:
+        stored = read(store, run_id)
+    except RunNotFound:
         return False
-    stored = read(store, run_id)
     held, wanted = portable(run_id, stored), portable(run_id, snapshots)
     if held == wanted[: len(held)] and len(stored) <= fold(run_id, stored[:1]).whole_at:
         on_store(store.delete, run_id)  # an earlier copy was cut short

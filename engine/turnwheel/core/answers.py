@@ -49,11 +49,18 @@ def gather(
         return Answers(
             tuple(map(_decision, _listed(approvals, "approvals"))),
             tuple(map(_decision, _listed(rejections, "rejections"))),
-            tuple(map(_output, _listed(tool_outputs, "tool_outputs"))),
+            gather_outputs(tool_outputs),
             human_input and to_text(human_input, "human_input"),
             accept,
             pause_id,
         )
+    except InvalidValue as error:
+        raise InvalidAnswer(error.message) from None
+
+
+def gather_outputs(tool_outputs: Iterable[ToolOutput]) -> tuple[ToolOutput, ...]:
+    try:
+        return tuple(map(_output, _listed(tool_outputs, "tool_outputs")))
     except InvalidValue as error:
         raise InvalidAnswer(error.message) from None
 

@@ -45,6 +45,9 @@ class Note:
     key: str | None = None
     turn: int | None = None
 
+    def cancels(self, state: RunState) -> bool:
+        return self.turn == state.turn and can_be_cancelled(state)
+
 
 def read(store: Store, run_id: str, seq: int | None = None) -> Sequence[bytes]:
     """A run's snapshots up to and including `seq`."""
@@ -153,14 +156,14 @@ class Journal:
             if note.text is not None:
                 if note.key not in state.keys:
                     self.record(Received(Message.user(note.text), note.key))
-            elif note.turn == state.turn and can_be_cancelled(state):
+            elif note.cancels(state):
                 self.record(CancelHeard())
         self.lease.signals = ()
 
     def is_cancelled(self) -> bool:
         """Whether a cancel has been heard, or waits to be."""
         notes = (on_store(_read_note, signal.data) for signal in self.lease.signals)
-        return self.state.cancelling or any(note.turn == self.state.turn for note in notes)
+        return self.state.cancelling or any(note.cancels(self.state) for note in notes)
 
     async def settle(self, io: IO) -> None:
         """Commit and let go, with no definition. A waiting signal is dealt with on the way."""

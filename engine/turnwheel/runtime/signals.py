@@ -17,7 +17,7 @@ def leave(store: Store, run_id: str, note: Note, clock: Clock) -> RunState:
     on_store(store.signal, run_id, msgspec.json.encode(note))
     journal = Journal(store, load(store, run_id), clock)
     state = journal.state
-    if state.cancelling or (note.turn == state.turn and can_be_cancelled(state)):
+    if state.cancelling or note.cancels(state):
         journal.record(limits.cancelled(state))
     try:
         finish(journal.settle(BLOCKING))
