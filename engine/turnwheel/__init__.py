@@ -24,6 +24,8 @@ from turnwheel.errors import (
 )
 from turnwheel.records.budget import Budget, Price
 from turnwheel.records.model import (
+    Citation,
+    File,
     Image,
     Message,
     ModelClient,
@@ -62,10 +64,12 @@ __all__ = [
     "AgentError",
     "AgentEvent",
     "Budget",
+    "Citation",
     "Commit",
     "ConfigError",
     "DefinitionMismatch",
     "Divergence",
+    "File",
     "ForkOrigin",
     "HumanPause",
     "HumanReviewContext",

@@ -19,7 +19,8 @@ from turnwheel.core.results import close_unstarted
 from turnwheel.core.state import CANCELLED, NO_OVERRIDES, Answers, Overrides, RunState
 from turnwheel.debug.replay import Replay, ReplayReport
 from turnwheel.definition.agent import AgentDefinition
-from turnwheel.definition.tools import Delegate, Gate, Tool
+from turnwheel.definition.delegates import Delegate
+from turnwheel.definition.tools import Gate, Tool
 from turnwheel.errors import AgentError, ConfigError, ModelError, RunConflict
 from turnwheel.records.budget import Budget
 from turnwheel.records.model import ModelClient

@@ -11,7 +11,8 @@ from turnwheel.core.hooks import Hooks
 from turnwheel.core.results import failure_of, refusal_of, result_of
 from turnwheel.core.state import Answers, OpenCall, RunState, awaiting_output
 from turnwheel.definition.contexts import RuntimeContext
-from turnwheel.definition.tools import Delegate, Tool
+from turnwheel.definition.delegates import Delegate
+from turnwheel.definition.tools import Tool
 from turnwheel.errors import DefinitionMismatch, InvalidValue, OutcomeUnknown
 from turnwheel.records.model import ToolCall
 from turnwheel.records.runs import HumanReviewRequest, PendingToolCall

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 import re
-from typing import Any
 
 import msgspec
 from attrs import evolve
@@ -15,67 +13,16 @@ from turnwheel.core.limits import cost_unknown
 from turnwheel.core.state import RunState
 from turnwheel.definition.contexts import History, HumanReviewContext, copy_message
 from turnwheel.definition.schemas import Shape
-from turnwheel.definition.tools import is_portable_name
-from turnwheel.errors import AgentError, InvalidValue, ModelError
-from turnwheel.records.model import NO_USAGE, Message, ModelResponse, ToolCall, UsageSummary
+from turnwheel.errors import AgentError, ModelError
+from turnwheel.records.model import Message, ModelResponse
 from turnwheel.records.runs import HumanReviewRequest, RunError
-from turnwheel.records.values import MAX_CALLS_PER_TURN, clean_text, to_json, to_text
+from turnwheel.records.values import to_json
 
 MAX_RETRY_AFTER = 120
 _CODE_FENCE = re.compile(r"\A\s*```\w*\n(.*)```\s*\Z", re.DOTALL)
 _REFUSED = RunError("refusal", "The model refused to answer.")
 _TRUNCATED = RunError("truncated", "The answer was cut off at the token limit. Raise max_tokens.")
 _EMPTY = RunError("empty_reply", "The model's reply was empty.", retryable=True)
-
-
-def admit(state: RunState, response: ModelResponse) -> ModelResponse:
-    """The reply as the run keeps it: within the limits and the value rule, with unique call ids."""
-    try:
-        message, opaque = response.message, response.message.provider_data
-        if len(message.tool_calls) > MAX_CALLS_PER_TURN:
-            count = len(message.tool_calls)
-            raise InvalidValue(f"The reply has {count} calls; the limit is {MAX_CALLS_PER_TURN}.")
-        calls: dict[str, ToolCall] = {}
-        for call in message.tool_calls:
-            id = call.id
-            if not id or not is_portable_name(id) or id in state.call_ids or id in calls:
-                id = f"call_{state.nonce[:8]}_{len(state.call_ids) + len(calls)}"
-                while id in state.call_ids or id in calls:
-                    id += "_"
-            calls[id] = ToolCall(id, clean_text(call.name), _arguments(call.input))
-        content = to_text(message.content, "The reply") if message.content else ""
-        opaque = opaque and evolve(opaque, data=to_json(opaque.data, "The reply's provider data"))
-        return ModelResponse(
-            Message("assistant", content, tuple(calls.values()), provider_data=opaque),
-            _usage(response.usage),
-            response.request_id and clean_text(str(response.request_id)),
-            response.provider and clean_text(response.provider),
-            response.model and clean_text(response.model),
-            response.finish_reason and clean_text(response.finish_reason),
-        )
-    except InvalidValue as error:
-        raise ModelError(error.message, kind="reply_too_large", retryable=False) from None
-    except (AttributeError, TypeError, ValueError) as error:
-        problem = f"The client did not return a well-formed ModelResponse: {error}"
-        raise ModelError(problem, kind="bad_reply", retryable=False) from error
-
-
-def _arguments(input: Any) -> Any:
-    if isinstance(input, str):
-        input = ToolCall.parse("", "", input).input
-    try:
-        return to_json({} if input is None else input, "They")
-    except InvalidValue as error:
-        return error.message  # not an object, so the call is refused with this as the reason
-
-
-def _usage(usage: UsageSummary | None) -> UsageSummary:
-    if usage is None or usage is NO_USAGE:
-        return NO_USAGE
-    read, written = int(usage.input_tokens), int(usage.output_tokens)
-    cost = float(usage.cost) if usage.cost is not None and math.isfinite(usage.cost) else None
-    total = int(usage.total_tokens) or read + written
-    return UsageSummary(read, written, int(usage.cached_tokens), total, cost)
 
 
 def judge(state: RunState, hooks: Hooks, response: ModelResponse) -> Replied:

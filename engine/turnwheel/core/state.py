@@ -294,6 +294,7 @@ class RunState:
             context,
             setup.settings,
             setup.output_schema or None,
+            self.nonce,
         )
 
     def pause(self) -> HumanPause | None:

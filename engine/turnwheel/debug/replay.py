@@ -17,7 +17,7 @@ from turnwheel.core.state import CANCELLED, RunState
 from turnwheel.debug.diffs import diff
 from turnwheel.debug.history import Transition, transition
 from turnwheel.definition.agent import AgentDefinition
-from turnwheel.definition.tools import Delegate
+from turnwheel.definition.delegates import Delegate
 from turnwheel.errors import RunNotFound
 from turnwheel.records.model import ToolSpec
 from turnwheel.records.runs import RunResult, RunStatus

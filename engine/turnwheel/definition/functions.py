@@ -8,24 +8,16 @@ from collections.abc import Callable
 from enum import Enum
 from functools import partial
 from types import SimpleNamespace
-from typing import Annotated, Any, TypedDict, Unpack, get_args, get_origin, get_type_hints, overload
+from typing import Annotated, Any, Unpack, get_args, get_origin, get_type_hints, overload
 
 import msgspec
 from attrs import evolve
 
 from turnwheel.definition.annotations import enforced, shape_of, unsupported, unwrapped
 from turnwheel.definition.contexts import RuntimeContext
-from turnwheel.definition.tools import Gate, Tool
+from turnwheel.definition.tools import Tool, ToolOptions
 from turnwheel.errors import ConfigError
 from turnwheel.records.values import to_json
-
-
-class ToolOptions(TypedDict, total=False):
-    id: str
-    description: str
-    require_approval: Gate
-    idempotent: bool
-    timeout: float | None
 
 
 @overload

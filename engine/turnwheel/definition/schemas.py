@@ -32,11 +32,17 @@ class Shape:
                 f"{what} is not a valid JSON Schema: {cause}. A $ref must point inside the schema."
             ) from None
 
+    def mismatch(self, value: Any) -> str | None:
+        """How `value` breaks the schema, in words for the model. No user code runs."""
+        if self._validator.is_valid(value):
+            return None
+        errors = islice(self._validator.iter_errors(value), _MAX_PROBLEMS)
+        return scrub("; ".join(map(_explain, errors)))
+
     def problem(self, value: Any) -> str | None:
         """What is wrong with `value`, in words for the model, or `None`."""
-        if not self._validator.is_valid(value):
-            errors = islice(self._validator.iter_errors(value), _MAX_PROBLEMS)
-            return scrub("; ".join(map(_explain, errors)))
+        if mismatch := self.mismatch(value):
+            return mismatch
         if self.convert:
             try:
                 self.convert(copy_json(value))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypedDict
 
 from attrs import field, frozen
 
@@ -23,13 +23,26 @@ Gate = bool | Callable[[Any, RuntimeContext], Verdict | Awaitable[Verdict]]
 is_portable_name = re.compile(r"[A-Za-z0-9_-]{1,64}").fullmatch
 
 
+class ToolOptions(TypedDict, total=False):
+    """What `define_tool` takes besides the function."""
+
+    id: str
+    description: str
+    require_approval: Gate
+    read_only: bool
+    idempotent: bool
+    reconcile: Callable[[Any, RuntimeContext], Any] | None
+    timeout: float | None
+
+
 @frozen(eq=False)
 class Tool:
     """A function that the model may call, as `execute(input, ctx)`, sync or async.
 
-    `require_approval` is a bool or a function `(input, ctx)`. `idempotent` promises that a second
-    try with the same `ctx.idempotency_key` is harmless. `timeout` is in seconds.
-    `function` is what `define_tool` made it from.
+    `require_approval` is a bool or a function `(input, ctx)`. `read_only` promises that the tool
+    changes nothing, and `idempotent` that a second try with the same `ctx.idempotency_key` is
+    harmless. `reconcile(input, ctx)` is asked about a call whose outcome is unknown. `timeout` is
+    in seconds. `function` is what `define_tool` made it from.
     """
 
     id: str
@@ -37,7 +50,9 @@ class Tool:
     parameters: dict[str, Any]
     execute: Callable[[Any, RuntimeContext], Any] | None
     require_approval: Gate = field(default=False, kw_only=True)
+    read_only: bool = field(default=False, kw_only=True)
     idempotent: bool = field(default=False, kw_only=True)
+    reconcile: Callable[[Any, RuntimeContext], Any] | None = field(default=None, kw_only=True)
     timeout: float | None = field(default=None, kw_only=True)
     function: Callable[..., Any] | None = field(default=None, kw_only=True, repr=False)
     _convert: Callable[[Any], Any] | None = field(default=None, kw_only=True, repr=False)
@@ -59,7 +74,9 @@ class Tool:
                 isinstance(self.require_approval, bool) or callable(self.require_approval),
                 "require_approval must be True, False or a function (input, ctx)",
             ),
+            (isinstance(self.read_only, bool), "read_only must be True or False"),
             (isinstance(self.idempotent, bool), "idempotent must be True or False"),
+            (callable(self.reconcile or bool), "reconcile must be a function (input, ctx)"),
             (
                 self.timeout is None
                 or (isinstance(self.timeout, int | float) and self.timeout > 0),
@@ -84,13 +101,3 @@ class Tool:
     ) -> Tool:
         """A tool whose output the application supplies after a pause."""
         return cls(id, description, parameters, None, require_approval=require_approval)
-
-
-class Delegate:
-    """The `execute` of a sub-agent's tool. The driver runs the agent as a child run instead."""
-
-    def __init__(self, setting: Any) -> None:
-        self.setting = setting
-
-    def __call__(self, input: Any, ctx: RuntimeContext) -> Any:
-        raise ConfigError("A sub-agent's tool runs only within a run. Call the agent's run().")

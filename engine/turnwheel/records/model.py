@@ -75,6 +75,38 @@ class Image:
 
 
 @frozen
+class File:
+    """A document, such as a PDF, as an `https:` or `data:` URL. The model is told its `name`."""
+
+    url: str
+    name: str | None = None
+
+    @classmethod
+    def from_bytes(cls, data: bytes, media_type: str, name: str | None = None) -> File:
+        return cls(f"data:{media_type};base64,{base64.b64encode(data).decode()}", name)
+
+    @classmethod
+    def from_file(cls, path: str | Path) -> File:
+        import mimetypes
+
+        media_type = mimetypes.guess_type(path)[0]
+        if media_type is None:
+            raise InvalidValue(f"The name of {path} does not tell its type. Use File.from_bytes.")
+        return cls.from_bytes(Path(path).read_bytes(), media_type, Path(path).name)
+
+
+@frozen
+class Citation:
+    """A source that a reply cites, for the part of its text from `start` up to `end`."""
+
+    url: str | None = None
+    title: str | None = None
+    quote: str | None = None
+    start: int | None = None
+    end: int | None = None
+
+
+@frozen
 class ProviderData:
     """Opaque JSON, such as signed reasoning, that goes back only to the client that made it."""
 
@@ -94,10 +126,12 @@ class Message:
     is_error: bool = False
     images: Sequence[Image] = field(default=(), converter=as_tuple)
     provider_data: ProviderData | None = None
+    files: Sequence[File] = field(default=(), converter=as_tuple)
+    citations: Sequence[Citation] = field(default=(), converter=as_tuple)
 
     @classmethod
-    def user(cls, text: str, images: Iterable[Image] = ()) -> Message:
-        return cls("user", text, images=tuple(images))
+    def user(cls, text: str, images: Iterable[Image] = (), files: Iterable[File] = ()) -> Message:
+        return cls("user", text, images=tuple(images), files=tuple(files))
 
     @classmethod
     def assistant(cls, text: str = "", tool_calls: Iterable[ToolCall] = ()) -> Message:
@@ -113,6 +147,16 @@ class UsageSummary:
     cached_tokens: int = 0
     total_tokens: int = 0
     cost: float | None = None
+
+    def __sub__(self, earlier: UsageSummary) -> UsageSummary:
+        """What was used since `earlier`."""
+        return UsageSummary(
+            self.input_tokens - earlier.input_tokens,
+            self.output_tokens - earlier.output_tokens,
+            self.cached_tokens - earlier.cached_tokens,
+            self.total_tokens - earlier.total_tokens,
+            None if self.cost is None else self.cost - (earlier.cost or 0),
+        )
 
     def __add__(self, other: UsageSummary) -> UsageSummary:
         if self.cost is not None and other.cost is not None:
@@ -157,7 +201,8 @@ DEFAULT_SETTINGS = ModelSettings()
 class ModelRequest:
     """One request to a model. A client only reads it, and never sends `context` to a provider.
 
-    `model` is the whole string, plugin prefix included.
+    `model` is the whole string, plugin prefix included. `cache_key` is the same for every request
+    of one run, and says nothing about its user.
     """
 
     agent_id: str
@@ -168,6 +213,7 @@ class ModelRequest:
     context: Any = None
     settings: ModelSettings = DEFAULT_SETTINGS
     output_schema: dict[str, Any] | None = None
+    cache_key: str | None = None
 
 
 @frozen

@@ -9,6 +9,7 @@ from typing import Any
 from attrs import define
 
 from turnwheel.core import replies
+from turnwheel.core.admission import admit
 from turnwheel.core.changes import Retried
 from turnwheel.core.events import event
 from turnwheel.core.hooks import Hooks
@@ -55,7 +56,7 @@ class Asker:
                 reply = await (self._stream(parts) if parts else io.generate(client, request))
                 if reply is None and self.audience.left:
                     return
-                response = replies.admit(state, reply)
+                response = admit(reply, state.call_ids, state.nonce)
                 span.record(response)
         except Exception as error:
             failure = replies.after_failure(state, hooks, replies.as_data(hooks, error), random())

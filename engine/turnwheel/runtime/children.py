@@ -13,7 +13,8 @@ from turnwheel.core.answers import answer, surface
 from turnwheel.core.changes import CallFinished, CancelHeard, Change, ChildReported
 from turnwheel.core.results import failure_of, result_of
 from turnwheel.core.state import NO_OVERRIDES, Answers, OpenCall, Overrides, RunState
-from turnwheel.definition.tools import Delegate, Tool
+from turnwheel.definition.delegates import Delegate
+from turnwheel.definition.tools import Tool
 from turnwheel.errors import RunConflict, RunNotFound
 from turnwheel.records.budget import Budget
 from turnwheel.records.model import Message

@@ -13,7 +13,7 @@ from turnwheel.core.changes import Created
 from turnwheel.core.snapshots import fold
 from turnwheel.core.state import Overrides, RunState
 from turnwheel.definition.agent import AgentDefinition
-from turnwheel.definition.tools import Delegate
+from turnwheel.definition.delegates import Delegate
 from turnwheel.errors import ConfigError, DefinitionMismatch
 from turnwheel.records.model import Message, ModelClient
 from turnwheel.records.storage import Store
