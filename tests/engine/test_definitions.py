@@ -147,9 +147,6 @@ def generator():
     yield
 
 
-def field_as_default(n: int = pydantic.Field(5, le=10)): ...
-
-
 Positive = Annotated[int, pydantic.Field(gt=0)]
 
 
@@ -173,6 +170,7 @@ def even(n):
     [
         (Positive | None, 1, 1, 0),
         (list[Positive], [1], [1], [0]),
+        (Mixed, {"n": 1}, Mixed(1), {"n": 0}),
         (Line, {"n": 1}, Line(1), {"n": 0}),
         (Annotated[int, pydantic.AfterValidator(even)], 2, 2, 3),
         (Annotated[int, msgspec.Meta(le=5)] | None, 5, 5, 6),
@@ -224,8 +222,6 @@ def opaque(connection: socket.socket): ...
         (lambda: define_tool(opaque), "socket"),
         (lambda: define_tool(noop), "RuntimeContext"),
         (lambda: define_tool(generator), "generator"),
-        (lambda: define_tool(field_as_default), "Annotated"),
-        (lambda: AgentDefinition("a", "m", output_type=Mixed), "attrs classes"),
         (lambda: AgentDefinition("a", "m", settings=ModelSettings(top_p="1")), "top_p"),
         (lambda: Budget(prices={"m": {"input": 1, "output": 2}}), "Price"),
         (lambda: open_runs(open_runs("memory:")), "runs.store"),

@@ -1,125 +1,325 @@
-"""Turns a Python type into a JSON Schema, and JSON into a value of that type."""
+"""The one path from a Python annotation to its kind, which gives the schema and the value."""
 
 from __future__ import annotations
 
-import dataclasses
+import collections
+import inspect
+import typing
+from collections import abc
 from collections.abc import Iterator
-from pathlib import PurePath
-from typing import Annotated, Any, get_args, get_origin, get_type_hints, is_typeddict
+from datetime import date, datetime
+from enum import Enum, Flag
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import attrs
 import msgspec
+import typing_extensions
+from typing_extensions import is_typeddict
 
+from turnwheel.definition.fields import Field, fields_of, is_named_tuple
+from turnwheel.definition.final import dump
+from turnwheel.definition.kinds import (
+    Alias,
+    Choice,
+    Definitions,
+    Either,
+    Entries,
+    Items,
+    Kind,
+    Misfit,
+    Noted,
+    Row,
+    Schema,
+)
+from turnwheel.definition.objects import Arguments, Record
+from turnwheel.definition.scalars import scalar_of
 from turnwheel.definition.schemas import Shape
 from turnwheel.errors import ConfigError
 
-_PYDANTIC = ("pydantic", "annotated_types")
-_DECIMAL = {"type": ["number", "string"], "pattern": r"^-?\d+(\.\d+)?$"}
+_WRAPPERS = (typing.Required, typing.NotRequired, typing.Final, typing_extensions.ReadOnly)
+_COLLECTIONS: dict[Any, Any] = {
+    **dict.fromkeys((list, abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable), list),
+    **dict.fromkeys((set, abc.Set, abc.MutableSet), set),
+    **{cls: cls for cls in (frozenset, tuple, collections.deque)},
+}
+_MAPPINGS: dict[Any, Any] = {
+    **dict.fromkeys((dict, abc.Mapping, abc.MutableMapping), dict),
+    **{cls: cls for cls in (collections.OrderedDict, collections.Counter)},
+}
+# Pydantic's classes that only stand for a rule about another type.
+_STAND_INS: dict[str, Any] = {
+    "EmailStr": str,
+    **dict.fromkeys(("PastDate", "FutureDate"), date),
+    **{f"{rule}Datetime": datetime for rule in ("Past", "Future", "Aware", "Naive")},
+}
 
 
 def shape_of(annotation: Any, what: str) -> Shape:
-    """The shape of a Python type, whose `convert` builds an instance from JSON."""
-    nested: dict[str, Any] = {}
-
-    def custom_schema(cls: Any) -> dict[str, Any]:
-        if isinstance(cls, type) and issubclass(cls, PurePath):
-            return {"type": "string"}
-        if not hasattr(cls, "model_json_schema"):
-            raise TypeError(f"{getattr(cls, '__name__', cls)} has no JSON form")
-        schema: dict[str, Any] = cls.model_json_schema()
-        nested.update(schema.pop("$defs", {}))
-        return {key: value for key, value in schema.items() if key != "title"}
-
-    def convert(value: Any) -> Any:
-        return unwrapped(msgspec.convert(value, target, str_keys=True, dec_hook=_custom_value))
-
+    """The shape of a Python type, or of a function whose parameters are given as a list."""
+    reader = _Reader()
     try:
-        target = enforced(annotation)
-        schema = msgspec.json.schema(target, schema_hook=custom_schema)
-    except (TypeError, NameError, RuntimeError) as error:
-        raise unsupported(what, error) from None
-    definitions = {**nested, **schema.pop("$defs", {})}
-    return Shape(_with_numeric_decimals(_inline_root(schema, definitions)), what, convert)
+        kind = reader.arguments(annotation) if type(annotation) is list else reader.kind(annotation)
+        definitions = Definitions()
+        schema = _inline_root(kind.schema(definitions), definitions.schemas)
+    except NameError as error:
+        raise unresolved(what, error) from None
+    except (TypeError, RuntimeError, ValueError) as error:
+        raise ConfigError(
+            f"{what} has no JSON Schema: {str(error).partition(chr(10))[0].rstrip('.')}. Use JSON "
+            "types, enums, dates, attrs classes, dataclasses, TypedDicts or pydantic models, or "
+            "write the schema."
+        ) from None
+    return Shape(schema, what, kind, runs_user_code=reader.met_user_code)
 
 
-def unsupported(what: str, error: Exception) -> ConfigError:
+def unresolved(what: str, error: NameError) -> ConfigError:
     return ConfigError(
-        f"{what} has no JSON Schema: {str(error).partition(chr(10))[0]}. Use JSON types, enums, "
-        "dates, attrs classes, dataclasses, TypedDicts or pydantic models, or write the schema."
+        f"{what} has an annotation that cannot be resolved: {error}. "
+        "Define or import that type at the top level of the module."
     )
 
 
-class _Wrapper:
-    """Marks a pydantic model that only holds a value in `root`."""
+@attrs.define
+class _Reader:
+    """Reads annotations. Within pydantic's types it is `final_only`: pydantic does the rest."""
+
+    final_only: bool = False
+    enums_as_values: bool = False
+    met_user_code: bool = False
+    variables: dict[Any, Any] = attrs.Factory(dict)
+    known: dict[Any, Kind] = attrs.Factory(dict)
+
+    def arguments(self, parameters: list[Field]) -> Kind:
+        arguments = Arguments()
+        for parameter in parameters:
+            self.met_user_code |= parameter.factory is not None
+            arguments.add(parameter, self.kind(parameter.annotation))
+        return arguments
+
+    def kind(self, annotation: Any) -> Kind:
+        annotation = NoneType if annotation is None else annotation
+        origin, args = get_origin(annotation) or annotation, get_args(annotation)
+        if origin in (Any, object):
+            return Kind()
+        if origin is Annotated:
+            return self._annotated(args[0], list(args[1:]))
+        if origin in _WRAPPERS:
+            return self.kind(args[0])
+        if origin in (Union, UnionType):
+            return Either([self.kind(arg) for arg in args if arg is not msgspec.UnsetType])
+        if origin in (Literal, typing_extensions.Literal):
+            return Choice([(dump(arg), arg) for arg in args])
+        if origin is typing.LiteralString:
+            return self.kind(str)
+        if isinstance(origin, TypeVar):
+            if origin not in self.variables and origin.__constraints__:
+                return Either([*map(self.kind, origin.__constraints__)])
+            return self.variables.get(origin) or self.kind(origin.__bound__ or Any)
+        if hasattr(origin, "__supertype__"):  # a NewType
+            return self.kind(origin.__supertype__)
+        if type(origin).__name__ == "TypeAliasType":
+            return self._named(origin, args, lambda: Alias(origin.__name__))
+        if not isinstance(origin, type):
+            return self._unknown(annotation)
+        return scalar_of(origin) or self._container(origin, args) or self._class(annotation)
+
+    def _container(self, cls: type, args: tuple[Any, ...]) -> Kind | None:
+        if cls is tuple and args and args[-1] is not ...:
+            return Row([self.kind(arg) for arg in args])
+        if cls in _COLLECTIONS:
+            return Items(self.kind(args[0] if args else Any), _COLLECTIONS[cls])
+        if cls in _MAPPINGS:
+            key, item = (*args, int)[:2] if args else (Any, Any)
+            return Entries(self.kind(key), self.kind(item), _MAPPINGS[cls])
+        return None
+
+    def _class(self, annotation: Any) -> Kind:
+        cls, args = get_origin(annotation) or annotation, get_args(annotation)
+        if issubclass(cls, Enum):
+            members: list[Any] = list(cls)
+            if issubclass(cls, Flag):
+                members = list(dict.fromkeys(cls.__members__.values()))
+            options = [(dump(m), m.value if self.enums_as_values else m) for m in members]
+            return Choice(options, _description(cls))
+        if _is_pydantics(cls) and not self.final_only:
+            return self._by_pydantic(annotation)
+        if cls.__name__ in _STAND_INS and _is_pydantics(cls):
+            return self.kind(_STAND_INS[cls.__name__])
+        if (fields := fields_of(cls)) is None:
+            return self._unknown(annotation)
+        self.met_user_code |= not is_typeddict(cls) or any(field.factory for field in fields)
+        if is_named_tuple(cls) or getattr(cls, "__pydantic_root_model__", False):
+            return self._named(cls, args, lambda: Alias(cls.__name__))
+        if getattr(getattr(cls, "__struct_config__", None), "array_like", False):
+            raise TypeError(f"{cls.__name__} is array_like")
+        return self._named(cls, args, lambda: Record(cls, _description(cls)))
+
+    def _named(self, cls: Any, args: tuple[Any, ...], make: abc.Callable[[], Any]) -> Kind:
+        """The kind of a class or an alias. It is known before its parts, which may refer to it."""
+        config = getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", None)
+        as_values = bool(config.get("use_enum_values")) if config else self.enums_as_values
+        as_values &= self.final_only and config != {}
+        variables = tuple(self.variables.get(part) for arg in args for part in _variables(arg))
+        key = (cls, repr(args), args, variables, self.final_only, as_values)
+        if key in self.known:
+            return self.known[key]
+        kind = self.known[key] = make()
+        inner = attrs.evolve(self, enums_as_values=as_values, variables={})
+        inner._bind(cls, [self.kind(arg) for arg in args])
+        if isinstance(kind, Record):
+            for field in fields_of(cls) or ():
+                # A field that the class works out for itself needs no schema.
+                reader = inner if field.given else attrs.evolve(inner, final_only=True)
+                kind.add(field, reader.kind(field.annotation))
+        elif not isinstance(cls, type):
+            kind.inner = inner.kind(_value_of_alias(cls))
+        else:
+            parts = [inner.kind(field.annotation) for field in fields_of(cls) or ()]
+            kind.inner = Row(parts, cls) if is_named_tuple(cls) else _Root(cls, parts[0])
+        self.met_user_code |= inner.met_user_code
+        return self.known[key]
+
+    def _bind(self, cls: Any, kinds: list[Kind]) -> None:
+        """Give the type variables of a generic class, and those of its bases, their kinds."""
+        self.variables.update(zip(getattr(cls, "__parameters__", ()), kinds, strict=False))
+        for base in getattr(cls, "__orig_bases__", ()):
+            if (
+                isinstance(origin := get_origin(base) or base, type)
+                and origin is not typing.Generic
+            ):
+                self._bind(origin, [self.kind(arg) for arg in get_args(base)])
+
+    def _annotated(self, base: Any, marks: list[Any]) -> Kind:
+        if self.final_only:
+            return self.kind(base)
+        theirs = [mark for mark in marks if _is_pydantics(type(mark))]
+        metas = [mark for mark in marks if isinstance(mark, msgspec.Meta)]
+        if not theirs:
+            kind = self.kind(base)
+        elif any(map(_is_beyond_pydantic, _parts(base))):
+            from turnwheel.definition.pydantic_types import marked
+
+            self.met_user_code = True
+            kind = marked(self.kind(base), _outline(base), theirs)
+        else:
+            kind = self._by_pydantic(Annotated[base, *theirs])
+        for meta in metas:
+            kind = _bounded(kind, base, meta)
+        for mark in marks:
+            if isinstance(text := getattr(mark, "documentation", mark), str):
+                return Noted(kind, {"description": text})
+        return kind
+
+    def _by_pydantic(self, annotation: Any) -> Kind:
+        from turnwheel.definition.pydantic_types import Adapted
+
+        self.met_user_code = True
+        adapted = Adapted.of(annotation, None)
+        adapted.final = attrs.evolve(self, final_only=True).kind(annotation)
+        return adapted
+
+    def _unknown(self, annotation: Any) -> Kind:
+        name = getattr(annotation, "__name__", annotation)
+        if not self.final_only:
+            raise TypeError(f"{name} has no JSON form")
+        try:
+            from turnwheel.definition.pydantic_types import Adapted
+
+            return Adapted.of(annotation, None)  # such as a URL, which only its parser can make
+        except (ImportError, TypeError, RuntimeError):
+            return Kind()  # a value of it will fail the round trip, and be refused
 
 
-def unwrapped(value: Any) -> Any:
-    return vars(value)["root"] if isinstance(value, _Wrapper) else value
+@attrs.define(eq=False)
+class _Root(Kind):
+    """A pydantic `RootModel`, read as final."""
+
+    cls: Any
+    inner: Kind
+
+    def read(self, value: Any, validate: bool) -> Any:
+        instance = self.cls.__new__(self.cls)
+        state = {"root": self.inner.read(value, False)}
+        instance.__setstate__({"__dict__": state, "__pydantic_fields_set__": {"root"}})
+        return instance
 
 
-def enforced(annotation: Any) -> Any:
-    """`annotation`, handed to pydantic if it has rules that only pydantic knows."""
-    parts = list(_parts(annotation, set()))
-    theirs = [part for part in parts if _is_pydantic(part)]
-    if not theirs:
-        return annotation
-    if any(isinstance(part, msgspec.Meta) or attrs.has(part) for part in parts):
-        if all(hasattr(part, "model_json_schema") for part in theirs):
-            return annotation
-        raise TypeError("pydantic's rules do not apply within attrs classes or msgspec.Meta")
-    from pydantic import RootModel
-
-    model: Any = RootModel.__class_getitem__(annotation)
-    return type(model)("Value", (model, _Wrapper), {"__module__": __name__})
+def _value_of_alias(alias: Any) -> Any:
+    holder = type("Holder", (), {"__annotations__": {"it": alias.__value__}})
+    holder.__module__ = alias.__module__
+    return typing.get_type_hints(holder, None, {alias.__name__: alias}, include_extras=True)["it"]
 
 
-def _is_pydantic(part: Any) -> bool:
-    cls = part if isinstance(part, type) else type(part)
-    return any(base.__module__.startswith(_PYDANTIC) for base in cls.__mro__)
+def _bounded(kind: Kind, base: Any, meta: msgspec.Meta) -> Kind:
+    """Apply a `msgspec.Meta`. The schema enforces it, except what JSON Schema cannot say."""
+    outline = _outline(base)
+    rule: Any = Annotated[outline, meta]
+    bare = msgspec.json.schema(outline)
+    keywords = {key: item for key, item in msgspec.json.schema(rule).items() if key not in bare}
+
+    def check(value: Any) -> Any:
+        try:
+            msgspec.convert(value, rule)
+        except msgspec.ValidationError as error:
+            raise Misfit(str(error)) from None
+        return value
+
+    return Noted(kind, keywords, check if meta.tz is not None or outline is bytes else None)
 
 
-def _parts(annotation: Any, seen: set[type]) -> Iterator[Any]:
-    """Every type and `Annotated` mark within an annotation, and within its classes' fields."""
-    yield annotation
-    inner: Any = get_args(annotation)
-    if get_origin(annotation) is Annotated:
-        yield from inner[1:]
-        inner = inner[:1]
-    elif isinstance(annotation, type) and annotation not in seen:
-        seen.add(annotation)
-        if (
-            dataclasses.is_dataclass(annotation)
-            or attrs.has(annotation)
-            or is_typeddict(annotation)
-        ):
-            inner = get_type_hints(annotation, include_extras=True).values()
-    for each in inner:
-        yield from _parts(each, seen)
+def _outline(annotation: Any) -> Any:
+    """A type without its parts, which is all that a bound on it needs to know."""
+    origin = get_origin(annotation) or annotation
+    if origin in (Union, UnionType):
+        return Union[tuple(map(_outline, get_args(annotation)))]  # noqa: UP007
+    if origin is Annotated:
+        return _outline(get_args(annotation)[0])
+    if hasattr(origin, "__supertype__"):
+        return _outline(origin.__supertype__)
+    return (
+        _COLLECTIONS.get(origin) or _MAPPINGS.get(origin) or (origin if scalar_of(origin) else Any)
+    )
 
 
-def _custom_value(cls: Any, value: Any) -> Any:
-    if issubclass(cls, PurePath):
-        return cls(value)
-    # Through JSON text, so that strict models take dates and tuples in their JSON form.
-    return cls.model_validate_json(msgspec.json.encode(value))
+def _is_pydantics(cls: type) -> bool:
+    return (
+        hasattr(cls, "__get_pydantic_core_schema__")
+        or hasattr(cls, "__pydantic_fields__")
+        or any(base.__module__.startswith(("pydantic", "annotated_types")) for base in cls.__mro__)
+    )
 
 
-def _with_numeric_decimals(schema: Any) -> Any:
-    """A model writes money as a number, and NaN is no amount."""
-    if isinstance(schema, list):
-        return [*map(_with_numeric_decimals, schema)]
-    if not isinstance(schema, dict):
-        return schema
-    if schema.get("format") == "decimal":
-        return {key: value for key, value in schema.items() if key != "format"} | _DECIMAL
-    return {key: _with_numeric_decimals(value) for key, value in schema.items()}
+def _is_beyond_pydantic(part: Any) -> bool:
+    if not isinstance(part, type):
+        return isinstance(part, msgspec.Meta | TypeVar)
+    return fields_of(part) is not None and not _is_pydantics(part)
 
 
-def _inline_root(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str, Any]:
+def _parts(annotation: Any) -> Iterator[Any]:
+    """Every type and mark within an annotation."""
+    yield get_origin(annotation) or annotation
+    for each in get_args(annotation):
+        yield from _parts(each)
+
+
+def _variables(annotation: Any) -> list[Any]:
+    return [part for part in _parts(annotation) if isinstance(part, TypeVar)]
+
+
+def _description(cls: type) -> str | None:
+    """A class's own docstring. Dataclasses and named tuples make up one from their signature."""
+    text = vars(cls).get("__doc__")
+    made_up = not text or text.startswith(f"{cls.__name__}(") or text == "An enumeration."
+    return None if made_up else inspect.cleandoc(str(text))
+
+
+def _inline_root(schema: Schema, definitions: dict[str, Any]) -> Schema:
     """Providers want `type: object` at the top, not a reference to it."""
+    definitions = dict(definitions)
     if reference := schema.get("$ref"):
         name = reference.rpartition("/")[2]
-        schema = dict(definitions[name])
+        schema = definitions[name] | {key: item for key, item in schema.items() if key != "$ref"}
         if f'"{reference}"'.encode() not in msgspec.json.encode(definitions):
             del definitions[name]
     return {**schema, "$defs": definitions} if definitions else schema

@@ -5,19 +5,17 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
-from enum import Enum
 from functools import partial
-from types import SimpleNamespace
-from typing import Annotated, Any, Unpack, get_args, get_origin, get_type_hints, overload
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, Union, Unpack, get_args, get_origin, get_type_hints, overload
 
-import msgspec
 from attrs import evolve
 
-from turnwheel.definition.annotations import enforced, shape_of, unsupported, unwrapped
+from turnwheel.definition.annotations import shape_of, unresolved
 from turnwheel.definition.contexts import RuntimeContext
+from turnwheel.definition.fields import Field, with_pydantic_field
 from turnwheel.definition.tools import Tool, ToolOptions
 from turnwheel.errors import ConfigError
-from turnwheel.records.values import to_json
 
 
 @overload
@@ -53,35 +51,29 @@ def _from_function(function: Callable[..., Any], options: ToolOptions) -> Tool:
     what = f"An argument of tool {name!r}"
     try:
         parameters = _parameters(function, source, name)
-        injected = [p.name for p in parameters if _is_context(p.annotation)]
-        fields = [_field(p, notes.get(p.name)) for p in parameters if p.name not in injected]
-    except (TypeError, RuntimeError) as error:
-        raise unsupported(what, error) from None
     except NameError as error:
-        raise ConfigError(
-            f"An annotation of tool {name!r} cannot be resolved: {error}. "
-            "Define or import that type at the top level of the module."
-        ) from None
-    arguments = msgspec.defstruct("arguments", fields, kw_only=True, forbid_unknown_fields=True)
-    shape = shape_of(arguments, what)
-    convert = shape.convert
-    assert convert
+        raise unresolved(what, error) from None
+    injected = [p.name for p in parameters if _is_context(p.annotation)]
+    fields = [
+        with_pydantic_field(Field(p.name, p.annotation, p.default, description=notes.get(p.name)))
+        for p in parameters
+        if p.name not in injected
+    ]
+    shape = shape_of(fields, what)
 
     def call(input: Any, ctx: RuntimeContext) -> Any:
-        converted, values = convert(input), dict.fromkeys(injected, ctx)
-        for given in input:  # the rest keep the function's own defaults
-            values[given] = unwrapped(getattr(converted, given))
-        return function(**values)
+        assert shape.kind
+        return function(**shape.kind.read(input, validate=False), **dict.fromkeys(injected, ctx))
 
     async def acall(input: Any, ctx: RuntimeContext) -> Any:
         return await call(input, ctx)
 
     settings: dict[str, Any] = {"id": name, "description": summary, **options}
     return Tool(
-        parameters={key: value for key, value in shape.schema.items() if key != "title"},
+        parameters=shape.schema,
         execute=acall if inspect.iscoroutinefunction(function) else call,
         function=function,
-        convert=convert,
+        typed=shape,
         **settings,
     )
 
@@ -97,7 +89,6 @@ def _parameters(function: Callable[..., Any], source: Any, name: str) -> list[in
                 "the model passes each by name",
             ),
             (p.name == "ctx" and p.annotation is p.empty, "annotate it as RuntimeContext"),
-            (type(p.default).__name__ == "FieldInfo", "put its Field inside Annotated[...]"),
         ):
             if wrong:
                 raise ConfigError(f"Tool {name!r} cannot take the parameter {p.name!r}: {remedy}.")
@@ -108,24 +99,10 @@ def _parameters(function: Callable[..., Any], source: Any, name: str) -> list[in
 
 
 def _is_context(annotation: Any) -> bool:
-    return annotation is RuntimeContext or RuntimeContext in get_args(annotation)
-
-
-def _field(parameter: inspect.Parameter, description: str | None) -> tuple[str, Any, Any]:
-    annotation, default = parameter.annotation, parameter.default
-    marks = get_args(annotation)[1:] if get_origin(annotation) is Annotated else ()
-    description = next((mark for mark in marks if isinstance(mark, str)), description)
-    shown: dict[str, Any] = {"description": description} if description else {}
-    if isinstance(default, str | int | float | Enum):
-        shown["default"] = to_json(default, "A default")
-    annotation = enforced(annotation)
-    if shown:
-        annotation = Annotated[annotation, msgspec.Meta(extra_json_schema=shown)]
-    return (
-        parameter.name,
-        annotation,
-        msgspec.NODEFAULT if default is parameter.empty else msgspec.UNSET,
-    )
+    origin = get_origin(annotation) or annotation
+    if origin in (Annotated, Union, UnionType):
+        return any(map(_is_context, get_args(annotation)))
+    return origin is RuntimeContext
 
 
 def _read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str | None]]:

@@ -1,13 +1,17 @@
-"""Checks JSON against a JSON Schema."""
+"""Checks JSON against a JSON Schema, and works out a call's final arguments."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import jsonschema_rs
+import msgspec
 
+from turnwheel.definition.defaults import Defaults
+from turnwheel.definition.kinds import Kind, Misfit
+from turnwheel.definition.objects import Arguments
 from turnwheel.errors import ConfigError
 from turnwheel.records.secrets import describe, scrub
 from turnwheel.records.values import copy_json, to_json
@@ -17,12 +21,19 @@ _MAX_PROBLEM_CHARS = 300
 
 
 class Shape:
-    """A JSON Schema, and optionally the conversion that a value must also survive."""
+    """A JSON Schema, and the kind of Python value behind it if it was made from a type.
 
-    def __init__(self, schema: Any, what: str, convert: Callable[[Any], Any] | None = None) -> None:
+    `convert` builds that value from JSON, with validators. `runs_user_code` is false when
+    `finalize` surely runs none.
+    """
+
+    def __init__(
+        self, schema: Any, what: str, kind: Kind | None = None, *, runs_user_code: bool = False
+    ) -> None:
         if not isinstance(schema, dict):
             raise ConfigError(f"{what} must be a JSON Schema as a dict, not {schema!r}.")
-        self.convert = convert
+        self.kind, self.runs_user_code = kind, runs_user_code
+        self.convert = partial(kind.read, validate=True) if kind else None
         try:
             self.schema: dict[str, Any] = to_json(schema, "it")
             self._validator = jsonschema_rs.validator_for(self.schema, offline=True)
@@ -31,6 +42,8 @@ class Shape:
             raise ConfigError(
                 f"{what} is not a valid JSON Schema: {cause}. A $ref must point inside the schema."
             ) from None
+        has_defaults = not kind and b'"default":' in msgspec.json.encode(self.schema)
+        self._defaults = Defaults(self.schema, self._validator) if has_defaults else None
 
     def mismatch(self, value: Any) -> str | None:
         """How `value` breaks the schema, in words for the model. No user code runs."""
@@ -45,10 +58,30 @@ class Shape:
             return mismatch
         if self.convert:
             try:
-                self.convert(copy_json(value))
+                self.convert(value)
+            except Misfit as error:
+                return scrub(str(error))
             except Exception as error:  # a user's validator may raise anything
                 return describe(error)
         return None
+
+    def finalize(self, value: Any) -> Any:
+        """Arguments that fit the schema, with defaults and validators applied, as fresh JSON.
+
+        It raises if a validator does, or if the tool could not be given the validated values.
+        """
+        if isinstance(self.kind, Arguments):
+            return self.kind.write(value, validate=True, check=self.runs_user_code)
+        return self.normalize(value)
+
+    def normalize(self, value: Any) -> Any:
+        """What the tool would get if `value` were final: defaults apply, and validators do not."""
+        if isinstance(self.kind, Arguments):
+            return self.kind.write(value, validate=False, check=False)
+        value = copy_json(value)
+        if self._defaults:
+            self._defaults.fill(value)
+        return value
 
 
 def _explain(error: jsonschema_rs.ValidationError) -> str:

@@ -55,7 +55,7 @@ class Tool:
     reconcile: Callable[[Any, RuntimeContext], Any] | None = field(default=None, kw_only=True)
     timeout: float | None = field(default=None, kw_only=True)
     function: Callable[..., Any] | None = field(default=None, kw_only=True, repr=False)
-    _convert: Callable[[Any], Any] | None = field(default=None, kw_only=True, repr=False)
+    _typed: Shape | None = field(default=None, kw_only=True, repr=False)
     shape: Shape = field(init=False, repr=False)
     spec: ToolSpec = field(init=False, repr=False)
     is_async: bool = field(init=False, repr=False)
@@ -65,7 +65,11 @@ class Tool:
             raise ConfigError(
                 f"Providers refuse the tool id {self.id!r}. Use 1 to 64 letters, digits, _ or -."
             )
-        shape = Shape(self.parameters, f"`parameters` of tool {self.id!r}", self._convert)
+        shape, what = self._typed, f"`parameters` of tool {self.id!r}"
+        if shape is None:
+            shape = Shape(self.parameters, what)
+        elif shape.schema != self.parameters:
+            shape = Shape(self.parameters, what, shape.kind, runs_user_code=shape.runs_user_code)
         for holds, rule in (
             (isinstance(self.description, str), "description must be text"),
             (shape.schema.get("type", "object") == "object", 'parameters must have type "object"'),

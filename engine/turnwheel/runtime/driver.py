@@ -21,7 +21,6 @@ from turnwheel.core.events import ending_of
 from turnwheel.core.hooks import Hooks
 from turnwheel.core.state import CANCELLED, Answers, Overrides
 from turnwheel.records.runs import ACTIVE, AWAITING_MODEL
-from turnwheel.records.values import copy_json
 from turnwheel.runtime import children, signals
 from turnwheel.runtime.asking import Asker
 from turnwheel.runtime.io import IO, Group
@@ -183,7 +182,7 @@ class Driver:
                 outcome = await children.run_child(self, tool, open_call)
             else:
                 assert tool.execute
-                args = (copy_json(open_call.call.input), context)
+                args = (tool.shape.finalize(open_call.call.input), context)
                 try:
                     output = await self.io.execute(tool.execute, args, tool.is_async, tool.timeout)
                 except Exception as error:

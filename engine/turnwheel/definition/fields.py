@@ -1,0 +1,237 @@
+"""Reads the fields of the classes that arguments are made of, whichever library defines them."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from functools import cached_property, lru_cache
+from typing import Annotated, Any, ClassVar, NotRequired, Required, get_args, get_origin
+
+import attrs
+import msgspec
+from typing_extensions import get_type_hints, is_typeddict
+
+MISSING: Any = inspect.Parameter.empty
+
+
+@attrs.frozen(eq=False)
+class Field:
+    """An attribute or a parameter. `key` is its name in JSON, and `keyword` in the constructor."""
+
+    name: str
+    annotation: Any
+    default: Any = MISSING
+    factory: Callable[[], Any] | None = None
+    key: str = attrs.Factory(lambda self: self.name, takes_self=True)
+    keyword: str = attrs.Factory(lambda self: self.name, takes_self=True)
+    optional: bool = False  # it may be left out, even without a default of its own
+    given: bool = True  # the model supplies it, where the class would otherwise work it out
+    kept: bool = True  # the instance holds it, unlike a dataclass's InitVar
+    by_pydantic: bool = False  # its default is in a pydantic Field, unknown to a constructor
+    description: str | None = None
+
+    @property
+    def required(self) -> bool:
+        return self.given and not (self.optional or self.has_default)
+
+    @property
+    def has_default(self) -> bool:
+        return self.default is not MISSING or self.factory is not None
+
+    def make_default(self) -> Any:
+        return self.factory() if self.factory else self.default
+
+
+def is_model(cls: Any) -> bool:
+    """Whether `cls` is a pydantic model, found without importing pydantic."""
+    return isinstance(cls, type) and hasattr(cls, "model_validate_json")
+
+
+def is_field_info(value: Any) -> bool:
+    return type(value).__name__ == "FieldInfo" and type(value).__module__.startswith("pydantic")
+
+
+def with_pydantic_field(field: Field) -> Field:
+    """Apply a pydantic `Field(...)` that stands as the default or in `Annotated`."""
+    if is_field_info(field.default):
+        field = attrs.evolve(field, annotation=Annotated[field.annotation, field.default])
+        field = attrs.evolve(field, default=MISSING)
+    if get_origin(field.annotation) is Annotated:
+        for info in filter(is_field_info, get_args(field.annotation)[1:]):
+            field = _apply_info(field, info)
+    return field
+
+
+def _apply_info(field: Field, info: Any) -> Field:
+    alias = info.validation_alias
+    names = [each for each in getattr(alias, "choices", [alias]) if isinstance(each, str)]
+    field = attrs.evolve(field, key=names[0] if names else field.key)
+    if info.is_required() or field.has_default:
+        return field
+    field = attrs.evolve(field, by_pydantic=True)
+    if getattr(info, "default_factory_takes_validated_data", False):
+        return attrs.evolve(field, optional=True)
+    if info.default_factory:
+        return attrs.evolve(field, factory=info.default_factory)
+    return attrs.evolve(field, default=info.default)
+
+
+def _hints(cls: type) -> dict[str, Any]:
+    return get_type_hints(cls, localns={cls.__name__: cls}, include_extras=True)
+
+
+def _pydantic_fields(cls: Any) -> list[Field]:
+    return [
+        _apply_info(Field(name, info.annotation), info)
+        for name, info in cls.__pydantic_fields__.items()
+    ]
+
+
+def _dataclass_fields(cls: Any) -> list[Field]:
+    hints, found = _hints(cls), []
+    for name, each in cls.__dataclass_fields__.items():
+        hint = hints[name]
+        if ClassVar in (hint, get_origin(hint)):
+            continue
+        kept = not isinstance(hint, dataclasses.InitVar)
+        default = MISSING if each.default is dataclasses.MISSING else each.default
+        factory = None if each.default_factory is dataclasses.MISSING else each.default_factory
+        annotation = hint if kept else hint.type
+        found.append(Field(name, annotation, default, factory, given=each.init, kept=kept))
+    return found
+
+
+def _attrs_fields(cls: Any) -> list[Field]:
+    hints, found = _hints(cls), []
+    for each in attrs.fields(cls):
+        annotation = hints.get(each.name, each.type or Any)
+        field = Field(each.name, annotation, key=each.alias, keyword=each.alias, given=each.init)
+        if hasattr(each.default, "takes_self"):
+            factory = None if each.default.takes_self else each.default.factory
+            field = attrs.evolve(field, factory=factory, optional=True)
+        elif each.default is not attrs.NOTHING:
+            field = attrs.evolve(field, default=each.default)
+        found.append(field)
+    return found
+
+
+def _struct_fields(cls: Any) -> list[Field]:
+    return [
+        Field(
+            each.name,
+            each.type,
+            MISSING if each.default is msgspec.NODEFAULT else each.default,
+            None if each.default_factory is msgspec.NODEFAULT else each.default_factory,
+            key=each.encode_name,
+        )
+        for each in msgspec.structs.fields(cls)
+    ]
+
+
+def _typed_dict_fields(cls: Any) -> list[Field]:
+    # `__required_keys__` misses the marks in annotations that are written as text.
+    def optional(name: str, hint: Any) -> bool:
+        while (origin := get_origin(hint)) not in (Required, NotRequired):
+            if origin is not Annotated and getattr(origin, "_name", "") != "ReadOnly":
+                return name in cls.__optional_keys__
+            hint = get_args(hint)[0]
+        return origin is NotRequired
+
+    return [Field(name, hint, optional=optional(name, hint)) for name, hint in _hints(cls).items()]
+
+
+def is_named_tuple(cls: Any) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
+def _named_tuple_fields(cls: Any) -> list[Field]:
+    hints, defaults = _hints(cls), cls._field_defaults
+    return [Field(name, hints.get(name, Any), defaults.get(name, MISSING)) for name in cls._fields]
+
+
+_READERS: list[tuple[Callable[[Any], bool], Callable[[Any], list[Field]]]] = [
+    (lambda cls: hasattr(cls, "__pydantic_fields__"), _pydantic_fields),
+    (dataclasses.is_dataclass, _dataclass_fields),
+    (attrs.has, _attrs_fields),
+    (lambda cls: issubclass(cls, msgspec.Struct), _struct_fields),
+    (is_typeddict, _typed_dict_fields),
+    (is_named_tuple, _named_tuple_fields),
+]
+
+
+def _read_fields(cls: type) -> list[Field] | None:
+    """The fields of a class, or `None` if it is not a class with declared fields."""
+    for matches, read in _READERS:
+        if matches(cls):
+            return [with_pydantic_field(field) for field in read(cls)]
+    return None
+
+
+fields_of: Callable[[type], list[Field] | None] = lru_cache(maxsize=1024)(_read_fields)
+
+
+def tag_of(cls: Any) -> dict[str, Any]:
+    """The entry by which a tagged msgspec struct names its class."""
+    config = getattr(cls, "__struct_config__", None)
+    return {config.tag_field: config.tag} if config and config.tag is not None else {}
+
+
+def attributes_of(instance: Any) -> dict[str, Any]:
+    """All that an instance holds, declared or not, apart from caches and private pydantic state."""
+    cls = type(instance)
+    declared = (field.name for field in fields_of(cls) or () if field.kept)
+    return {
+        **(getattr(instance, "__pydantic_extra__", None) or {}),
+        **{
+            name: getattr(instance, name)
+            for name in (*declared, *getattr(instance, "__dict__", ()))
+            if hasattr(instance, name)
+            and not name.startswith("__")
+            and not isinstance(getattr(cls, name, None), cached_property)
+        },
+    }
+
+
+def assemble(cls: Any, values: dict[str, Any], others: dict[str, Any]) -> Any:
+    """An instance that holds these attributes, made without its constructor and validators."""
+    if is_model(cls):
+        return _assemble_model(cls, values, others)
+    if issubclass(cls, msgspec.Struct):
+        return _assemble_struct(cls, values)
+    instance = object.__new__(cls)
+    for name, value in (values | others).items():
+        object.__setattr__(instance, name, value)
+    return instance
+
+
+def _assemble_struct(cls: Any, values: dict[str, Any]) -> Any:
+    if not hasattr(cls, "__post_init__"):
+        return cls(**values)
+    # Only its constructor can make a struct, so a subclass without the hook stands in.
+    instance = _without_post_init(cls)(**values)
+    vars(object)["__class__"].__set__(instance, cls)
+    return instance
+
+
+@lru_cache(maxsize=1024)
+def _without_post_init(cls: Any) -> Any:
+    return type(cls)(cls.__name__, (cls,), {"__post_init__": lambda self: None})
+
+
+def _assemble_model(cls: Any, values: dict[str, Any], others: dict[str, Any]) -> Any:
+    # This is `model_construct` without its call of `model_post_init`, which has already run.
+    private = {
+        name: each.default_factory() if each.default_factory else each.get_default()
+        for name, each in cls.__private_attributes__.items()
+        if each.default_factory or type(each.default).__name__ != "PydanticUndefinedType"
+    }
+    state = {
+        "__dict__": values,
+        "__pydantic_fields_set__": {*values, *others},
+        "__pydantic_extra__": others if cls.model_config.get("extra") == "allow" else None,
+        "__pydantic_private__": private if cls.__pydantic_post_init__ else None,
+    }
+    instance = cls.__new__(cls)
+    instance.__setstate__(state)
+    return instance

@@ -1,0 +1,187 @@
+"""The kinds that JSON writes as an object with known keys: classes, and a function's arguments."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from attrs import define, field
+from typing_extensions import is_typeddict
+
+from turnwheel.definition.fields import MISSING, Field, assemble, is_model, tag_of
+from turnwheel.definition.final import dump, entry, same, stands_for
+from turnwheel.definition.kinds import Choice, Definitions, Kind, Misfit, Schema, expect, read_at
+from turnwheel.records.values import to_json
+
+
+@define(eq=False)
+class Keyed(Kind):
+    """An object that is read field by field into a dict."""
+
+    members: dict[str, tuple[Field, Kind]] = field(factory=dict, init=False)
+    _shown_defaults: dict[str, Any] = field(factory=dict, init=False)
+
+    def add(self, member: Field, kind: Kind) -> None:
+        if member.key in self.members:
+            raise TypeError(f"two fields are both called {member.key!r}")
+        self.members[member.key] = member, kind
+
+    def schema(self, definitions: Definitions) -> Schema:
+        given = {key: each for key, each in self.members.items() if each[0].given}
+        properties = {key: kind.schema(definitions) for key, (_, kind) in given.items()}
+        for key, (member, kind) in given.items():
+            if member.description:
+                properties[key] = {"description": member.description} | properties[key]
+            if member.default is not MISSING:
+                for written in faithful_default(member, kind, member.default).values():
+                    self._shown_defaults[key] = written
+                    properties[key] = properties[key] | {"default": written}
+        return {
+            "type": "object",
+            "properties": properties,
+            "required": [key for key, (member, _) in given.items() if member.required],
+            "additionalProperties": False,
+        }
+
+    def read(self, value: Any, validate: bool) -> Any:
+        values, others = self.read_fields(value, validate)
+        if others:
+            raise Misfit(f"{min(others)!r:.80} is not expected")
+        return values
+
+    def read_fields(self, value: Any, validate: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The fields by name, and the entries that belong to no field."""
+        expect(value, dict, "an object")
+        values = {}
+        for key, (member, kind) in self.members.items():
+            if key in value:
+                values[member.name] = read_field(member, kind, value[key], validate)
+            elif member.required and member.kept:
+                raise Misfit(f"{key!r} is missing")
+            elif member.has_default and member.kept and not (validate and self.makes(member)):
+                values[member.name] = member.make_default()
+        return values, {key: value[key] for key in value if key not in self.members}
+
+    def makes(self, member: Field) -> bool:
+        """Whether a constructor supplies this field's default."""
+        return False
+
+    def distance(self, value: Any) -> int:
+        if type(value) is not dict:
+            return 0
+        # Tags are compared here, so that a union need not read a whole value to rule a class out.
+        return sum(
+            key not in self.members or _is_other_tag(self.members[key][1], item)
+            for key, item in value.items()
+        )
+
+
+def _is_other_tag(kind: Kind, value: Any) -> bool:
+    return isinstance(kind, Choice) and all(form != value for form, _ in kind.options)
+
+
+def read_field(member: Field, kind: Kind, value: Any, validate: bool) -> Any:
+    try:
+        return read_at(member.key, kind, value, validate)
+    except Misfit:
+        # A default need not have the annotated type, as in `name: str = None`.
+        if not validate and same(value, member.default):
+            return value
+        raise
+
+
+def faithful_default(member: Field, kind: Kind, default: Any) -> dict[str, Any]:
+    """A default as an entry of an object, or nothing if JSON would not give it back."""
+    try:
+        written: dict[str, Any] = to_json(entry(member, default), "A default")
+        if written and stands_for(default, read_field(member, kind, written[member.key], False)):
+            return written
+    except Exception:  # a default may be any object at all
+        pass
+    return {}
+
+
+@define(eq=False)
+class Record(Keyed):
+    """A dataclass, an attrs class, a msgspec struct, a `TypedDict` or a pydantic model."""
+
+    cls: Any
+    description: str | None
+
+    def schema(self, definitions: Definitions) -> Schema:
+        return definitions.refer(self, self.cls.__name__, lambda: self._define(definitions))
+
+    def _define(self, definitions: Definitions) -> Schema:
+        schema = Keyed.schema(self, definitions)
+        for key, tag in tag_of(self.cls).items():
+            schema["properties"][key] = Choice([(tag, tag)]).schema(definitions)
+            schema["required"].append(key)
+        described = {"description": self.description} if self.description else {}
+        return {"title": self.cls.__name__, **described, **schema}
+
+    def makes(self, member: Field) -> bool:
+        return not member.given or not (is_typeddict(self.cls) or member.by_pydantic)
+
+    def read(self, value: Any, validate: bool) -> Any:
+        values, others = self.read_fields(value, validate)
+        for key, tag in tag_of(self.cls).items():
+            if others.pop(key, None) != tag:
+                raise Misfit(f"{key!r} is not {tag!r}")
+        if is_typeddict(self.cls):
+            return values | others
+        members = [member for member, _ in self.members.values()]
+        if validate:
+            return self.cls(**{m.keyword: values[m.name] for m in members if m.name in values})
+        if others and is_model(self.cls) and self.cls.model_config.get("extra") != "allow":
+            raise Misfit(f"{min(others)!r:.80} is not expected")
+        instance = assemble(self.cls, values, others)
+        if is_model(self.cls):
+            instance.model_fields_set.difference_update(
+                m.name for m in members if m.key not in value or _is_filled_in(m, values[m.name])
+            )
+        return instance
+
+
+def _is_filled_in(member: Field, value: Any) -> bool:
+    """Whether a pydantic field holds its default. A default of `None` is never filled in."""
+    if member.factory in (list, dict, set):
+        return not value
+    return member.default is not None and stands_for(member.default, value)
+
+
+@define(eq=False)
+class Arguments(Keyed):
+    """The parameters of a function."""
+
+    def write(self, value: Any, validate: bool, check: bool) -> dict[str, Any]:
+        """`value` as final JSON. With `check`, refuse a value that JSON would not give back."""
+        expect(value, dict, "an object")
+        if unknown := value.keys() - self.members.keys():
+            raise Misfit(f"{min(unknown)!r:.80} is not expected")
+        final = {}
+        for key, (member, kind) in self.members.items():
+            if key in value:
+                result = read_field(member, kind, value[key], validate)
+                final[key] = _checked(member, kind, result) if check else dump(result)
+            elif key in self._shown_defaults:
+                final[key] = dump(self._shown_defaults[key])
+            elif member.factory:
+                final |= faithful_default(member, kind, member.factory())
+            elif member.required:
+                raise Misfit(f"{key!r} is missing")
+        return final
+
+
+def _checked(member: Field, kind: Kind, value: Any) -> Any:
+    try:
+        written = to_json(dump(value), "It")
+        if same(value, read_field(member, kind, written, False)):
+            return written
+        cause = "it would come back as another value"
+    except Exception as error:  # a validator may return any object at all
+        cause = str(error).rstrip(".")
+    raise Misfit(
+        f"the validated value cannot be saved as JSON for the tool ({cause}). The tool's author "
+        "must make validators return the annotated types, keep no state in private attributes, "
+        "and tag classes that a union cannot tell apart",
+        (member.key,),
+    )

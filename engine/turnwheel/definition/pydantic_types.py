@@ -1,0 +1,104 @@
+"""Leaves the schema and the validation of pydantic's types to pydantic. Imported on first use."""
+
+from __future__ import annotations
+
+import warnings
+from itertools import count
+from typing import Annotated, Any
+
+import msgspec
+from attrs import define
+from pydantic import TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema
+
+from turnwheel.definition.kinds import Definitions, Kind, Misfit, Noted, Schema
+
+
+class _Generator(GenerateJsonSchema):
+    """Refuses unknown keys, which pydantic would drop, unless a class sets `extra` itself."""
+
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def default_schema(self, schema: Any) -> Any:
+        made = super().default_schema(schema)
+        if hasattr(schema.get("default"), "get_secret_value"):
+            made.pop("default", None)
+        return made
+
+    def model_schema(self, schema: Any) -> Any:
+        made = super().model_schema(schema)
+        return made if schema.get("root_model") else _closed(made, schema["cls"].model_config)
+
+    def dataclass_schema(self, schema: Any) -> Any:
+        config = getattr(schema["cls"], "__pydantic_config__", {})
+        return _closed(super().dataclass_schema(schema), config)
+
+    def typed_dict_schema(self, schema: Any) -> Any:
+        config = getattr(schema.get("cls"), "__pydantic_config__", {})
+        return _closed(super().typed_dict_schema(schema), config)
+
+
+def _closed(schema: Schema, config: Any) -> Schema:
+    if "properties" in schema and not config.get("extra"):
+        schema.setdefault("additionalProperties", False)
+    return schema
+
+
+def _adapter(annotation: Any) -> TypeAdapter[Any]:
+    with warnings.catch_warnings():
+        # Pydantic warns that it ignores a Field's default and alias here. `fields` applies them.
+        warnings.filterwarnings("ignore", "The .* attribute with value")
+        return TypeAdapter(annotation)
+
+
+def _validated(validate: Any, value: Any) -> Any:
+    try:
+        return validate(value)
+    except ValidationError as error:
+        first, *rest = error.errors(include_url=False)
+        more = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in rest[:4])
+        raise Misfit("; ".join([first["msg"], *more]), first["loc"]) from None
+
+
+@define(eq=False)
+class Adapted(Kind):
+    """A type that pydantic validates. `final` reads it without validators, where that can be."""
+
+    adapter: TypeAdapter[Any]
+    final: Kind | None
+
+    @classmethod
+    def of(cls, annotation: Any, final: Kind | None) -> Adapted:
+        return cls(_adapter(annotation), final)
+
+    def schema(self, definitions: Definitions) -> Schema:
+        # Classes of the same name may come from another parameter, so these may need a suffix.
+        for number in count(1):
+            suffix = str(number) if number > 1 else ""
+            template = f"#/$defs/{{model}}{suffix}"
+            schema = self.adapter.json_schema(ref_template=template, schema_generator=_Generator)
+            named = {name + suffix: each for name, each in schema.pop("$defs", {}).items()}
+            if all(definitions.schemas.get(name, each) == each for name, each in named.items()):
+                break
+        definitions.schemas.update(named)
+        return schema
+
+    def read(self, value: Any, validate: bool) -> Any:
+        if self.final and not validate:
+            return self.final.read(value, False)
+        # Through JSON text, so that strict models take dates and tuples in their JSON form.
+        return _validated(self.adapter.validate_json, msgspec.json.encode(value))
+
+    def distance(self, value: Any) -> int:
+        return self.final.distance(value) if self.final else 0
+
+
+def marked(inner: Kind, outline: Any, marks: list[Any]) -> Kind:
+    """Apply pydantic's marks to a value that `inner` has read, of which it knows the `outline`."""
+    adapter = _adapter(Annotated[outline, *marks])
+    bare = _adapter(outline).json_schema()
+    keywords = {key: item for key, item in adapter.json_schema().items() if key not in bare}
+    return Noted(inner, keywords, lambda value: _validated(adapter.validate_python, value))
