@@ -117,7 +117,7 @@ ANTHROPIC_USAGE = {**USAGE, "cache_read_input_tokens": 4, "cache_creation_input_
     ],
 )
 def test_usage_and_cost(provider, reply, usage):
-    assert astuple(read(provider, reply).usage) == usage
+    assert astuple(read(provider, reply).usage)[:5] == usage
 
 
 def test_a_translated_gateway_stream():
@@ -144,7 +144,7 @@ def test_a_translated_gateway_stream():
     ]
     assert (response.message.content, response.finish_reason) == ("Hi", "length")
     assert (response.request_id, response.provider) == ("G-1", "anthropic")
-    assert astuple(response.usage) == (14, 20, 4, 34, 0.0025)
+    assert astuple(response.usage)[:5] == (14, 20, 4, 34, 0.0025)
 
 
 def test_a_gateway_stream_without_usage_was_cut():

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from attrs import evolve
 
 from turnwheel.definition.tools import is_portable_name
 from turnwheel.errors import InvalidValue, ModelError
-from turnwheel.records.model import NO_USAGE, Message, ModelResponse, ToolCall, UsageSummary
+from turnwheel.records.model import (
+    NO_USAGE,
+    Citation,
+    Message,
+    ModelResponse,
+    ToolCall,
+    UsageSummary,
+)
 from turnwheel.records.values import MAX_CALLS_PER_TURN, clean_text, to_json, to_text
+
+# No real reply comes near these, and millions of replies at them still add up to a number that
+# every store can hold. A larger figure counts as the limit, so a budget still trips.
+_MAX_TOKENS = 10**9
+_MAX_DOLLARS = 1e6
 
 
 def admit(response: ModelResponse, used_ids: Collection[str], nonce: str) -> ModelResponse:
@@ -32,16 +43,24 @@ def admit(response: ModelResponse, used_ids: Collection[str], nonce: str) -> Mod
         content = to_text(message.content, "The reply") if message.content else ""
         opaque = opaque and evolve(opaque, data=to_json(opaque.data, "The reply's provider data"))
         return ModelResponse(
-            Message("assistant", content, tuple(calls.values()), provider_data=opaque),
+            Message(
+                "assistant",
+                content,
+                tuple(calls.values()),
+                provider_data=opaque,
+                citations=_citations(message.citations),
+                narration=to_text(message.narration, "The reply") if message.narration else "",
+            ),
             _usage(response.usage),
             response.request_id and clean_text(str(response.request_id)),
             response.provider and clean_text(response.provider),
             response.model and clean_text(response.model),
             response.finish_reason and clean_text(response.finish_reason),
+            response.response_id and clean_text(str(response.response_id)),
         )
     except InvalidValue as error:
         raise ModelError(error.message, kind="reply_too_large", retryable=False) from None
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, TypeError, ValueError, OverflowError) as error:
         problem = f"The client did not return a well-formed ModelResponse: {error}"
         raise ModelError(problem, kind="bad_reply", retryable=False) from error
 
@@ -55,10 +74,36 @@ def _arguments(input: Any) -> Any:
         return error.message  # not an object, so the call is refused with this as the reason
 
 
+def _citations(citations: Sequence[Citation]) -> list[Citation]:
+    if not citations:
+        return []
+    rows = [
+        [text and str(text) for text in (cited.url, cited.title, cited.quote)]
+        + [None if at is None else _count(at) for at in (cited.start, cited.end)]
+        for cited in citations
+    ]
+    return [Citation(*row) for row in to_json(rows, "The reply's list of citations")]
+
+
 def _usage(usage: UsageSummary | None) -> UsageSummary:
     if usage is None or usage is NO_USAGE:
         return NO_USAGE
-    read, written = int(usage.input_tokens), int(usage.output_tokens)
-    cost = float(usage.cost) if usage.cost is not None and math.isfinite(usage.cost) else None
-    total = int(usage.total_tokens) or read + written
-    return UsageSummary(read, written, int(usage.cached_tokens), total, cost)
+    read, written = _count(usage.input_tokens), _count(usage.output_tokens)
+    cost = None
+    if usage.cost is not None and float(usage.cost) >= 0:  # NaN fails this test too
+        cost = min(float(usage.cost), _MAX_DOLLARS)
+    return UsageSummary(
+        read,
+        written,
+        _count(usage.cached_tokens),
+        _count(usage.total_tokens) or read + written,
+        cost,
+        _count(usage.cache_write_tokens),
+        _count(usage.reasoning_tokens),
+        cost is not None and bool(usage.estimated),
+    )
+
+
+def _count(reported: Any) -> int:
+    number = float(reported) if isinstance(reported, str) else reported
+    return int(min(number, _MAX_TOKENS)) if number > 0 else 0

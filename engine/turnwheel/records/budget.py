@@ -17,16 +17,23 @@ def _not_negative(record: object, attribute: object, value: Any) -> None:
 
 @frozen
 class Price:
-    """Dollars per million tokens. `cached` defaults to the input price."""
+    """Dollars per million tokens. Reasoning costs what other output does.
+
+    `cached` defaults to the input price. `cache_write` defaults to 1.25 times the input price,
+    which is what Anthropic and OpenAI charge for the cache writes that they report.
+    """
 
     input: float = field(validator=_not_negative)
     output: float = field(validator=_not_negative)
     cached: float | None = field(default=None, validator=_not_negative)
+    cache_write: float | None = field(default=None, validator=_not_negative)
 
     def of(self, usage: UsageSummary) -> float:
         cached = self.input if self.cached is None else self.cached
-        fresh = usage.input_tokens - usage.cached_tokens
+        written = 1.25 * self.input if self.cache_write is None else self.cache_write
+        fresh = max(usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens, 0)
         dollars = fresh * self.input + usage.cached_tokens * cached
+        dollars += usage.cache_write_tokens * written
         return (dollars + usage.output_tokens * self.output) / 1e6
 
 

@@ -56,7 +56,7 @@ class ToolSpec:
 
 @frozen
 class Image:
-    """An image attached to a user message, as an `https:` or `data:` URL."""
+    """An image attached to a user message or a tool's result, as an `https:` or `data:` URL."""
 
     url: str
 
@@ -116,7 +116,10 @@ class ProviderData:
 
 @frozen
 class Message:
-    """One entry of a conversation."""
+    """One entry of a conversation.
+
+    `narration` is what the model said on the way to `content`, such as "Let me search for that."
+    """
 
     role: Literal["user", "assistant", "tool"]
     content: str = ""
@@ -128,6 +131,7 @@ class Message:
     provider_data: ProviderData | None = None
     files: Sequence[File] = field(default=(), converter=as_tuple)
     citations: Sequence[Citation] = field(default=(), converter=as_tuple)
+    narration: str = ""
 
     @classmethod
     def user(cls, text: str, images: Iterable[Image] = (), files: Iterable[File] = ()) -> Message:
@@ -140,13 +144,20 @@ class Message:
 
 @frozen
 class UsageSummary:
-    """Tokens and dollars. Cached tokens are part of the input. An unknown cost is `None`."""
+    """Tokens and dollars. An unknown cost is `None`.
+
+    Tokens read from a cache or written to one are part of the input, and reasoning tokens are
+    part of the output. `estimated` says that some of the cost comes from a table of list prices.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
     total_tokens: int = 0
     cost: float | None = None
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    estimated: bool = False
 
     def __sub__(self, earlier: UsageSummary) -> UsageSummary:
         """What was used since `earlier`."""
@@ -156,6 +167,9 @@ class UsageSummary:
             self.cached_tokens - earlier.cached_tokens,
             self.total_tokens - earlier.total_tokens,
             None if self.cost is None else self.cost - (earlier.cost or 0),
+            self.cache_write_tokens - earlier.cache_write_tokens,
+            self.reasoning_tokens - earlier.reasoning_tokens,
+            self.estimated,
         )
 
     def __add__(self, other: UsageSummary) -> UsageSummary:
@@ -173,6 +187,9 @@ class UsageSummary:
             self.cached_tokens + other.cached_tokens,
             self.total_tokens + other.total_tokens,
             cost,
+            self.cache_write_tokens + other.cache_write_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+            cost is not None and (self.estimated or other.estimated),
         )
 
 
@@ -184,7 +201,8 @@ class ModelSettings:
     """Sampling options. `None` leaves the provider's default.
 
     `tool_choice` is `auto`, `none`, `required` or a tool's id. `extra` is merged into the
-    request body.
+    request body. `reasoning_effort` is `none`, `minimal`, `low`, `medium`, `high`, `xhigh` or
+    `max`. With `prompt_cache=False`, the client does not ask the provider to cache the prompt.
     """
 
     temperature: float | None = None
@@ -192,6 +210,8 @@ class ModelSettings:
     max_tokens: int | None = None
     tool_choice: str | None = None
     extra: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    prompt_cache: bool = True
 
 
 DEFAULT_SETTINGS = ModelSettings()
@@ -202,7 +222,7 @@ class ModelRequest:
     """One request to a model. A client only reads it, and never sends `context` to a provider.
 
     `model` is the whole string, plugin prefix included. `cache_key` is the same for every request
-    of one run, and says nothing about its user.
+    of one run, and says nothing about its user. It is `None` if no longer request will follow.
     """
 
     agent_id: str
@@ -221,7 +241,8 @@ class ModelResponse:
     """A whole reply.
 
     The engine acts on these values of `finish_reason`: `length` (cut off), `refusal`,
-    `content_filter` and `pause_turn` (ask again). Any other is only recorded.
+    `content_filter` and `pause_turn` (ask again). Any other is only recorded. `request_id` is
+    what the provider's support asks for, and `response_id` is the id in the reply itself.
     """
 
     message: Message
@@ -230,6 +251,7 @@ class ModelResponse:
     provider: str | None = None
     model: str | None = None
     finish_reason: str | None = None
+    response_id: str | None = None
 
 
 @frozen
@@ -246,7 +268,8 @@ class ModelClient(Protocol):
 
     Optional members: `async agenerate(request)`; `stream(request)` and `astream(request)`,
     generators of `ModelDelta`s that end with the `ModelResponse`; `close()` and
-    `async aclose()`; and `secrets`, strings to keep out of stored errors.
+    `async aclose()`; `serves(model)`, false for a model of another plugin; and `secrets`,
+    strings to keep out of stored errors.
     """
 
     def generate(self, request: ModelRequest, /) -> ModelResponse: ...
