@@ -48,7 +48,7 @@ def admit(response: ModelResponse, used_ids: Collection[str], nonce: str) -> Mod
                 content,
                 tuple(calls.values()),
                 provider_data=opaque,
-                citations=_citations(message.citations),
+                citations=message.citations and _citations(message.citations),
                 narration=to_text(message.narration, "The reply") if message.narration else "",
             ),
             _usage(response.usage),
@@ -75,13 +75,10 @@ def _arguments(input: Any) -> Any:
 
 
 def _citations(citations: Sequence[Citation]) -> list[Citation]:
-    if not citations:
-        return []
-    rows = [
-        [text and str(text) for text in (cited.url, cited.title, cited.quote)]
-        + [None if at is None else _count(at) for at in (cited.start, cited.end)]
-        for cited in citations
-    ]
+    rows = []
+    for cited in citations:
+        texts = (text and str(text) for text in (cited.url, cited.title, cited.quote))
+        rows.append([*texts, *(at and _count(at) for at in (cited.start, cited.end))])
     return [Citation(*row) for row in to_json(rows, "The reply's list of citations")]
 
 
