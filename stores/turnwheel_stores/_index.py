@@ -4,6 +4,9 @@ A run is filed under each of its *tags*, which never change, and in one *phase*,
 only when it pauses, resumes or ends. Within a tag and a phase, runs are ordered by their *rank*:
 creation time, then order of arrival. So a page is the merge of a few ordered ranges, and a step
 touches no index.
+
+A run that waits for a time is also filed in the phase `ASLEEP`, with its wake time in the place of
+its creation time. The sleepers that are due are the start of that range.
 """
 
 import re
@@ -12,8 +15,10 @@ from collections.abc import Sequence
 from turnwheel import InvalidValue, Page, Query, RunStatus, RunSummary
 
 Rank = tuple[int, int]
+Place = tuple[int, int]  # a phase, and the time that ranks a run in it
 
 LAST_CHARACTER = "\U0010ffff"  # not printable, so `prefix + this` sorts after every id under it
+ASLEEP = 8
 _EVERY_RUN = "all"
 _GROUPS = {
     RunStatus.RUNNING: 0,
@@ -30,6 +35,17 @@ def phase_of(run: RunSummary) -> int:
     return _GROUPS[run.status] + run.needs_worker
 
 
+def places(phase: int, created_at_ms: int, wake_at_ms: int | None) -> set[Place]:
+    """Where a run with these fields is filed. A wake time counts only if it needs no worker."""
+    if wake_at_ms is None or phase & 1:
+        return {(phase, created_at_ms)}
+    return {(phase, created_at_ms), (ASLEEP, max(wake_at_ms, 0))}  # ranks are never negative
+
+
+def places_of(run: RunSummary) -> set[Place]:
+    return places(phase_of(run), run.created_at_ms, run.wake_at_ms)
+
+
 def phases_for(query: Query) -> list[int]:
     """Every phase that can hold a match."""
     groups = sorted({_GROUPS[status] for status in query.status or _GROUPS})
@@ -37,7 +53,7 @@ def phases_for(query: Query) -> list[int]:
 
 
 def tags_of(fields: RunSummary | Query) -> list[str]:
-    """The tags that a run has, or that a query asks for, likely narrowest first."""
+    """The tags that a run has, or that a query asks for. Every run has the last one."""
     named = [
         ("parent", fields.parent_id),
         ("fork", fields.forked_from),
@@ -47,8 +63,13 @@ def tags_of(fields: RunSummary | Query) -> list[str]:
     return [*(f"{kind}\t{value}" for kind, value in named if value is not None), _EVERY_RUN]
 
 
+def narrowing_tags(query: Query) -> list[str]:
+    """The tags whose ranges each hold every match. A list reads those of the rarest."""
+    return tags_of(query)[:-1] or [_EVERY_RUN]
+
+
 def cursor_rank(query: Query) -> Rank | None:
-    """The rank that every run on this page is below, unless it is the first page."""
+    """The rank of the last run on the page before, unless this is the first page."""
     if query.cursor is None:
         return None
     found = re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})", query.cursor)

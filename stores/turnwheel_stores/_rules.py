@@ -1,9 +1,17 @@
 """The protocol's rules and refusals, worded once for every store."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
 
-from turnwheel import Commit, RunConflict, RunNotFound
+from turnwheel import AgentError, Commit, RunConflict, RunNotFound, Signal, StoreError
+
+Lease = tuple[str, str, float]  # a run id, a token and seconds
+Outcome = Sequence[Signal] | AgentError  # of one append or renewal in a batch
+Item = TypeVar("Item")
+
+
+class Unstorable(StoreError):
+    """The database works, but it cannot hold a value that it was sent."""
 
 
 class Head(Protocol):
@@ -28,7 +36,8 @@ def admits(head: Head, commit: Commit, now: float) -> bool:
 
 def is_step(commit: Commit) -> bool:
     """Whether this is the usual append: by an owner in mid-run, who keeps the lease."""
-    return commit.take is None and not commit.release and len(commit.snapshots) > 0
+    has_extras = commit.checkpoint is not None or commit.summary.wake_at_ms is not None
+    return commit.take is None and bool(commit.snapshots) and not (commit.release or has_extras)
 
 
 def repeats(head: Head, commit: Commit, tail: Sequence[bytes]) -> bool:
@@ -40,6 +49,36 @@ def repeats(head: Head, commit: Commit, tail: Sequence[bytes]) -> bool:
         # Any other empty commit is admitted for as long as its writer holds the lease.
         and bool(commit.snapshots or commit.release)
     )
+
+
+def send_batch(
+    send: Callable[[Sequence[Item]], Sequence[Outcome]], batch: Sequence[Item]
+) -> Sequence[Outcome]:
+    """Send a batch. If a bad value fails it, send it in halves until that item fails alone."""
+    try:
+        return send(batch) if batch else []
+    except (Unstorable, OverflowError, TypeError, UnicodeError) as error:
+        if len(batch) == 1:
+            known = isinstance(error, Unstorable)
+            return [Unstorable(str(error) if known else f"A value cannot be stored: {error}")]
+    middle = len(batch) // 2
+    return [*send_batch(send, batch[:middle]), *send_batch(send, batch[middle:])]
+
+
+def attempt(call: Callable[..., Sequence[Signal]], *arguments: object) -> Outcome:
+    """The signals that `call` returns, or the refusal that it raises before it writes anything."""
+    try:
+        return call(*arguments)
+    except (RunConflict, RunNotFound) as refusal:
+        return refusal.with_traceback(None)
+
+
+def only(outcomes: Sequence[Outcome]) -> Sequence[Signal]:
+    """Return the signals of a batch of one, or raise its error."""
+    [outcome] = outcomes
+    if isinstance(outcome, AgentError):
+        raise outcome
+    return outcome
 
 
 def conflict(commit: Commit, length: int) -> RunConflict:

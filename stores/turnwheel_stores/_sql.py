@@ -1,10 +1,10 @@
 """What the SQLite and PostgreSQL stores share: how rows are packed, and the list query."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
-from attrs import frozen
+from attrs import evolve, frozen
 
 from turnwheel import Page, Query, RunStatus, RunSummary, StoreError
 from turnwheel_stores import _index
@@ -15,7 +15,8 @@ _unpack = msgspec.msgpack.Decoder(list[bytes]).decode
 _labels = msgspec.json.Decoder(dict[str, str]).decode
 
 _SUMMARY = """id, agent_id, status, seq, r.created_at_ms, updated_at_ms, r.phase & 1, step_count,
-    total_tokens, cost, labels, parent_id, forked_from, r.number"""
+    total_tokens, cost, labels, parent_id, forked_from, wake_at_ms"""
+_COUNT_LIMIT = 5000  # telling larger tags apart would cost more than a usual list does
 
 
 def snapshots(
@@ -47,12 +48,12 @@ def summary(row: Sequence[Any]) -> RunSummary:
     except (ValueError, TypeError, msgspec.DecodeError) as error:
         raise StoreError(f"The index fields of run {run_id!r} are corrupt: {error}") from error
     counters = seq, created, updated, bool(needed), steps, tokens, cost
-    return RunSummary(run_id, agent, status, *counters, labels, row[11], row[12])
+    return RunSummary(run_id, agent, status, *counters, labels, *row[11:14])
 
 
 def page(rows: Iterable[Sequence[Any]], query: Query) -> Page:
     """A page from the rows that `Dialect.select` finds."""
-    return _index.page([((row[4], row[13]), summary(row)) for row in rows], query.limit)
+    return _index.page([((row[14], row[15]), summary(row)) for row in rows], query.limit)
 
 
 @frozen
@@ -64,48 +65,78 @@ class Dialect:
     now: str  # the time, in the unit of `lease_until`
     parameter: str  # a format for a named parameter
 
-    def select(self, query: Query) -> tuple[str, dict[str, object]]:
-        """The statement that finds one more match than `query.limit`, and its parameters."""
+    def select(self, query: Query, due_at_ms: int | None = None) -> tuple[str, dict[str, object]]:
+        """The statement that finds one more match than `query.limit`, and its parameters.
+
+        With `due_at_ms`, it finds the runs that are due by then, oldest first.
+        """
         values: dict[str, object] = {}
 
         def bind(value: object) -> str:
             values[name := f"p{len(values)}"] = value
             return self.parameter.format(name)
 
-        limit = f"LIMIT {bind(max(query.limit, 0) + 1)}"
-        tags = [bind(tag) for tag in _index.tags_of(query)]
-        if query.id_prefix:
-            end = query.id_prefix + _index.LAST_CHARACTER
-            by, source, others = "r", self.runs, tags[:-1]
-            ranges = [f"id >= {bind(query.id_prefix)} AND id < {bind(end)}"]
+        sweeps = due_at_ms is not None
+        query = evolve(query, due=True) if sweeps else query
+        direction, beyond = ("ASC", ">") if sweeps else ("DESC", "<")
+        tags, phases = [bind(tag) for tag in _index.narrowing_tags(query)], _index.phases_for(query)
+        if query.id_prefix and not sweeps:
+            by, source, start = "r", self.runs, ""
+            ranges = [f"r.phase IN ({', '.join(map(str, phases))})"]
         else:
-            by, source, others = "t", f"{self.tags} t CROSS JOIN {self.runs}", tags[1:-1]
-            ranges = [
-                f"t.tag = {tags[0]} AND t.phase = {phase} AND r.number = t.number"
-                for phase in _index.phases_for(query)
-            ]
-        filters = [
-            f"""EXISTS (SELECT 1 FROM {self.tags} o WHERE o.tag = {tag} AND o.phase = r.phase
-                AND o.created_at_ms = r.created_at_ms AND o.number = r.number)"""
-            for tag in others
-        ]
-        if query.status:
-            filters.append(f"status IN ({', '.join(bind(str(each)) for each in query.status)})")
-        if query.due:
-            filters.append(f"r.phase & 1 = 1 AND coalesce(lease_until, 0) <= {self.now}")
+            by, source = "t", f"{self.tags} t CROSS JOIN {self.runs}"
+            if len(tags) == 1:
+                start, tag = "", tags.pop()
+            else:
+                start, tag = self._rarest(tags, phases), "(SELECT tag FROM rarest)"
+            within = [f"t.phase = {phase}" for phase in phases]
+            if sweeps:
+                within.append(f"t.phase = {_index.ASLEEP} AND t.created_at_ms <= {bind(due_at_ms)}")
+            ranges = [f"t.tag = {tag} AND {each} AND r.number = t.number" for each in within]
+        filters = [*map(self._has_tag, tags), *self._filters(query, bind)]
         if query.created_after_ms is not None:
-            filters.append(f"{by}.created_at_ms > {bind(query.created_after_ms)}")
-        if query.updated_before_ms is not None:
-            filters.append(f"updated_at_ms < {bind(query.updated_before_ms)}")
+            filters.append(
+                f"{'r' if sweeps else by}.created_at_ms > {bind(query.created_after_ms)}"
+            )
         if rank := _index.cursor_rank(query):
-            filters.append(f"({by}.created_at_ms, {by}.number) < ({', '.join(map(bind, rank))})")
-        newest_of_each = " UNION ALL ".join(
+            last = ", ".join(map(bind, rank))
+            filters.append(f"({by}.created_at_ms, {by}.number) {beyond} ({last})")
+        limit = bind(max(query.limit, 0) + 1)
+        order = f"ORDER BY rank_time {direction}, rank_number {direction} LIMIT {limit}"
+        first_of_each = " UNION ALL ".join(
             f"""SELECT * FROM (
-                SELECT {_SUMMARY} FROM {source} WHERE {" AND ".join([within, *filters])}
-                ORDER BY {by}.created_at_ms DESC, {by}.number DESC {limit}) AS newest"""
-            for within in ranges
+                SELECT {_SUMMARY}, {by}.created_at_ms AS rank_time, {by}.number AS rank_number
+                FROM {source} WHERE {" AND ".join([each, *filters])} {order}) AS found"""
+            for each in ranges
         )
-        return f"{newest_of_each} ORDER BY created_at_ms DESC, number DESC {limit}", values
+        return f"{start} {first_of_each} {order}", values
+
+    def _filters(self, query: Query, bind: Callable[[object], str]) -> Iterator[str]:
+        """The conditions on a run's own row."""
+        if prefix := query.id_prefix:
+            yield f"id >= {bind(prefix)} AND id < {bind(prefix + _index.LAST_CHARACTER)}"
+        if query.status:
+            yield f"status IN ({', '.join(bind(str(each)) for each in query.status)})"
+        if query.due:
+            yield f"coalesce(lease_until, 0) <= {self.now}"
+        if query.updated_before_ms is not None:
+            yield f"updated_at_ms < {bind(query.updated_before_ms)}"
+
+    def _has_tag(self, tag: str) -> str:
+        # As a scalar, this stays one lookup for each run. A planner would turn EXISTS into a join.
+        return f"""(SELECT 1 FROM {self.tags} o WHERE o.tag = {tag} AND o.phase = r.phase
+            AND o.created_at_ms = r.created_at_ms AND o.number = r.number) IS NOT NULL"""
+
+    def _rarest(self, tags: Sequence[str], phases: Sequence[int]) -> str:
+        """A WITH clause that picks the tag with the fewest runs in `phases`."""
+        sizes = " UNION ALL ".join(
+            f"""SELECT {tag} AS tag, count(*) AS size FROM (
+                SELECT 1 FROM {self.tags} WHERE tag = {tag}
+                AND phase IN ({", ".join(map(str, phases))})
+                ORDER BY phase, created_at_ms LIMIT {_COUNT_LIMIT}) AS sample"""
+            for tag in tags
+        )
+        return f"WITH rarest AS (SELECT tag FROM ({sizes}) AS sizes ORDER BY size, tag LIMIT 1)"
 
 
 def progress(run: RunSummary) -> tuple[object, ...]:

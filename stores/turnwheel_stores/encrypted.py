@@ -5,13 +5,14 @@ from __future__ import annotations
 import base64
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from attrs import evolve
 
 import turnwheel
 from turnwheel import AgentError, Commit, ConfigError, Page, Query, Signal, Store, StoreError
+from turnwheel_stores import _rules
 from turnwheel_stores._extras import needs_extra
 
 with needs_extra("crypto"):
@@ -25,6 +26,7 @@ KEYS_VARIABLE = "TURNWHEEL_KEYS"
 _MARK = b"\xe1"  # starts a sealed row of format 1; JSON cannot start with it
 _HEADER_BYTES = 5  # the mark, then the key's id
 _SALT_BYTES = 16
+_LENGTH_BYTES = 8  # a checkpoint starts with the number of snapshots that it covers
 _HOW_TO_MAKE_A_KEY = "Make one with: openssl rand -base64 32"
 
 
@@ -39,7 +41,7 @@ def open_store(url: str, *, create: bool = True) -> Store:
 
 
 class EncryptedStore:
-    """Encrypts the snapshots and signals in `store`. Index fields stay readable.
+    """Encrypts all that `store` keeps or sends, except index fields and topics.
 
     A key is 32 random bytes, or their base64. The first key writes, and all of them read.
     """
@@ -49,17 +51,18 @@ class EncryptedStore:
         self._keys = _Keyring(keys)
         # The optional members exist here only if they do there.
         self.blocking: bool = getattr(store, "blocking", True)
-        if hasattr(store, "append_many"):
-            self.append_many = self._append_many
-        if hasattr(store, "purge"):
-            self.purge = store.purge
+        for name in ("append_many", "renew_many", "read_checkpointed", "publish", "subscribe"):
+            if hasattr(store, name):
+                setattr(self, name, getattr(self, f"_{name}"))
+        for name in ("list_due", "notifies", "purge"):
+            if hasattr(store, name):
+                setattr(self, name, getattr(store, name))
 
     def append(self, commit: Commit, /) -> Sequence[Signal]:
         return self._open_signals(commit.run_id, self._store.append(self._seal(commit)))
 
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> Sequence[bytes]:
-        rows = enumerate(self._store.read(run_id, start, stop), start)
-        return [self._keys.open(row, run_id, f"snapshot {seq}") for seq, row in rows]
+        return self._open_snapshots(run_id, self._store.read(run_id, start, stop), start)
 
     def list(self, query: Query, /) -> Page:
         page: Page = self._store.list(query)
@@ -81,20 +84,61 @@ class EncryptedStore:
     def close(self) -> None:
         self._store.close()
 
-    def _append_many(self, commits: Sequence[Commit], /) -> Sequence[Sequence[Signal] | AgentError]:
-        outcomes = [*self._store.append_many([self._seal(commit) for commit in commits])]
-        for index, commit in enumerate(commits):
-            if not isinstance(outcomes[index], AgentError):
-                try:
-                    outcomes[index] = self._open_signals(commit.run_id, outcomes[index])
-                except StoreError as error:
-                    outcomes[index] = error
-        return outcomes
+    def _append_many(self, commits: Sequence[Commit], /) -> Sequence[_rules.Outcome]:
+        outcomes = _rules.send_batch(
+            lambda batch: self._store.append_many([*map(self._seal, batch)]), commits
+        )
+        return [*map(self._open_outcome, (commit.run_id for commit in commits), outcomes)]
+
+    def _renew_many(self, leases: Sequence[_rules.Lease], /) -> Sequence[_rules.Outcome]:
+        outcomes = self._store.renew_many(leases)
+        return [*map(self._open_outcome, (run_id for run_id, _, _ in leases), outcomes)]
+
+    def _read_checkpointed(
+        self, run_id: str, stop: int | None = None
+    ) -> tuple[Sequence[bytes], Sequence[bytes]]:
+        sealed, tail = self._store.read_checkpointed(run_id, stop)
+        opened = [self._keys.open(row, run_id, "a checkpoint") for row in sealed]
+        covered = [int.from_bytes(each[:_LENGTH_BYTES]) for each in opened]
+        if covered != sorted(set(covered)):
+            raise StoreError(f"The checkpoints of run {run_id!r} were moved. Restore a backup.")
+        snapshots = self._open_snapshots(run_id, tail, max(covered, default=0))
+        return [each[_LENGTH_BYTES:] for each in opened], snapshots
+
+    def _publish(self, topic: str, data: bytes) -> None:
+        salted = os.urandom(_SALT_BYTES) + data
+        self._store.publish(topic, self._keys.seal(salted, topic, "a notification"))
+
+    def _subscribe(self, topic: str, receive: Callable[[bytes], None]) -> Callable[[], None]:
+        def receive_sealed(sealed: bytes) -> None:
+            try:
+                salted = self._keys.open(sealed, topic, "a notification")
+            except StoreError:
+                return  # it was not sent by a holder of these keys
+            receive(salted[_SALT_BYTES:])
+
+        unsubscribe: Callable[[], None] = self._store.subscribe(topic, receive_sealed)
+        return unsubscribe
 
     def _seal(self, commit: Commit) -> Commit:
         rows = enumerate(commit.snapshots, commit.seq)
         sealed = [self._keys.seal(row, commit.run_id, f"snapshot {seq}") for seq, row in rows]
-        return evolve(commit, snapshots=sealed)
+        if (checkpoint := commit.checkpoint) is not None:
+            covered = (commit.seq + len(sealed)).to_bytes(_LENGTH_BYTES)
+            checkpoint = self._keys.seal(covered + checkpoint, commit.run_id, "a checkpoint")
+        return evolve(commit, snapshots=sealed, checkpoint=checkpoint)
+
+    def _open_snapshots(self, run_id: str, rows: Sequence[bytes], start: int) -> Sequence[bytes]:
+        numbered = enumerate(rows, start)
+        return [self._keys.open(row, run_id, f"snapshot {seq}") for seq, row in numbered]
+
+    def _open_outcome(self, run_id: str, outcome: _rules.Outcome) -> _rules.Outcome:
+        if isinstance(outcome, AgentError):
+            return outcome
+        try:
+            return self._open_signals(run_id, outcome)
+        except StoreError as error:
+            return error
 
     def _open_signals(self, run_id: str, signals: Sequence[Signal]) -> Sequence[Signal]:
         return [

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import itertools
 import threading
-from bisect import bisect_left, insort
-from collections.abc import Sequence
-from heapq import nlargest
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterable, Iterator, Sequence
+from heapq import merge
 from time import monotonic
 
-from attrs import Factory, define
+from attrs import Factory, define, evolve
 
 from turnwheel import Commit, ConfigError, Page, Query, RunSummary, Signal, Store
 from turnwheel_stores import _index, _rules
+
+_Entry = tuple[_index.Rank, str]  # a run's rank and id
 
 
 def open_store(url: str, *, create: bool = True) -> Store:
@@ -29,7 +31,9 @@ class _Run:
     first_token: str
     token: str
     lease_until: float | None = None
+    places: set[_index.Place] = Factory(set)
     snapshots: list[bytes] = Factory(list)
+    checkpoints: dict[int, bytes] = Factory(dict)  # by the number of snapshots covered
     signals: tuple[Signal, ...] = ()
     signals_sent: int = 0
 
@@ -47,6 +51,7 @@ class MemoryStore:
         self._lock = threading.Lock()
         self._runs: dict[str, _Run] = {}
         self._sorted_ids: list[str] = []
+        self._ranges: dict[tuple[str, int], list[_Entry]] = {}  # by tag and phase, each sorted
         self._tombstones: set[str] = set()
         self._arrivals = itertools.count(1)
 
@@ -59,6 +64,9 @@ class MemoryStore:
                     raise _rules.conflict(commit, run.length)
                 return () if run.lease_until is None else run.signals
             run.snapshots += commit.snapshots
+            if commit.checkpoint is not None:
+                run.checkpoints.setdefault(run.length, commit.checkpoint)
+            self._refile(run, _index.places_of(commit.summary))
             run.summary = commit.summary
             if commit.take is not None:
                 run.token, run.lease_until = commit.token, now + commit.take
@@ -72,19 +80,35 @@ class MemoryStore:
         with self._lock:
             return self._find(run_id).snapshots[start:stop]
 
-    def list(self, query: Query, /) -> Page:
-        prefix, below, now = query.id_prefix or "", _index.cursor_rank(query), monotonic()
+    def read_checkpointed(
+        self, run_id: str, stop: int | None = None
+    ) -> tuple[Sequence[bytes], Sequence[bytes]]:
         with self._lock:
-            ids = self._sorted_ids
-            ids = ids[bisect_left(ids, prefix) : bisect_left(ids, prefix + _index.LAST_CHARACTER)]
-            matches = [
-                (run.rank, run.summary)
-                for run in map(self._runs.__getitem__, ids)
-                if (below is None or run.rank < below)
-                and query.matches(run.summary)
-                and (not query.due or run.lease_until is None or run.lease_until <= now)
-            ]
-        return _index.page(nlargest(query.limit + 1, matches), query.limit)
+            run = self._find(run_id)
+            covered = [length for length in run.checkpoints if stop is None or length <= stop]
+            tail = run.snapshots[max(covered, default=0) : stop]
+            return [run.checkpoints[length] for length in covered], tail
+
+    def list(self, query: Query, /) -> Page:
+        below = _index.cursor_rank(query)
+        ranges: Sequence[Sequence[_Entry]]
+        with self._lock:
+            if prefix := query.id_prefix:
+                ids, end = self._sorted_ids, prefix + _index.LAST_CHARACTER
+                under = ids[bisect_left(ids, prefix) : bisect_left(ids, end)]
+                ranges = [sorted((self._runs[id].rank, id) for id in under)]
+            else:
+                ranges = self._narrowest(query, _index.phases_for(query))
+            newest = merge(*(_down_from(each, below) for each in ranges), reverse=True)
+            return self._page(newest, query, query.due)
+
+    def list_due(self, query: Query, now_ms: int) -> Page:
+        above, phases = _index.cursor_rank(query), _index.phases_for(evolve(query, due=True))
+        with self._lock:
+            ranges = self._narrowest(query, [*phases, _index.ASLEEP])
+            *awake, asleep = (_up_from(each, above) for each in ranges)
+            woken = itertools.takewhile(lambda entry: entry[0][0] <= now_ms, asleep)
+            return self._page(merge(*awake, woken), evolve(query, due=False), must_be_free=True)
 
     def renew(self, run_id: str, token: str, seconds: float) -> Sequence[Signal]:
         with self._lock:
@@ -93,6 +117,9 @@ class MemoryStore:
                 raise _rules.lease_lost(run_id)
             run.lease_until = monotonic() + seconds
             return run.signals
+
+    def renew_many(self, leases: Sequence[_rules.Lease], /) -> Sequence[_rules.Outcome]:
+        return [_rules.attempt(self.renew, *lease) for lease in leases]
 
     def release(self, run_id: str, token: str) -> None:
         with self._lock:
@@ -109,6 +136,7 @@ class MemoryStore:
         with self._lock:
             if run := self._runs.pop(run_id, None):
                 del self._sorted_ids[bisect_left(self._sorted_ids, run_id)]
+                self._refile(run, set())
                 self._tombstones.add(run.first_token)
 
     def close(self) -> None:
@@ -126,3 +154,43 @@ class MemoryStore:
         run = self._runs[commit.run_id] = _Run(commit.summary, rank, commit.token, commit.token)
         insort(self._sorted_ids, commit.run_id)
         return run
+
+    def _refile(self, run: _Run, places: set[_index.Place]) -> None:
+        for phase, time in places ^ run.places:
+            entry = (time, run.rank[1]), run.summary.id
+            for tag in _index.tags_of(run.summary):
+                entries = self._ranges.setdefault((tag, phase), [])
+                if (phase, time) in places:
+                    insort(entries, entry)
+                else:
+                    del entries[bisect_left(entries, entry)]
+                if not entries:
+                    del self._ranges[tag, phase]
+        run.places = places
+
+    def _narrowest(self, query: Query, phases: Sequence[int]) -> Sequence[Sequence[_Entry]]:
+        """The range in each phase of the query's rarest tag."""
+        by_tag = (
+            [self._ranges.get((tag, phase), []) for phase in phases]
+            for tag in _index.narrowing_tags(query)
+        )
+        return min(by_tag, key=lambda ranges: sum(map(len, ranges)))
+
+    def _page(self, entries: Iterable[_Entry], query: Query, must_be_free: bool) -> Page:
+        now, runs = monotonic(), ((rank, self._runs[id]) for rank, id in entries)
+        matches = (
+            (rank, run.summary)
+            for rank, run in runs
+            if not (must_be_free and (run.lease_until or 0) > now) and query.matches(run.summary)
+        )
+        return _index.page([*itertools.islice(matches, max(query.limit, 0) + 1)], query.limit)
+
+
+def _down_from(entries: Sequence[_Entry], rank: _index.Rank | None) -> Iterator[_Entry]:
+    stop = bisect_left(entries, rank, key=lambda entry: entry[0]) if rank else len(entries)
+    return (entries[index] for index in reversed(range(stop)))
+
+
+def _up_from(entries: Sequence[_Entry], rank: _index.Rank | None) -> Iterator[_Entry]:
+    start = bisect_right(entries, rank, key=lambda entry: entry[0]) if rank else 0
+    return (entries[index] for index in range(start, len(entries)))

@@ -73,7 +73,6 @@ def test_an_append_whose_reply_is_lost_happens_once(store, proxy, direct):
     assert direct.read("new") == [b"row 0", b"row 1", b"row 2"]
 
 
-@pytest.mark.parametrize("kind", ["postgres"])
 def test_a_batch_whose_reply_is_lost_happens_once(store, proxy, direct):
     with proxy.dropping_reply_to(b"batched", lambda: wait_for(lambda: direct.read("run", 1))):
         outcomes = store.append_many([commit("run", 1, b"batched"), commit("new", 0, b"0")])

@@ -15,7 +15,8 @@ class RunSummary:
     """A run's index fields.
 
     `id`, `agent_id`, `labels`, `parent_id`, `forked_from` and `created_at_ms` never change.
-    `needs_worker` says that the run can go on without a person.
+    `needs_worker` says that the run can go on without a person. A run that does not need one yet
+    becomes due at `wake_at_ms`, if that is set.
     """
 
     id: str
@@ -31,6 +32,7 @@ class RunSummary:
     labels: Mapping[str, str] = Factory(dict)
     parent_id: str | None = None
     forked_from: str | None = None
+    wake_at_ms: int | None = None
 
 
 @define
@@ -45,6 +47,8 @@ class Commit:
     - `ack` drops the signals up to that number.
     - `release` frees the lease, unless signals are still waiting: the writer then keeps it, so
       that a signal always meets either an owner who sees it or a free lease.
+    - `checkpoint` is derived data that covers the run up to the end of this commit. Only stores
+      with `read_checkpointed` get one. Of two that cover the same snapshots, the first stays.
     """
 
     run_id: str
@@ -55,6 +59,7 @@ class Commit:
     take: float | None = None
     release: bool = False
     ack: int = 0
+    checkpoint: bytes | None = None
 
 
 @frozen
@@ -100,7 +105,7 @@ class Query:
 
 
 class Page(list[RunSummary]):
-    """A list of summaries, newest first. `cursor` leads to the next page; `None` means the end."""
+    """A list of summaries. `cursor` leads to the next page; `None` means the end."""
 
     def __init__(self, runs: Iterable[RunSummary] = (), cursor: str | None = None) -> None:
         super().__init__(runs)
@@ -112,9 +117,21 @@ class Store(Protocol):
 
     A missing run raises `RunNotFound`, a lost race `RunConflict`, any other trouble `StoreError`.
 
-    Optional members: `append_many(commits)` makes appends to different runs durable together and
-    returns, for each, its signals or its `AgentError`. `purge()` wipes what deleted runs left
-    in the storage. `blocking = False` lets the async driver call the store without a thread.
+    These members are optional:
+
+    - `append_many(commits)` makes appends to different runs durable together. It returns, for
+      each, its signals or its `AgentError`, so a commit that cannot be stored fails alone.
+    - `renew_many(leases)` does the same for renewals, each a `(run_id, token, seconds)`.
+    - `list_due(query, now_ms)` gives a page of the matching runs that have no live lease and
+      either need a worker or have `wake_at_ms <= now_ms`. The oldest come first: by creation if
+      they need a worker, and otherwise by wake time.
+    - `read_checkpointed(run_id, stop=None)` returns the checkpoints that cover no more than the
+      first `stop` snapshots, in order, and the snapshots after the last of them up to `stop`.
+    - `publish(topic, data)` sends bytes to current subscribers in any process, at most once.
+      `subscribe(topic, receive)` returns the function that unsubscribes. Nothing is delivered
+      where `notifies` is false.
+    - `purge()` wipes what deleted runs left in the storage.
+    - `blocking = False` lets the async driver call the store without a thread.
     """
 
     def append(self, commit: Commit, /) -> Sequence[Signal]:

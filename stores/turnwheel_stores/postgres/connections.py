@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Mapping, Sequence
-from threading import Lock
 from typing import Any
 
 import psycopg
@@ -22,7 +22,7 @@ class Connections:
     def __init__(self, conninfo: str, size: int) -> None:
         self._conninfo, self._has_pool = conninfo, size > 1
         self._first: psycopg.Connection | None = None
-        self._first_lock = Lock()
+        self._first_lock = threading.Lock()
         # Short timeouts leave the waiting to the caller's retries, in place of a long backoff.
         self._pool: ConnectionPool = ConnectionPool(
             conninfo,
@@ -69,8 +69,13 @@ class Connections:
             raise
 
 
-def _configure(connection: psycopg.Connection) -> None:
-    """Allow prepared statements only where the session is ours. A pooler makes up its own pid."""
-    connection.autocommit = True
+def is_direct(connection: psycopg.Connection) -> bool:
+    """Whether the session is this connection's alone. A pooler makes up its own process id."""
     [(pid,)] = connection.execute("SELECT pg_backend_pid()").fetchall()
-    connection.prepare_threshold = sys.maxsize if pid == connection.info.backend_pid else None
+    return bool(pid == connection.info.backend_pid)
+
+
+def _configure(connection: psycopg.Connection) -> None:
+    """Allow prepared statements only where the session is ours."""
+    connection.autocommit = True
+    connection.prepare_threshold = sys.maxsize if is_direct(connection) else None

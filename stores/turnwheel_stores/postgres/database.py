@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import weakref
+import re
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
@@ -13,7 +13,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from turnwheel_stores import _remote
 from turnwheel_stores.postgres.connections import Connections, Values
 
-FORMAT = 1  # each format has a file, format_N.sql, that migrates from the one before
+FORMAT = 2  # each format has a file, format_N.sql, that migrates from the one before
 
 _MIGRATION_LOCK = int.from_bytes(b"Turn")
 # With these, a server that has vanished is noticed in seconds instead of hours.
@@ -27,34 +27,38 @@ _DEFAULTS = {
 }
 # Connection trouble, deadlock or serialization failure, too many connections, shutdown.
 _TRANSIENT_STATES = ("08", "40", "53300", "57P")
+_BAD_VALUES = psycopg.DataError, psycopg.IntegrityError, psycopg.errors.ProgramLimitExceeded
+_SCHEME = re.compile(r"^postgres(ql)?(\+\w+)?:")  # SQLAlchemy's URLs name a driver after a plus
 
 
 class Database:
     """Runs single statements, each safe to repeat, on connections that belong to this process."""
 
     def __init__(self, url: str, *, create: bool, pool_size: int, retry_seconds: float) -> None:
-        self._server = _remote.Server(url, psycopg.Error, _transient, retry_seconds)
+        url = _SCHEME.sub("postgresql:", url)
+        self._server = _remote.Server(url, psycopg.Error, _transient, _BAD_VALUES, retry_seconds)
         try:
             options: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
         except (psycopg.Error, UnicodeError):
             raise _remote.bad_url() from None
         self._conninfo = make_conninfo(**options | {"client_encoding": "utf8"})
-        self._pool_size = pool_size
-        # By process id. A forked child leaves its parent's connections alone.
-        self._by_process: dict[int, Connections] = {}
-        weakref.finalize(self, _close_own, self._by_process)
+        self._shared = _remote.PerProcess(partial(Connections, self._conninfo, pool_size))
+        self._reserved = _remote.PerProcess(partial(Connections, self._conninfo, 1))
         found = self._server.call(lambda: self._set_up(create), retry=False)
         self._server.check_format(found, FORMAT)
 
     def rows(self, statement: str, values: Values, *, prepare: bool = False) -> list[Any]:
-        pid = os.getpid()
-        own = self._by_process.get(pid) or self._by_process.setdefault(
-            pid, Connections(self._conninfo, self._pool_size)
-        )
-        return self._server.call(lambda: own.rows(statement, values, prepare))
+        connections = self._shared.get()
+        return self._server.call(lambda: connections.rows(statement, values, prepare))
+
+    def urgent_rows(self, statement: str, values: Values) -> list[Any]:
+        """Use a connection that is kept apart, so that a busy pool causes no wait."""
+        connections = self._reserved.get()
+        return self._server.call(lambda: connections.rows(statement, values, False))
 
     def close(self) -> None:
-        _close_own(self._by_process)
+        self._shared.close()
+        self._reserved.close()
 
     def _set_up(self, create: bool) -> int:
         """Bring the schema up to date, and return its format."""
@@ -88,8 +92,3 @@ def _transient(error: Exception) -> bool:
     return isinstance(error, psycopg.OperationalError) and (
         error.sqlstate is None or error.sqlstate.startswith(_TRANSIENT_STATES)
     )
-
-
-def _close_own(by_process: dict[int, Connections]) -> None:
-    if own := by_process.pop(os.getpid(), None):
-        own.close()

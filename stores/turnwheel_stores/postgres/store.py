@@ -1,4 +1,4 @@
-"""The store protocol as calls to the functions in format_1.sql."""
+"""The store protocol as calls to the functions in the format_N.sql files."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from turnwheel import AgentError, Commit, Page, Query, Signal
+from turnwheel import Commit, Page, Query, Signal
 from turnwheel_stores import _index, _remote, _rules, _sql
 from turnwheel_stores.postgres.database import Database
 
@@ -14,10 +14,11 @@ _DIALECT = _sql.Dialect(
     tags="turnwheel_tags", runs="turnwheel_runs r", now="turnwheel_now()", parameter="%({})s"
 )
 _STEP = "SELECT turnwheel_step(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %b)"
-_APPEND = "SELECT * FROM turnwheel_append(%s, %b)"
+_APPEND = "SELECT * FROM turnwheel_append(%s, %b, %b)"
 _APPEND_MANY = """
-    SELECT reply.* FROM unnest(%b::text[], %b::bytea[]) WITH ORDINALITY AS batch (c, packed, n),
-    LATERAL turnwheel_append(c::jsonb, packed) AS reply ORDER BY n"""
+    SELECT reply.* FROM unnest(%b::text[], %b::bytea[], %b::bytea[])
+    WITH ORDINALITY AS batch (c, packed, checkpoint, n),
+    LATERAL turnwheel_append(c::jsonb, packed, checkpoint) AS reply ORDER BY n"""
 _READ = """
     SELECT a.length, a.snapshots FROM turnwheel_runs r LEFT JOIN LATERAL (
         SELECT * FROM turnwheel_appends WHERE number = r.number AND length > %(start)s
@@ -27,12 +28,15 @@ _READ = """
         ), r.length) ORDER BY length
     ) a ON true WHERE id = %(id)s ORDER BY a.length"""
 _LEASE = "SELECT * FROM turnwheel_lease(%s, %s, %s::float8)"
+_RENEW_MANY = "SELECT * FROM turnwheel_renew(%s)"
+_READ_CHECKPOINTED = "SELECT * FROM turnwheel_read_checkpointed(%s, %s::bigint)"
 
 
 class PostgresStore:
-    """Keeps runs in tables named `turnwheel_*`, through at most `pool_size` connections.
+    """Keeps runs in tables named `turnwheel_*`, through a pool of `pool_size` connections.
 
-    After a lost connection, a call is tried again for `retry_seconds`.
+    Renewals and subscriptions have one more each. After a lost connection, a call is tried again
+    for `retry_seconds`.
     """
 
     def __init__(
@@ -51,20 +55,12 @@ class PostgresStore:
             [(done,)] = self._db.rows(_STEP, (*_step_values(commit), packed), prepare=True)
             if done:
                 return ()
-        [reply] = self._db.rows(_APPEND, (_describe(commit), packed))
-        outcome = _outcome(commit, reply)
-        if isinstance(outcome, AgentError):
-            raise outcome
-        return outcome
+        [reply] = self._db.rows(_APPEND, (_describe(commit), packed, commit.checkpoint))
+        return _rules.only([_outcome(commit, reply)])
 
-    def append_many(self, commits: Sequence[Commit], /) -> Sequence[Sequence[Signal] | AgentError]:
+    def append_many(self, commits: Sequence[Commit], /) -> Sequence[_rules.Outcome]:
         """Append to several runs in one transaction. Each gets its signals or its refusal."""
-        # Every process locks runs in the same order, so batches cannot deadlock.
-        order = sorted(range(len(commits)), key=lambda index: commits[index].run_id)
-        described = [_describe(commits[index]) for index in order]
-        packed = [_sql.pack(commits[index].snapshots) for index in order]
-        replies = dict(zip(order, self._db.rows(_APPEND_MANY, (described, packed)), strict=True))
-        return [_outcome(commit, replies[index]) for index, commit in enumerate(commits)]
+        return _rules.send_batch(self._append_many, commits)
 
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> Sequence[bytes]:
         rows = self._db.rows(_READ, {"id": run_id, "start": start, "stop": stop})
@@ -72,14 +68,28 @@ class PostgresStore:
             raise _rules.not_found(run_id)
         return _sql.snapshots(run_id, (row for row in rows if row[0] is not None), start, stop)
 
+    def read_checkpointed(
+        self, run_id: str, stop: int | None = None
+    ) -> tuple[Sequence[bytes], Sequence[bytes]]:
+        rows = self._db.rows(_READ_CHECKPOINTED, (run_id, stop), prepare=True)
+        if not rows:
+            raise _rules.not_found(run_id)
+        divide = next(index for index, (_, data) in enumerate(rows) if data is None)
+        tail = _sql.snapshots(run_id, rows[divide + 1 :], rows[divide][0], stop)
+        return [data for _, data in rows[:divide]], tail
+
     def list(self, query: Query, /) -> Page:
         return _sql.page(self._db.rows(*_DIALECT.select(query)), query)
 
+    def list_due(self, query: Query, now_ms: int) -> Page:
+        return _sql.page(self._db.rows(*_DIALECT.select(query, now_ms)), query)
+
     def renew(self, run_id: str, token: str, seconds: float) -> Sequence[Signal]:
-        [(accepted, length, numbers, data)] = self._db.rows(_LEASE, (run_id, token, seconds))
-        if not accepted:
-            raise _rules.lease_lost(run_id) if length else _rules.not_found(run_id)
-        return tuple(map(Signal, numbers, data))
+        [reply] = self._db.rows(_LEASE, (run_id, token, seconds))
+        return _rules.only([_renewal(run_id, reply)])
+
+    def renew_many(self, leases: Sequence[_rules.Lease], /) -> Sequence[_rules.Outcome]:
+        return _rules.send_batch(self._renew_many, leases)
 
     def release(self, run_id: str, token: str) -> None:
         self._db.rows(_LEASE, (run_id, token, None))
@@ -96,6 +106,23 @@ class PostgresStore:
 
     def close(self) -> None:
         self._db.close()
+
+    def _append_many(self, commits: Sequence[Commit]) -> Sequence[_rules.Outcome]:
+        # Every batch locks runs in the order of their ids, so batches cannot deadlock.
+        order = sorted(range(len(commits)), key=lambda index: commits[index].run_id)
+        columns = (
+            [_describe(commits[index]) for index in order],
+            [_sql.pack(commits[index].snapshots) for index in order],
+            [commits[index].checkpoint for index in order],
+        )
+        replies = dict(zip(order, self._db.rows(_APPEND_MANY, columns), strict=True))
+        return [_outcome(commit, replies[index]) for index, commit in enumerate(commits)]
+
+    def _renew_many(self, leases: Sequence[_rules.Lease]) -> Sequence[_rules.Outcome]:
+        outcomes: list[_rules.Outcome] = [()] * len(leases)
+        for index, *reply in self._db.urgent_rows(_RENEW_MANY, [_remote.to_json(leases).decode()]):
+            outcomes[index] = _renewal(leases[index][0], reply)
+        return outcomes
 
 
 def _step_values(commit: Commit) -> tuple[object, ...]:
@@ -120,6 +147,11 @@ def _describe(commit: Commit) -> str:
     return _remote.to_json(fields).decode()
 
 
-def _outcome(commit: Commit, reply: Sequence[Any]) -> Sequence[Signal] | AgentError:
+def _outcome(commit: Commit, reply: Sequence[Any]) -> _rules.Outcome:
     accepted, length, numbers, data = reply
     return tuple(map(Signal, numbers, data)) if accepted else _remote.refusal(commit, length)
+
+
+def _renewal(run_id: str, reply: Sequence[Any]) -> _rules.Outcome:
+    accepted, length, numbers, data = reply
+    return tuple(map(Signal, numbers, data)) if accepted else _remote.lease_refusal(run_id, length)

@@ -1,4 +1,4 @@
-"""A store in Redis. It is as durable as the server's persistence settings make it."""
+"""A store in Redis. It refuses a server whose settings let it forget commits."""
 
 from turnwheel import Store
 from turnwheel_stores._extras import needs_extra
@@ -10,5 +10,5 @@ __all__ = ["RedisStore", "open_store"]
 
 
 def open_store(url: str, *, create: bool = True) -> Store:
-    """Open a `redis://` or `rediss://` URL, with any of redis-py's options."""
+    """Open a `redis://` or `rediss://` URL, with `accept_loss` or any of redis-py's options."""
     return RedisStore(url, create=create)

@@ -1,41 +1,58 @@
--- Every operation of the store; Redis runs each one atomically. ARGV is the operation's name, a
--- run id, then its arguments. A refusal comes before any write, because nothing is rolled back.
+-- Every operation of the store; Redis runs each one atomically. ARGV is the operation's name, then
+-- its arguments. A refusal comes before any write, because nothing is rolled back.
 --
 -- Keys, after "turnwheel:"
---   run:ID           hash: the summary, the lease and the run's place in the index
+--   run:ID           hash: the summary, the lease and the run's places in the index
 --   snapshots:ID     list
+--   checkpoints:ID   list
+--   covered:ID       sorted set: the number of snapshots that each checkpoint covers
 --   signals:ID       list of those not yet acknowledged
 --   nonces:ID        set: one for each signal ever sent, which identifies a resent one
 --   ids              sorted set of ids
 --   index:PHASE:TAG  sorted set of rank .. id
 --   tombstones       set of the tokens that created runs since deleted
 
-local call, id = redis.call, ARGV[2]
+local DIGITS, ASLEEP = 18, 8  -- as in store.py and _index.py
+
+local call, operations = redis.call, {}
 local function key(name) return 'turnwheel:' .. name end
-local run, snapshots = key('run:' .. id), key('snapshots:' .. id)
-local signals, nonces = key('signals:' .. id), key('nonces:' .. id)
-local operations = {}
+
+-- The run that the functions below work on, and its keys.
+local id, run, snapshots, checkpoints, covered, signals, nonces
+
+local function choose(run_id)
+  id, run, snapshots = run_id, key('run:' .. run_id), key('snapshots:' .. run_id)
+  checkpoints, covered = key('checkpoints:' .. id), key('covered:' .. id)
+  signals, nonces = key('signals:' .. id), key('nonces:' .. id)
+end
 
 local function now()
   local time = call('TIME')
   return time[1] + time[2] / 1e6
 end
 
--- Replies are {accepted, length, number of the first waiting signal, waiting signals}.
+-- The reply to an append or a renewal is 0 if it is accepted and no signal waits. Otherwise it is
+-- {accepted, length, number of the first waiting signal, waiting signals}.
 local function refuse() return {0, call('LLEN', snapshots), 0, {}} end
 
 local function accept(holds_lease)
   local waiting = holds_lease and call('LRANGE', signals, 0, -1) or {}
-  return {1, 0, call('SCARD', nonces) - #waiting + 1, waiting}
+  return #waiting == 0 and 0 or {1, 0, call('SCARD', nonces) - #waiting + 1, waiting}
 end
 
--- Moves the run from one phase to another; either may be false.
-local function refile(from, to)
-  local rank, tags = unpack(call('HMGET', run, 'rank', 'tags'))
+-- Moves the run in the index, to a phase and a padded wake time. Either may be false.
+local function refile(new_phase, new_wake)
+  local rank, tags, phase, wake = unpack(call('HMGET', run, 'rank', 'tags', 'phase', 'wake'))
+  local arrival = rank:sub(DIGITS + 1)
   for _, tag in ipairs(cjson.decode(tags)) do
-    if from then call('ZREM', key('index:' .. from .. ':' .. tag), rank .. id) end
-    if to then call('ZADD', key('index:' .. to .. ':' .. tag), 0, rank .. id) end
+    local function range(of) return key('index:' .. of .. ':' .. tag) end
+    if phase then call('ZREM', range(phase), rank .. id) end
+    if wake then call('ZREM', range(ASLEEP), wake .. arrival .. id) end
+    if new_phase then call('ZADD', range(new_phase), 0, rank .. id) end
+    if new_wake then call('ZADD', range(ASLEEP), 0, new_wake .. arrival .. id) end
   end
+  if new_phase then call('HSET', run, 'phase', new_phase) end
+  if new_wake then call('HSET', run, 'wake', new_wake) else call('HDEL', run, 'wake') end
 end
 
 local function create(c)
@@ -44,14 +61,12 @@ local function create(c)
   call('ZADD', key('ids'), 0, id)
 end
 
-local FIRST_SNAPSHOT = 5
-
-local function is_stored(c, count, length)
-  if c.seq + count ~= length then return false end
+local function is_stored(c, first, length)
+  if c.seq + c.count ~= length then return false end
   for offset, stored in ipairs(call('LRANGE', snapshots, c.seq, -1)) do
-    if stored ~= ARGV[FIRST_SNAPSHOT + offset - 1] then return false end
+    if stored ~= ARGV[first + offset - 1] then return false end
   end
-  return count > 0 or c.release
+  return c.count > 0 or c.release
 end
 
 local function acknowledge(ack)
@@ -59,22 +74,26 @@ local function acknowledge(ack)
   if ack > acknowledged then call('LTRIM', signals, ack - acknowledged, -1) end
 end
 
-function operations.append(commit, summary)
-  local c, count = cjson.decode(commit), #ARGV - FIRST_SNAPSHOT + 1
-  local token, lease_until, phase = unpack(call('HMGET', run, 'token', 'lease_until', 'phase'))
+-- The commit's snapshots start at ARGV[first], and its checkpoint follows them.
+local function append(c, summary, first)
+  local token, lease_until, phase, wake =
+    unpack(call('HMGET', run, 'token', 'lease_until', 'phase', 'wake'))
   local length, ours, takes = call('LLEN', snapshots), token == c.token, c.take ~= cjson.null
   local free = takes and (not lease_until or tonumber(lease_until) <= now())
   if c.seq ~= length or not (free or ours and lease_until) then
-    return ours and is_stored(c, count, length) and accept(lease_until) or refuse()
+    return ours and is_stored(c, first, length) and accept(lease_until) or refuse()
   end
   if not token then
     if length > 0 or call('SISMEMBER', key('tombstones'), c.token) == 1 then return refuse() end
     create(c)
   end
 
-  call('HSET', run, 'summary', summary, 'token', c.token, 'phase', c.phase)
-  for index = FIRST_SNAPSHOT, #ARGV do call('RPUSH', snapshots, ARGV[index]) end
-  if phase ~= c.phase then refile(phase, c.phase) end
+  call('HSET', run, 'summary', summary, 'token', c.token)
+  for index = first, first + c.count - 1 do length = call('RPUSH', snapshots, ARGV[index]) end
+  if c.has_checkpoint and call('ZADD', covered, length, length) == 1 then
+    call('RPUSH', checkpoints, ARGV[first + c.count])
+  end
+  if phase ~= c.phase or wake ~= c.wake then refile(c.phase, c.wake) end
   if c.ack > 0 then acknowledge(c.ack) end
   if c.release and call('LLEN', signals) == 0 then
     call('HDEL', run, 'lease_until')
@@ -84,57 +103,107 @@ function operations.append(commit, summary)
   return accept(true)
 end
 
+-- After the list of commits come the summary, snapshots and checkpoint of each in turn.
+function operations.append(commits)
+  local replies, at = {}, 3
+  for index, c in ipairs(cjson.decode(commits)) do
+    choose(c.run_id)
+    replies[index] = append(c, ARGV[at], at + 1)
+    at = at + 1 + c.count + (c.has_checkpoint and 1 or 0)
+  end
+  return replies
+end
+
 local function holds_lease(token)
   local holder, lease_until = unpack(call('HMGET', run, 'token', 'lease_until'))
   return holder == token and lease_until
 end
 
-function operations.renew(token, seconds)
-  if not holds_lease(token) then return refuse() end
-  call('HSET', run, 'lease_until', now() + seconds)
-  return accept(true)
+function operations.renew(leases)
+  local replies, time = {}, now()
+  for index, lease in ipairs(cjson.decode(leases)) do
+    local run_id, token, seconds = unpack(lease)
+    choose(run_id)
+    local held = holds_lease(token)
+    if held then call('HSET', run, 'lease_until', time + seconds) end
+    replies[index] = held and accept(true) or refuse()
+  end
+  return replies
 end
 
-function operations.release(token)
+function operations.release(run_id, token)
+  choose(run_id)
   if holds_lease(token) then call('HDEL', run, 'lease_until') end
 end
 
-function operations.signal(nonce, data)
+function operations.signal(run_id, nonce, data)
+  choose(run_id)
   if call('EXISTS', run) == 0 then return 0 end
   if call('SADD', nonces, nonce) == 1 then call('RPUSH', signals, data) end
   return 1
 end
 
-function operations.read(first, last)
+function operations.read(run_id, first, last)
+  choose(run_id)
   return call('EXISTS', run) == 1 and {call('LRANGE', snapshots, first, last)} or {}
 end
 
-function operations.rank() return call('HGET', run, 'rank') or '' end
+function operations.read_checkpointed(run_id, stop)
+  choose(run_id)
+  if call('EXISTS', run) == 0 then return {} end
+  stop = math.min(tonumber(stop) or math.huge, call('LLEN', snapshots))
+  local count = call('ZCOUNT', covered, 0, stop)
+  local start = count > 0 and tonumber(call('ZRANGE', covered, count - 1, count - 1)[1]) or 0
+  return {
+    count > 0 and call('LRANGE', checkpoints, 0, count - 1) or {},
+    stop > start and call('LRANGE', snapshots, start, stop - 1) or {},
+  }
+end
+
+function operations.rank(run_id) return call('HGET', key('run:' .. run_id), 'rank') or '' end
 
 -- The rank keeps a resent delete away from a new run with the same id.
-function operations.delete(rank)
-  local found, first_token, phase = unpack(call('HMGET', run, 'rank', 'first_token', 'phase'))
+function operations.delete(run_id, rank)
+  choose(run_id)
+  local found, first_token = unpack(call('HMGET', run, 'rank', 'first_token'))
   if found ~= rank then return end
-  refile(phase, false)
+  refile(false, false)
   call('ZREM', key('ids'), id)
   call('SADD', key('tombstones'), first_token)
-  call('DEL', run, snapshots, signals, nonces)
+  call('DEL', run, snapshots, checkpoints, covered, signals, nonces)
 end
 
--- The highest `count` members of each sorted set, as {member, rank, summary, lease is free}.
--- A member is a run's id after `skip` other characters.
-function operations.scan(high, low, count, skip)
-  local rows, time = {}, now()
-  for index = 7, #ARGV do
-    for _, member in ipairs(call('ZREVRANGEBYLEX', key(ARGV[index]), high, low, 'LIMIT', 0, count)) do
-      local name = key('run:' .. member:sub(skip + 1))
-      local rank, summary, lease_until = unpack(call('HMGET', name, 'rank', 'summary', 'lease_until'))
-      if summary then
-        rows[#rows + 1] = {member, rank, summary, tonumber(lease_until or 0) <= time and 1 or 0}
-      end
+-- The number of runs that each tag has in these phases.
+function operations.sizes(tags, phases)
+  local sizes = {}
+  for index, tag in ipairs(cjson.decode(tags)) do
+    sizes[index] = 0
+    for _, phase in ipairs(cjson.decode(phases)) do
+      sizes[index] = sizes[index] + call('ZCARD', key('index:' .. phase .. ':' .. tag))
     end
   end
-  return rows
+  return sizes
 end
 
-return operations[ARGV[1]](unpack(ARGV, 3, 6))
+-- Visits `count` members of each range {name, from, to}, where a member is a run's id after `skip`
+-- other characters. For each range it returns the last member if more may follow, and then
+-- {member, rank, summary} for every run, or only for those with no live lease.
+function operations.scan(options)
+  local o, found, time = cjson.decode(options), {}, now()
+  for index, range in ipairs(o.ranges) do
+    local command = o.upwards and 'ZRANGEBYLEX' or 'ZREVRANGEBYLEX'
+    local members = call(command, key(range[1]), range[2], range[3], 'LIMIT', 0, o.count)
+    local rows = {members[o.count] or ''}
+    for _, member in ipairs(members) do
+      local name = key('run:' .. member:sub(o.skip + 1))
+      local rank, summary, lease_until = unpack(call('HMGET', name, 'rank', 'summary', 'lease_until'))
+      if summary and not (o.must_be_free and tonumber(lease_until or 0) > time) then
+        rows[#rows + 1] = {member, rank, summary}
+      end
+    end
+    found[index] = rows
+  end
+  return found
+end
+
+return operations[ARGV[1]](unpack(ARGV, 2, 4))

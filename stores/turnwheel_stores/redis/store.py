@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import re
 import secrets
-from collections.abc import Iterator, Sequence
-from heapq import nlargest
-from importlib.resources import files
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from heapq import merge, nlargest
 from itertools import islice
+from operator import itemgetter
 from typing import Any
-from urllib.parse import urlsplit
 
 import msgspec
-import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
+from attrs import evolve
 
-from turnwheel import Commit, Page, Query, RunSummary, Signal, StoreError
+from turnwheel import AgentError, Commit, Page, Query, RunSummary, Signal, StoreError
 from turnwheel_stores import _index, _remote, _rules
+from turnwheel_stores.redis.database import Database
 
-FORMAT = 1
-
-_FORMAT_KEY = "turnwheel:format"
 _DIGITS = 18  # each half of a rank is padded to this, so that ranks sort as text
 _SCAN_LIMIT = 500  # keeps each script short, since it stops the whole server
 _summary = msgspec.json.Decoder(RunSummary).decode
+
+_Range = tuple[str, str, str]  # a sorted set, and the bounds to read it from and to
+_Ranked = tuple[_index.Rank, RunSummary]
 
 
 class RedisStore:
@@ -36,103 +34,159 @@ class RedisStore:
     def __init__(
         self, url: str, *, create: bool = True, retry_seconds: float = _remote.RETRY_SECONDS
     ) -> None:
-        self._server = _remote.Server(url, redis.RedisError, _transient, retry_seconds)
-        if not re.fullmatch(r"/?[0-9]*", urlsplit(url).path):  # redis-py would use database 0
-            raise _remote.bad_url()
-        try:
-            self._client = redis.Redis.from_url(
-                url, socket_connect_timeout=10, socket_timeout=25, retry=Retry(NoBackoff(), 0)
-            )
-            found = self._server.call(lambda: self._set_up(create), retry=False)
-        except (TypeError, ValueError):
-            raise _remote.bad_url() from None
-        self._server.check_format(found, FORMAT)
-        source = files(__package__).joinpath("store.lua").read_text()
-        self._script = self._client.register_script(source)
+        self._db = Database(url, create=create, retry_seconds=retry_seconds)
 
     def append(self, commit: Commit, /) -> Sequence[Signal]:
-        run = commit.summary
-        fields = {
-            "seq": commit.seq,
-            "token": commit.token,
-            "take": commit.take,
-            "release": commit.release,
-            "ack": commit.ack,
-            "phase": str(_index.phase_of(run)),
-            "created": _padded(run.created_at_ms),
-            "tags": None if commit.seq else _index.tags_of(run),
-        }
-        accepted, length, first, waiting = self._call(
-            "append", commit.run_id, *map(_remote.to_json, (fields, run)), *commit.snapshots
-        )
-        if not accepted:
-            raise _remote.refusal(commit, length)
-        return [Signal(*each) for each in enumerate(waiting, first)]
+        return _rules.only(self.append_many([commit]))
+
+    def append_many(self, commits: Sequence[Commit], /) -> Sequence[_rules.Outcome]:
+        """Append to several runs in one script. Each gets its signals or its refusal."""
+        return _rules.send_batch(self._append_many, commits)
 
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> Sequence[bytes]:
         bounds = (1, 0) if stop == 0 else (start, (stop or 0) - 1)  # inclusive; -1 is the end
-        found: Sequence[Sequence[bytes]] = self._call("read", run_id, *bounds)
+        found: Sequence[Sequence[bytes]] = self._db.call("read", run_id, *bounds)
         if not found:
             raise _rules.not_found(run_id)
         return found[0]
 
+    def read_checkpointed(
+        self, run_id: str, stop: int | None = None
+    ) -> tuple[Sequence[bytes], Sequence[bytes]]:
+        found = self._db.call("read_checkpointed", run_id, "" if stop is None else stop)
+        if not found:
+            raise _rules.not_found(run_id)
+        return found[0], found[1]
+
     def list(self, query: Query, /) -> Page:
         below, wanted = _index.cursor_rank(query), query.limit + 1
         if prefix := query.id_prefix:
-            end = prefix + _index.LAST_CHARACTER
-            matches = self._scan(query, ["ids"], f"({end}", f"[{prefix}", skip=0)
+            ids = "ids", f"({prefix}{_index.LAST_CHARACTER}", f"[{prefix}"
+            matches = self._scan(query, [ids], must_be_free=query.due, skip=0)
             ranked = nlargest(wanted, (each for each in matches if not below or each[0] < below))
         else:
-            tag, after = _index.tags_of(query)[0], query.created_after_ms
-            keys = [f"index:{phase}:{tag}" for phase in _index.phases_for(query)]
+            phases, after = _index.phases_for(query), query.created_after_ms
+            tag = self._rarest_tag(query, phases)
             high = f"({_padded(*below)}" if below else "+"
             low = "-" if after is None else f"[{_padded(after + 1)}"
-            ranked = [*islice(self._scan(query, keys, high, low, skip=2 * _DIGITS), wanted)]
+            ranges = [(f"index:{phase}:{tag}", high, low) for phase in phases]
+            ranked = [*islice(self._scan(query, ranges, must_be_free=query.due), wanted)]
         return _index.page(ranked, query.limit)
 
+    def list_due(self, query: Query, now_ms: int) -> Page:
+        last, phases = _index.cursor_rank(query), _index.phases_for(evolve(query, due=True))
+        tag = self._rarest_tag(query, phases)
+        low = f"[{_padded(last[0], last[1] + 1)}" if last else "-"
+        ranges = [(f"index:{phase}:{tag}", low, "+") for phase in phases]
+        ranges.append((f"index:{_index.ASLEEP}:{tag}", low, f"({_padded(now_ms + 1)}"))
+        matches = self._scan(evolve(query, due=False), ranges, must_be_free=True, upwards=True)
+        return _index.page([*islice(matches, query.limit + 1)], query.limit)
+
     def renew(self, run_id: str, token: str, seconds: float) -> Sequence[Signal]:
-        accepted, length, first, waiting = self._call("renew", run_id, token, seconds)
-        if not accepted:
-            raise _rules.lease_lost(run_id) if length else _rules.not_found(run_id)
-        return [Signal(*each) for each in enumerate(waiting, first)]
+        return _rules.only(self.renew_many([(run_id, token, seconds)]))
+
+    def renew_many(self, leases: Sequence[_rules.Lease], /) -> Sequence[_rules.Outcome]:
+        return _rules.send_batch(self._renew_many, leases)
 
     def release(self, run_id: str, token: str) -> None:
-        self._call("release", run_id, token)
+        self._db.call("release", run_id, token)
 
     def signal(self, run_id: str, data: bytes) -> None:
-        if not self._call("signal", run_id, secrets.token_hex(16), data):
+        if not self._db.call("signal", run_id, secrets.token_hex(16), data):
             raise _rules.not_found(run_id)
 
     def delete(self, run_id: str) -> None:
-        self._call("delete", run_id, self._call("rank", run_id))
+        self._db.call("delete", run_id, self._db.call("rank", run_id))
 
     def close(self) -> None:
-        self._client.close()
+        self._db.close()
 
-    def _set_up(self, create: bool) -> int:
-        found: Any = self._client.get(_FORMAT_KEY)
-        if found is None and create:
-            self._client.set(_FORMAT_KEY, FORMAT, nx=True)
-            return self._set_up(create=False)
-        return int(found or 0)
+    def _append_many(self, commits: Sequence[Commit]) -> Sequence[_rules.Outcome]:
+        contents: list[bytes] = []
+        for commit in commits:
+            contents += _remote.to_json(commit.summary), *commit.snapshots
+            if commit.checkpoint is not None:
+                contents.append(commit.checkpoint)
+        replies = self._db.call("append", _remote.to_json([*map(_describe, commits)]), *contents)
+        return [
+            _outcome(reply, partial(_remote.refusal, commit))
+            for commit, reply in zip(commits, replies, strict=True)
+        ]
 
-    def _call(self, operation: str, run_id: str, *arguments: str | bytes | float) -> Any:
-        return self._server.call(lambda: self._script(args=(operation, run_id, *arguments)))
+    def _renew_many(self, leases: Sequence[_rules.Lease]) -> Sequence[_rules.Outcome]:
+        replies = self._db.call("renew", _remote.to_json(leases), urgent=True)
+        return [
+            _outcome(reply, partial(_remote.lease_refusal, run_id))
+            for (run_id, _, _), reply in zip(leases, replies, strict=True)
+        ]
+
+    def _rarest_tag(self, query: Query, phases: Sequence[int]) -> str:
+        tags = _index.narrowing_tags(query)
+        if len(tags) == 1:
+            return tags[0]
+        sizes: Sequence[int] = self._db.call(
+            "sizes", _remote.to_json(tags), _remote.to_json(phases)
+        )
+        return tags[sizes.index(min(sizes))]
 
     def _scan(
-        self, query: Query, keys: Sequence[str], high: str | bytes, low: str, skip: int
-    ) -> Iterator[tuple[_index.Rank, RunSummary]]:
-        """The matches in some sorted sets, merged from `high` down to `low`."""
-        count = min(query.limit + 1, _SCAN_LIMIT)
-        while rows := self._call("scan", "", high, low, count, skip, *keys):
-            rows = nlargest(count, rows)
-            for member, rank, encoded, free in rows:
-                run = _decode(member[skip:], encoded)
-                if query.matches(run) and (free or not query.due):
-                    yield (int(rank[:_DIGITS]), int(rank[_DIGITS:])), run
-            if len(rows) < count:
-                return
-            high, count = b"(" + rows[-1][0], min(count * 4, _SCAN_LIMIT)
+        self,
+        query: Query,
+        ranges: Sequence[_Range],
+        *,
+        must_be_free: bool,
+        upwards: bool = False,
+        skip: int = 2 * _DIGITS,
+    ) -> Iterator[_Ranked]:
+        """The matches in some ranges, merged. One call reads the start of them all."""
+        options = {"must_be_free": must_be_free, "upwards": upwards, "skip": skip}
+
+        def fetch(ranges: Sequence[_Range], count: int) -> Any:
+            request = {**options, "ranges": ranges, "count": min(count, _SCAN_LIMIT)}
+            return self._db.call("scan", _remote.to_json(request))
+
+        def follow(within: _Range, reply: Any) -> Iterator[_Ranked]:
+            while True:
+                last, *rows = reply
+                for member, rank, encoded in rows:
+                    rank = member[:skip] or rank  # a sleeper's rank holds its wake time
+                    if query.matches(run := _decode(member[skip:], encoded)):
+                        yield (int(rank[:_DIGITS]), int(rank[_DIGITS:])), run
+                if not last:
+                    return
+                [reply] = fetch([(within[0], f"({last.decode()}", within[2])], _SCAN_LIMIT)
+
+        starts = fetch(ranges, max(query.limit, 0) + 1)
+        return iter(merge(*map(follow, ranges, starts), key=itemgetter(0), reverse=not upwards))
+
+
+def _describe(commit: Commit) -> dict[str, object]:
+    """All of a commit but its summary, snapshots and checkpoint."""
+    run = commit.summary
+    wake = dict(_index.places_of(run)).get(_index.ASLEEP)
+    if wake is not None and wake >= 10**_DIGITS:
+        raise OverflowError(f"the wake time {wake} is too large")
+    return {
+        "run_id": commit.run_id,
+        "seq": commit.seq,
+        "count": len(commit.snapshots),
+        "has_checkpoint": commit.checkpoint is not None,
+        "token": commit.token,
+        "take": commit.take,
+        "release": commit.release,
+        "ack": commit.ack,
+        "phase": str(_index.phase_of(run)),
+        "wake": wake is not None and _padded(wake),
+        "created": _padded(run.created_at_ms),
+        "tags": None if commit.seq else _index.tags_of(run),
+    }
+
+
+def _outcome(reply: Any, refusal: Callable[[int], AgentError]) -> _rules.Outcome:
+    if not reply:
+        return ()
+    accepted, length, first, waiting = reply
+    return [Signal(*each) for each in enumerate(waiting, first)] if accepted else refusal(length)
 
 
 def _padded(*numbers: int) -> str:
@@ -145,8 +199,3 @@ def _decode(run_id: bytes, encoded: bytes) -> RunSummary:
     except msgspec.DecodeError as error:
         name = run_id.decode(errors="replace")
         raise StoreError(f"The index fields of run {name!r} are corrupt: {error}") from error
-
-
-def _transient(error: Exception) -> bool:
-    lost = isinstance(error, redis.ConnectionError | redis.TimeoutError)
-    return lost and not isinstance(error, redis.AuthenticationError)

@@ -13,13 +13,21 @@ from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
 from turnwheel import StoreError
+from turnwheel_stores._rules import Unstorable
 
-FORMAT = 1
+FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"Turn")
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 
+_BAD_VALUES = (
+    sqlite3.DataError,
+    sqlite3.IntegrityError,
+    sqlite3.ProgrammingError,
+    OverflowError,
+    UnicodeError,
+)
 _REMEDIES = {
     sqlite3.SQLITE_BUSY: "Another process holds its lock. End that, or raise '?timeout=SECONDS'.",
     sqlite3.SQLITE_FULL: "Free some space, then continue the run.",
@@ -96,6 +104,8 @@ class File:
         if version == 0 and not create:
             raise self._missing()
         connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("PRAGMA fullfsync = ON")  # on macOS, a plain sync stops at the cache
+        connection.execute("PRAGMA secure_delete = ON")
         self._enter_wal_mode(connection)
         if version < FORMAT:
             from turnwheel_stores.sqlite.migrations import migrate
@@ -141,7 +151,8 @@ class File:
 
     def _failure(self, error: Exception) -> StoreError:
         remedy = _REMEDIES.get(_code(error), "")
-        return StoreError(f"The SQLite store {self.path} failed: {error}. {remedy}".rstrip())
+        kind = Unstorable if isinstance(error, _BAD_VALUES) else StoreError
+        return kind(f"The SQLite store {self.path} failed: {error}. {remedy}".rstrip())
 
 
 def _code(error: Exception) -> int:

@@ -52,3 +52,13 @@ def format_1(db: Database) -> None:
             PRIMARY KEY (tag, phase, created_at_ms, number)
         ) WITHOUT ROWID""")
     db.execute("CREATE TABLE tombstones (token TEXT PRIMARY KEY) WITHOUT ROWID")
+
+
+@migrations()
+def format_2(db: Database) -> None:
+    db.execute("ALTER TABLE runs ADD COLUMN wake_at_ms INTEGER")
+    # `position` is (run number << 32) + the number of snapshots that the checkpoint covers.
+    db.execute("CREATE TABLE checkpoints (position INTEGER PRIMARY KEY, data BLOB NOT NULL)")
+    # Format 1 did not overwrite what it freed, so the first purge must rewrite such a file.
+    db.execute("CREATE TABLE chores (name TEXT PRIMARY KEY) WITHOUT ROWID")
+    db.execute("INSERT INTO chores SELECT 'vacuum' FROM pragma_user_version WHERE user_version = 1")

@@ -12,23 +12,13 @@ from time import time
 
 from attrs import frozen
 
-from turnwheel import (
-    AgentError,
-    Commit,
-    Page,
-    Query,
-    RunConflict,
-    RunNotFound,
-    RunSummary,
-    Signal,
-    StoreError,
-)
+from turnwheel import Commit, Page, Query, RunSummary, Signal, StoreError
 from turnwheel_stores import _index, _rules, _sql
 from turnwheel_stores.sqlite.file import File
 
 LOCK_TIMEOUT = 30.0
 
-_SPAN = 1 << 32  # each run has this many positions in `appends` and in `signals`
+_SPAN = 1 << 32  # each run has this many positions in `appends`, `checkpoints` and `signals`
 _LAST_POSITION = f"(SELECT max(position) FROM appends WHERE position < (r.number + 1) * {_SPAN})"
 _DIALECT = _sql.Dialect(
     tags="tags",
@@ -41,6 +31,7 @@ _STEP = f"""
     INSERT OR IGNORE INTO appends VALUES (coalesce((
         SELECT number * {_SPAN} + ?1 + ?2 FROM runs r
         WHERE id = ?3 AND token = ?4 AND lease_until NOT NULL AND phase = ?5
+        AND wake_at_ms IS NULL
         AND signals_sent = signals_acked AND {_LAST_POSITION} = number * {_SPAN} + ?1
     ), 0), ?6, ?7, ?8, ?9, ?10, ?11, ?12)"""
 
@@ -57,20 +48,29 @@ class SQLiteStore:
     def append(self, commit: Commit, /) -> Sequence[Signal]:
         return self._file.run(_append, commit)
 
-    def append_many(self, commits: Sequence[Commit], /) -> Sequence[Sequence[Signal] | AgentError]:
+    def append_many(self, commits: Sequence[Commit], /) -> Sequence[_rules.Outcome]:
         """Append to several runs with one sync. Each gets its signals or its refusal."""
-        return self._file.run(_append_many, commits)
+        return _rules.send_batch(lambda batch: self._file.run(_append_many, batch), commits)
 
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> Sequence[bytes]:
         return self._file.run(_read, run_id, start, stop)
 
+    def read_checkpointed(
+        self, run_id: str, stop: int | None = None
+    ) -> tuple[Sequence[bytes], Sequence[bytes]]:
+        return self._file.run(_read_checkpointed, run_id, stop)
+
     def list(self, query: Query, /) -> Page:
-        select, values = _DIALECT.select(query)
-        rows = self._file.run(lambda db: db.execute(select, {**values, "now": time()}).fetchall())
-        return _sql.page(rows, query)
+        return self._file.run(_list, query, None)
+
+    def list_due(self, query: Query, now_ms: int) -> Page:
+        return self._file.run(_list, query, now_ms)
 
     def renew(self, run_id: str, token: str, seconds: float) -> Sequence[Signal]:
-        return self._file.run(_renew, run_id, token, seconds)
+        return _rules.only(self.renew_many([(run_id, token, seconds)]))
+
+    def renew_many(self, leases: Sequence[_rules.Lease], /) -> Sequence[_rules.Outcome]:
+        return _rules.send_batch(lambda batch: self._file.run(_renew_many, batch), leases)
 
     def release(self, run_id: str, token: str) -> None:
         free = "UPDATE runs SET lease_until = NULL WHERE id = ? AND token = ?"
@@ -103,16 +103,23 @@ class _Head:
     lease_until: float | None
     signals_sent: int
     signals_acked: int
+    created_at_ms: int
+    wake_at_ms: int | None
 
     @property
     def base(self) -> int:
         return self.number * _SPAN
 
+    @property
+    def places(self) -> set[_index.Place]:
+        return _index.places(self.phase, self.created_at_ms, self.wake_at_ms)
+
 
 def _head(db: Connection, run_id: str) -> _Head | None:
     row = db.execute(
         f"""SELECT number, max(coalesce({_LAST_POSITION}, 0) - number * {_SPAN}, 0), phase, token,
-        lease_until, signals_sent, signals_acked FROM runs r WHERE id = ?""",
+        lease_until, signals_sent, signals_acked, created_at_ms, wake_at_ms
+        FROM runs r WHERE id = ?""",
         (run_id,),
     ).fetchone()
     return _Head(*row) if row else None
@@ -131,15 +138,9 @@ def _append(db: Connection, commit: Commit) -> Sequence[Signal]:
     return _apply(db, commit)
 
 
-def _append_many(db: Connection, commits: Sequence[Commit]) -> list[Sequence[Signal] | AgentError]:
+def _append_many(db: Connection, commits: Sequence[Commit]) -> list[_rules.Outcome]:
     db.execute("BEGIN IMMEDIATE")
-    outcomes: list[Sequence[Signal] | AgentError] = []
-    for commit in commits:
-        try:
-            outcomes.append(() if _step(db, commit) else _apply(db, commit))
-        except (RunConflict, RunNotFound) as refusal:  # raised before anything is written
-            outcomes.append(refusal)
-    return outcomes
+    return [() if _step(db, commit) else _rules.attempt(_apply, db, commit) for commit in commits]
 
 
 def _step(db: Connection, commit: Commit) -> bool:
@@ -168,14 +169,13 @@ def _apply(db: Connection, commit: Commit) -> Sequence[Signal]:
     lease_until = head.lease_until if commit.take is None else now + commit.take
     if commit.release and acked == head.signals_sent:
         lease_until = None
-    phase = _index.phase_of(commit.summary)
+    run = commit.summary
     db.execute(
-        "UPDATE runs SET phase = ?, token = ?, lease_until = ?, signals_acked = ? WHERE number = ?",
-        (phase, commit.token, lease_until, acked, head.number),
+        """UPDATE runs SET (phase, wake_at_ms, token, lease_until, signals_acked) = (?, ?, ?, ?, ?)
+        WHERE number = ?""",
+        (_index.phase_of(run), run.wake_at_ms, commit.token, lease_until, acked, head.number),
     )
-    if phase != head.phase:
-        _untag(db, commit.summary, head.phase, head.number)
-        _tag(db, commit.summary, phase, head.number)
+    _refile(db, run, head.number, head.places if head.length else set(), _index.places_of(run))
     return _signals(db, head)
 
 
@@ -192,8 +192,7 @@ def _create(db: Connection, commit: Commit) -> _Head:
         (*fixed, phase, commit.token, commit.token),
     ).lastrowid
     assert number is not None
-    _tag(db, run, phase, number)
-    return _Head(number, 0, phase, commit.token, None, 0, 0)
+    return _Head(number, 0, phase, commit.token, None, 0, 0, run.created_at_ms, None)
 
 
 def _write_snapshots(db: Connection, head: _Head, commit: Commit) -> None:
@@ -207,16 +206,43 @@ def _write_snapshots(db: Connection, head: _Head, commit: Commit) -> None:
             = (?2, ?3, ?4, ?5, ?6, ?7) WHERE position = ?1""",
             row,
         )
+    if commit.checkpoint is not None:
+        db.execute("INSERT OR IGNORE INTO checkpoints VALUES (?, ?)", (row[0], commit.checkpoint))
 
 
-def _tag(db: Connection, run: RunSummary, phase: int, number: int) -> None:
-    rows = [(tag, phase, run.created_at_ms, number) for tag in _index.tags_of(run)]
-    db.executemany("INSERT INTO tags VALUES (?, ?, ?, ?)", rows)
+def _refile(
+    db: Connection,
+    run: RunSummary,
+    number: int,
+    old: set[_index.Place],
+    new: set[_index.Place],
+) -> None:
+    """Move the run in the index, from the `old` places to the `new`."""
+    for statement, places in (
+        ("DELETE FROM tags WHERE (tag, phase, created_at_ms, number) = (?, ?, ?, ?)", old - new),
+        ("INSERT INTO tags VALUES (?, ?, ?, ?)", new - old),
+    ):
+        for place in places:
+            db.executemany(statement, [(tag, *place, number) for tag in _index.tags_of(run)])
 
 
-def _untag(db: Connection, run: RunSummary, phase: int, number: int) -> None:
-    rows = [(tag, phase, run.created_at_ms, number) for tag in _index.tags_of(run)]
-    db.executemany("DELETE FROM tags WHERE (tag, phase, created_at_ms, number) = (?,?,?,?)", rows)
+def _list(db: Connection, query: Query, due_at_ms: int | None) -> Page:
+    select, values = _DIALECT.select(query, due_at_ms)
+    return _sql.page(db.execute(select, {**values, "now": time()}).fetchall(), query)
+
+
+def _read_checkpointed(
+    db: Connection, run_id: str, stop: int | None
+) -> tuple[list[bytes], list[bytes]]:
+    db.execute("BEGIN")
+    head = _find(db, run_id)
+    rows = db.execute(
+        """SELECT position - ?1, data FROM checkpoints
+        WHERE position BETWEEN ?1 AND ?1 + ?2 ORDER BY position""",
+        (head.base, head.length if stop is None else min(stop, head.length)),
+    ).fetchall()
+    covered = rows[-1][0] if rows else 0
+    return [data for _, data in rows], _snapshots(db, run_id, head, covered, stop)
 
 
 def _read(db: Connection, run_id: str, start: int, stop: int | None) -> list[bytes]:
@@ -241,8 +267,12 @@ def _signals(db: Connection, head: _Head) -> list[Signal]:
     return [Signal(*row) for row in db.execute(select, (head.base, head.signals_sent))]
 
 
-def _renew(db: Connection, run_id: str, token: str, seconds: float) -> list[Signal]:
+def _renew_many(db: Connection, leases: Sequence[_rules.Lease]) -> list[_rules.Outcome]:
     db.execute("BEGIN IMMEDIATE")
+    return [_rules.attempt(_renew, db, *lease) for lease in leases]
+
+
+def _renew(db: Connection, run_id: str, token: str, seconds: float) -> list[Signal]:
     head = _find(db, run_id)
     if head.token != token or head.lease_until is None:
         raise _rules.lease_lost(run_id)
@@ -264,11 +294,14 @@ def _delete(db: Connection, run_id: str) -> None:
     # Only the fixed fields matter here, so a run whose appends are corrupt can still go.
     select = """SELECT id, agent_id, 'failed', 0, created_at_ms, 0, 0, 0, 0, 0, labels, parent_id,
         forked_from FROM runs WHERE id = ?"""
-    _untag(db, _sql.summary(db.execute(select, (run_id,)).fetchone()), head.phase, head.number)
+    run = _sql.summary(db.execute(select, (run_id,)).fetchone())
+    _refile(db, run, head.number, head.places, set())
     for statement in (
         "INSERT OR IGNORE INTO tombstones SELECT first_token FROM runs WHERE number = ?1",
-        f"DELETE FROM appends WHERE position > ?1 * {_SPAN} AND position < (?1 + 1) * {_SPAN}",
-        f"DELETE FROM signals WHERE position > ?1 * {_SPAN} AND position < (?1 + 1) * {_SPAN}",
+        *(
+            f"DELETE FROM {table} WHERE position > ?1 * {_SPAN} AND position < (?1 + 1) * {_SPAN}"
+            for table in ("appends", "checkpoints", "signals")
+        ),
         "DELETE FROM runs WHERE number = ?1",
     ):
         db.execute(statement, (head.number,))

@@ -69,6 +69,13 @@ def wins(store: Store, commit: Commit) -> bool:
     return True
 
 
+def optional(store: Store, name: str) -> Any:
+    """An optional member. The test is skipped if the store does not have it."""
+    if not hasattr(store, name):
+        pytest.skip(f"{name} is optional")
+    return getattr(store, name)
+
+
 def outlast_brief_leases() -> None:
     time.sleep(BRIEF * 5)
 
@@ -77,12 +84,14 @@ class Kit:
     def settle(self, store: Store) -> None:
         """Override this to wait until `list` has caught up, if it lags."""
 
-    def _list(self, store: Store, **filters: Any) -> list[RunSummary]:
-        """The runs on all pages."""
+    def _list(self, store: Store, due_at: int | None = None, **filters: Any) -> list[RunSummary]:
+        """The runs on all pages of `list`, or of `list_due` if a time is given."""
         self.settle(store)
         query, runs = Query(**filters), list[RunSummary]()
         for _ in range(1000):
-            page = store.list(query)
+            page = (
+                store.list(query) if due_at is None else optional(store, "list_due")(query, due_at)
+            )
             assert len(page) <= query.limit
             runs += page
             if page.cursor is None:

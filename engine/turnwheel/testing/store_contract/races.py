@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from turnwheel.errors import RunConflict, RunNotFound
-from turnwheel.records.storage import Commit, Signal, Store
+from turnwheel.records.storage import Commit, Store
 from turnwheel.testing.store_contract.kit import (
     BRIEF,
     LONG,
@@ -25,7 +25,7 @@ from turnwheel.testing.store_contract.kit import (
 THREADS = 8
 
 
-def _together(*jobs: Callable[[], Any]) -> list[Any]:
+def together(*jobs: Callable[[], Any]) -> list[Any]:
     barrier = threading.Barrier(len(jobs))
 
     def run(job: Callable[[], Any]) -> Any:
@@ -38,7 +38,7 @@ def _together(*jobs: Callable[[], Any]) -> list[Any]:
 
 def _race(store: Store, commits: Sequence[Commit]) -> list[Commit]:
     """Send all at once, and return the winners."""
-    won = _together(*(partial(wins, store, commit) for commit in commits))
+    won = together(*(partial(wins, store, commit) for commit in commits))
     return [commit for commit, winner in zip(commits, won, strict=True) if winner]
 
 
@@ -59,7 +59,7 @@ class Races(Kit):
             finally:
                 deleted.set()
 
-        _together(write, delete)
+        together(write, delete)
         assert self._list(store) == []
         assert start(store).stored() == [b"0"]
 
@@ -86,7 +86,7 @@ class Races(Kit):
             while not done.wait(0.0001):
                 assert len(writer.stored()) % 10 == 1
 
-        _together(write, read, read)
+        together(write, read, read)
         assert len(writer.stored()) == 201
 
     def test_threads_share_the_store(self, store: Store) -> None:
@@ -100,24 +100,5 @@ class Races(Kit):
                 shared.renew()
             assert writer.stored(1) == [name.encode()] * 5
 
-        _together(*(partial(work, f"run {n}") for n in range(THREADS)))
+        together(*(partial(work, f"run {n}") for n in range(THREADS)))
         assert [signal.number for signal in shared.renew()] == [*range(1, THREADS * 5 + 1)]
-
-    def test_append_many_judges_each_commit_alone(self, store: Store) -> None:
-        if not hasattr(store, "append_many"):
-            pytest.skip("append_many is optional")
-        plain, signalled, owned = start(store, "z"), start(store, "y"), start(store, "x")
-        store.signal("y", b"stop")
-        commits = [
-            plain.commit(b"1", b"2"),
-            owned.rival().commit(b"1", take=LONG),
-            Writer(store, "missing", length=1).commit(b"1"),
-            signalled.commit(b"1"),
-            Writer(store, "new").commit(b"0", take=LONG),
-        ]
-        for _ in range(2):  # a repeat has the same outcome
-            outcomes = store.append_many(commits)
-            found = [type(each) if isinstance(each, Exception) else [*each] for each in outcomes]
-            assert found == [[], RunConflict, RunNotFound, [Signal(1, b"stop")], []]
-        assert [len(store.read(name)) for name in ("z", "y", "x", "new")] == [3, 2, 1, 1]
-        assert list(store.append_many([])) == []

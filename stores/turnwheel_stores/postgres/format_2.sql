@@ -1,0 +1,207 @@
+-- Wake times, checkpoints and renewals in bulk. No row is rewritten.
+
+ALTER TABLE turnwheel_runs ADD COLUMN wake_at_ms bigint;
+
+-- `length` is the number of snapshots that the checkpoint covers.
+CREATE TABLE turnwheel_checkpoints (
+    number bigint, length bigint, data bytea NOT NULL, PRIMARY KEY (number, length)
+);
+
+-- Roles that may use the appends may do the same with the checkpoints.
+DO $$
+DECLARE
+    granted record;
+BEGIN
+    FOR granted IN
+        SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role
+        FROM pg_class, aclexplode(relacl) WHERE oid = 'turnwheel_appends'::regclass
+    LOOP
+        EXECUTE format('GRANT %s ON turnwheel_checkpoints TO %s', granted.privilege_type, granted.role);
+    END LOOP;
+END $$;
+
+-- A run's rows in the index. Phase 8 holds sleepers by their wake time, as _index.py describes.
+CREATE FUNCTION turnwheel_places(run turnwheel_runs) RETURNS TABLE (phase integer, at_ms bigint)
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT run.phase, run.created_at_ms WHERE run.phase IS NOT NULL
+    UNION ALL
+    SELECT 8, greatest(run.wake_at_ms, 0) WHERE run.wake_at_ms IS NOT NULL AND run.phase & 1 = 0
+$$;
+
+CREATE OR REPLACE FUNCTION turnwheel_untag(run turnwheel_runs) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    place record;
+    one text;
+BEGIN
+    FOR place IN SELECT * FROM turnwheel_places(run) LOOP
+        FOREACH one IN ARRAY run.tags LOOP
+            DELETE FROM turnwheel_tags WHERE tag = one COLLATE "C" AND phase = place.phase
+            AND created_at_ms = place.at_ms AND number = run.number;
+        END LOOP;
+    END LOOP;
+END $$;
+
+DROP FUNCTION turnwheel_append(jsonb, bytea);
+
+CREATE FUNCTION turnwheel_append(c jsonb, packed bytea, new_checkpoint bytea)
+RETURNS turnwheel_reply LANGUAGE plpgsql AS $$
+DECLARE
+    run turnwheel_runs := turnwheel_lock(c->>'run_id');
+    s jsonb := c->'summary';
+    first bigint := c->>'seq';
+    stop bigint := c->>'stop';
+    take float8 := c->>'take';
+    ack bigint := c->>'ack';
+    releases boolean := c->>'release';
+    new_phase integer := c->>'phase';
+    new_wake bigint := s->>'wake_at_ms';
+    ours boolean;
+BEGIN
+    IF run.number IS NULL AND first = 0 THEN
+        run := turnwheel_create(c);
+    END IF;
+    IF run.number IS NULL THEN
+        RETURN turnwheel_refuse(run);
+    END IF;
+
+    ours := run.token = c->>'token';
+    IF run.length <> first OR NOT (
+        ours AND run.lease_until IS NOT NULL
+        OR take IS NOT NULL AND coalesce(run.lease_until, 0) <= turnwheel_now()
+    ) THEN
+        IF ours AND run.length = stop AND (first = stop AND releases OR EXISTS (
+            SELECT FROM turnwheel_appends
+            WHERE number = run.number AND length = stop AND snapshots = packed
+        )) THEN
+            RETURN turnwheel_accept(run);  -- a repeat
+        END IF;
+        RETURN turnwheel_refuse(run);
+    END IF;
+
+    IF stop > first THEN
+        INSERT INTO turnwheel_appends VALUES (run.number, stop, packed);
+    END IF;
+    IF new_checkpoint IS NOT NULL THEN
+        INSERT INTO turnwheel_checkpoints VALUES (run.number, stop, new_checkpoint)
+        ON CONFLICT DO NOTHING;
+    END IF;
+    IF ack > run.signals_acked THEN
+        run.signals_acked := least(ack, run.signals_sent);
+        UPDATE turnwheel_signals SET data = NULL
+        WHERE number = run.number AND signal <= ack AND data IS NOT NULL;
+    END IF;
+    IF releases AND run.signals_acked = run.signals_sent THEN
+        run.lease_until := NULL;
+    ELSIF take IS NOT NULL THEN
+        run.lease_until := turnwheel_now() + take;
+    END IF;
+    IF (run.phase, run.wake_at_ms) IS DISTINCT FROM (new_phase, new_wake) THEN
+        PERFORM turnwheel_untag(run);
+        run.phase := new_phase;
+        run.wake_at_ms := new_wake;
+        INSERT INTO turnwheel_tags
+        SELECT unnest(run.tags), phase, at_ms, run.number FROM turnwheel_places(run);
+    END IF;
+    UPDATE turnwheel_runs SET
+        length = stop, token = c->>'token', lease_until = run.lease_until,
+        signals_acked = run.signals_acked, phase = new_phase, status = s->>'status',
+        seq = (s->>'seq')::bigint, updated_at_ms = (s->>'updated_at_ms')::bigint,
+        step_count = (s->>'step_count')::bigint, total_tokens = (s->>'total_tokens')::bigint,
+        cost = (s->>'cost')::float8, wake_at_ms = new_wake
+    WHERE number = run.number;
+    RETURN turnwheel_accept(run);
+END $$;
+
+-- The usual append, by an owner in mid-run. False, with nothing written, if it needs more.
+CREATE OR REPLACE FUNCTION turnwheel_step(
+    run_id text, holder text, first bigint, stop bigint, same_phase integer, new_status text,
+    new_seq bigint, at_ms bigint, steps bigint, tokens bigint, dollars float8, packed bytea
+) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    run_number bigint;
+BEGIN
+    UPDATE turnwheel_runs SET
+        length = stop, status = new_status, seq = new_seq, updated_at_ms = at_ms,
+        step_count = steps, total_tokens = tokens, cost = dollars
+    WHERE id = run_id AND token = holder AND lease_until IS NOT NULL AND length = first
+        AND phase = same_phase AND signals_sent = signals_acked AND wake_at_ms IS NULL
+    RETURNING number INTO run_number;
+    IF FOUND THEN
+        IF current_setting('synchronous_commit') = 'off' THEN
+            SET LOCAL synchronous_commit = on;
+        END IF;
+        INSERT INTO turnwheel_appends VALUES (run_number, stop, packed);
+    END IF;
+    RETURN FOUND;
+END $$;
+
+-- The number keeps a resent delete away from a new run with the same id.
+CREATE OR REPLACE FUNCTION turnwheel_delete(run_id text, run_number bigint) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    run turnwheel_runs := turnwheel_lock(run_id);
+BEGIN
+    IF run.number = run_number THEN
+        INSERT INTO turnwheel_tombstones VALUES (run.first_token) ON CONFLICT DO NOTHING;
+        PERFORM turnwheel_untag(run);
+        DELETE FROM turnwheel_appends WHERE number = run_number;
+        DELETE FROM turnwheel_checkpoints WHERE number = run_number;
+        DELETE FROM turnwheel_signals WHERE number = run_number;
+        DELETE FROM turnwheel_runs WHERE number = run_number;
+    END IF;
+END $$;
+
+-- Takes [[run id, token, seconds], ...], and replies only for those that are refused or have signals.
+CREATE FUNCTION turnwheel_renew(leases jsonb)
+RETURNS TABLE (place bigint, accepted boolean, run_length bigint, signals bigint[], data bytea[])
+LANGUAGE plpgsql AS $$
+DECLARE
+    lease jsonb;
+    run turnwheel_runs;
+BEGIN
+    IF current_setting('synchronous_commit') = 'off' THEN
+        SET LOCAL synchronous_commit = on;
+    END IF;
+    -- A batch of appends locks its runs in this order too, so the two cannot deadlock.
+    FOR lease, place IN
+        SELECT value, ordinality - 1 FROM jsonb_array_elements(leases) WITH ORDINALITY
+        ORDER BY (value->>0) COLLATE "C"
+    LOOP
+        UPDATE turnwheel_runs SET lease_until = turnwheel_now() + (lease->>2)::float8
+        WHERE id = lease->>0 AND token = lease->>1 AND lease_until IS NOT NULL
+        RETURNING * INTO run;
+        IF NOT FOUND THEN
+            SELECT * INTO run FROM turnwheel_runs WHERE id = lease->>0;
+            RETURN QUERY SELECT place, * FROM turnwheel_refuse(run);
+        ELSIF run.signals_sent > run.signals_acked THEN
+            RETURN QUERY SELECT place, * FROM turnwheel_accept(run);
+        END IF;
+    END LOOP;
+END $$;
+
+-- Returns the checkpoints, then a row without data that says how many snapshots they cover, then
+-- the appends from there to `stop`. As a stable function, it sees one moment throughout.
+CREATE FUNCTION turnwheel_read_checkpointed(run_id text, stop bigint)
+RETURNS TABLE (up_to bigint, bytes bytea) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    run_number bigint;
+    covered bigint := 0;
+BEGIN
+    SELECT number, least(length, stop) INTO run_number, stop FROM turnwheel_runs WHERE id = run_id;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    FOR up_to, bytes IN
+        SELECT length, data FROM turnwheel_checkpoints
+        WHERE number = run_number AND length <= stop ORDER BY length
+    LOOP
+        covered := up_to;
+        RETURN NEXT;
+    END LOOP;
+    RETURN QUERY SELECT covered, NULL::bytea;
+    -- The append that holds `stop` may go on past it.
+    SELECT length INTO stop FROM turnwheel_appends
+    WHERE number = run_number AND length >= stop ORDER BY length LIMIT 1;
+    RETURN QUERY SELECT length, snapshots FROM turnwheel_appends
+    WHERE number = run_number AND length > covered AND length <= stop ORDER BY length;
+END $$;
