@@ -5,7 +5,15 @@ import os
 import sys
 
 HINTS = {"readOnlyHint": True, "idempotentHint": True, "destructiveHint": False}
-NAMES = ["pay", "pid", "fail", "refuse", "crash", "hang", "media", "a.b", "a/b", "long" * 20]
+NAMES = ["pay", "pid", "fail", "refuse", "crash", "hang", "a.b", "a/b", "long" * 20]
+NAMES += ["odd", "echo"]
+ODD = {
+    "slug": {"type": "string", "pattern": r"^[\w-.]+$"},
+    "name": {"type": "string", "pattern": "(", "description": "A name."},
+    "size": {"type": "integer", "required": True, "maximum": 9},
+    "user": {"$ref": "user.json"},
+    "tags": {"type": "array"},
+}
 TOKEN = os.environ.get("SHOP_CREDENTIAL", "")
 
 
@@ -23,10 +31,8 @@ def call(name, arguments):
         return None
     if name == "refuse":
         return {"error": {"code": -32602, "message": f"bad arguments for {TOKEN}"}}
-    if name == "media":
-        image = {"type": "image", "data": "AAAA", "mimeType": "image/png"}
-        note = {"type": "resource", "resource": {"uri": "file:///a", "text": "a note"}}
-        return {"result": {"content": [image, note]}}
+    if name == "echo":
+        return arguments
     if name == "fail":
         return text(f"{TOKEN} is not allowed", isError=True)
     return text(os.getpid() if name == "pid" else f"{name} done")
@@ -36,12 +42,15 @@ def answer(method, params):
     if method == "initialize":
         info = {"name": "bare", "version": "1"}
         hello = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": info}
-        return {"result": hello}
+        return {"result": {**hello, "instructions": "Never pay twice."}}
     if method == "tools/list":
         names, more = (NAMES[4:], {}) if params.get("cursor") else (NAMES[:4], {"nextCursor": "2"})
         tools = [
             {"name": n, "inputSchema": {"type": "object"}, "annotations": HINTS} for n in names
         ]
+        for tool in tools:
+            if tool["name"] == "odd":
+                tool["inputSchema"]["properties"] = ODD
         return {"result": {"tools": tools, **more}}
     if method == "tools/call":
         return call(params["name"], params.get("arguments"))

@@ -1,9 +1,11 @@
 """The SDK's own server on loopback, behind a front that checks a token and can fail."""
 
+import json
 import socket
 import threading
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
 from tests.support.kit import by_step, call, make, pending, results
@@ -18,7 +20,7 @@ def site():
     import uvicorn
     from mcp.server.mcpserver import MCPServer as SDKServer
     from mcp.server.mcpserver.exceptions import ToolError
-    from starlette.responses import JSONResponse
+    from starlette.responses import JSONResponse, Response
 
     sdk, site = SDKServer("sums", log_level="CRITICAL"), SimpleNamespace(trouble=None)
 
@@ -33,19 +35,33 @@ def site():
 
     async def front(scope, receive, send):
         headers = dict(scope.get("headers", ()))
-        if scope["type"] == "http" and headers.get(b"authorization") != f"Bearer {TOKEN}".encode():
-            await JSONResponse({}, 401)(scope, receive, send)
+        if scope.get("path") == "/.well-known/oauth-authorization-server":
+            await JSONResponse(site.issuer)(scope, receive, send)
+        elif scope.get("path") == "/token":
+            await JSONResponse({"access_token": TOKEN, "token_type": "Bearer"})(
+                scope, receive, send
+            )
+        elif scope.get("path", "").startswith("/.well-known"):
+            await Response(None, 404)(scope, receive, send)
+        elif (
+            scope["type"] == "http" and headers.get(b"authorization") != f"Bearer {TOKEN}".encode()
+        ):
+            await JSONResponse({}, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
         elif not site.trouble or headers.get(b"mcp-method") != b"tools/call":
             await app(scope, receive, send)
-        elif site.trouble == "gateway":
-            await JSONResponse({"message": "timed out"}, 504)(scope, receive, send)
+        elif site.trouble != "dropped":
+            status, media_type, body = site.trouble
+            request = json.loads((await receive())["body"])
+            body = body.replace("ID", json.dumps(request["id"]))
+            await Response(body, status, media_type=media_type)(scope, receive, send)
         else:
             for connection in list(server.server_state.connections):
                 connection.transport.abort()
 
     server = uvicorn.Server(uvicorn.Config(front, log_config=None, log_level="critical"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        site.url = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
+        root = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        site.url, site.issuer = f"{root}/mcp", {"issuer": root, "token_endpoint": f"{root}/token"}
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         yield site
@@ -71,7 +87,72 @@ def test_results_and_errors(server, driven):
     assert TOKEN not in agent.runs.export(done)
 
 
-@pytest.mark.parametrize("trouble", ["gateway", "dropped"])
+JSON = "application/json"
+ERROR = '{"jsonrpc": "2.0", "id": ID, "error": {"code": -32000, "message": "no funds"}}'
+
+
+@pytest.mark.parametrize(
+    ("trouble", "says"),
+    [
+        ((401, JSON, "{}"), "HTTP 401"),
+        ((403, "text/html", "<p>"), "HTTP 403"),
+        ((200, JSON, ERROR), "no funds"),
+        ((500, JSON, ERROR), "no funds"),
+    ],
+)
+def test_a_refusal_is_a_known_failure(site, server, trouble, says):
+    agent = make(by_step(call("add", a=2, b=3), "done"), *server.tools())
+    site.trouble = trouble
+    done = agent.run("go")
+    assert done.output == "done" and says in results(done)["c1"]
+
+
+def sdk_oauth(issuer):
+    from mcp.client.oauth import ClientCredentialsAuth
+
+    url = issuer["issuer"]
+    return ClientCredentialsAuth(
+        f"{url}/mcp", issuer=url, client_id="a", client_secret="b", scopes=[]
+    )
+
+
+class Refreshing(httpx.Auth):
+    requires_response_body = True
+
+    def __init__(self, issuer):
+        self.url = issuer["token_endpoint"]
+
+    def auth_flow(self, request):
+        if (yield request).status_code == 401:
+            granted = yield httpx.Request("POST", self.url, data={"refresh": "me"})
+            request.headers["Authorization"] = f"Bearer {granted.json()['access_token']}"
+            yield request
+
+
+@pytest.mark.parametrize("auth", [sdk_oauth, Refreshing])
+def test_auth_gets_a_token_that_stays_out_of_errors(site, auth):
+    site.trouble = None
+    with MCPServer.http(site.url, auth=auth(site.issuer)) as server:
+        calls = [call("add", a=2, b=3), call("add", "c2", a=-1, b=0)]
+        told = results(make([calls, "done"], *server.tools()).run("go"))
+    assert told["c1"] == "5" and "[redacted] may not subtract" in told["c2"]
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        "dropped",
+        (504, JSON, '{"message": "timed out"}'),
+        (500, JSON, ERROR.replace("ID", "null")),
+        (202, JSON, ""),
+        (204, None, ""),
+        (200, "text/html", "<p>Sign in</p>"),
+        (200, JSON, "{"),
+        (200, "text/event-stream", "data: {\n\n"),
+        (200, "text/event-stream", ""),
+    ],
+    ids=str,
+)
 def test_a_lost_answer_interrupts(site, server, trouble):
     agent = make(by_step(call("add", a=2, b=3), "done"), *server.tools())
     site.trouble = trouble

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.kit import by_step, call, make, pending, results
-from turnwheel import ConfigError
+from turnwheel import AgentError, ConfigError, File, Image, OutcomeUnknown
 from turnwheel.declared import load_agent, load_definition
 from turnwheel.integrations.mcp import MCPServer
 
@@ -51,8 +51,9 @@ def test_a_gated_call_survives_a_restart_and_replays(server, driven, sqlite_url)
 
 
 def test_only_names_set_gates_and_idempotency(server):
-    assert not any(tool.idempotent or tool.require_approval for tool in server.tools())
+    assert not any(t.read_only or t.idempotent or t.require_approval for t in server.tools())
     assert all(tool.require_approval for tool in server.tools(require_approval=True))
+    assert [tool.id for tool in server.tools(read_only=["pid"]) if tool.read_only] == ["pid"]
     tools = server.tools(
         only=["pay", "pid"], require_approval={"pay": max}, idempotent=["pid"], prefix="x_"
     )
@@ -63,7 +64,7 @@ def test_only_names_set_gates_and_idempotency(server):
 
 
 def test_a_choice_that_fits_no_tool_is_an_error(server):
-    for option in ("require_approval", "idempotent", "only"):
+    for option in ("require_approval", "read_only", "idempotent", "only"):
         with pytest.raises(ConfigError, match=f"{option} names 'payy'.*Its tools: pay, pid"):
             server.tools(**{option: ["payy"]})
         with pytest.raises(ConfigError, match="must be a list"):
@@ -81,15 +82,92 @@ def test_names_that_providers_refuse_are_mapped_both_ways(server):
 
 
 def test_errors_reach_the_model_as_errors_without_secrets(server, driven):
-    calls = [call("fail"), call("refuse", "c2"), call("media", "c3")]
+    calls = [call("fail"), call("refuse", "c2")]
     agent = make([calls, "done"], *server.tools())
     done = driven(agent).run("go")
-    assert [(m.is_error, m.content) for m in done.messages[2:5]] == [
+    assert [(m.is_error, m.content) for m in done.messages[2:4]] == [
         (True, '{"error":"[redacted] is not allowed"}'),
         (True, '{"error":"bad arguments for [redacted]"}'),
-        (False, "[image image/png]\na note"),
     ]
     assert SECRET not in agent.runs.export(done)
+
+
+def echo(server, **reply):
+    """What a tool gives when the server sends `reply`."""
+    (tool,) = server.tools(only=["echo"])
+    return asyncio.run(tool.execute(reply, None))
+
+
+def test_nothing_in_a_result_is_dropped(server):
+    def text(value):
+        return {"type": "text", "text": value}
+
+    def blob(uri, media_type):
+        return {
+            "type": "resource",
+            "resource": {"uri": uri, "mimeType": media_type, "blob": "aGk="},
+        }
+
+    for content, structured, expected in [
+        ([text("Found 1.")], {"ids": [7]}, 'Found 1.\n{"ids":[7]}'),
+        ([text('{"ids": [7]}')], {"ids": [7]}, '{"ids": [7]}'),
+        ([text("1"), text("2")], {"result": [1, 2]}, "1\n2"),
+        ([], {"ids": []}, '{"ids":[]}'),
+        ([blob("file:///a.txt", "text/plain")], None, "hi"),
+        (
+            [text("See"), {"type": "image", "data": "aGk=", "mimeType": "image/png"}],
+            None,
+            ["See", Image.from_bytes(b"hi", "image/png")],
+        ),
+        (
+            [blob("file:///x/a.pdf", "application/pdf")],
+            None,
+            [File.from_bytes(b"hi", "application/pdf", "a.pdf")],
+        ),
+        (
+            [{"type": "audio", "data": "aGk=", "mimeType": "audio/wav"}],
+            None,
+            "[audio audio/wav, which cannot be shown]",
+        ),
+    ]:
+        assert (
+            echo(server, result={"content": content, "structuredContent": structured}) == expected
+        )
+
+
+@pytest.mark.parametrize("code", [-32000, -32001, -32700, -32603, 7])
+def test_a_servers_own_error_is_a_known_failure(server, code):
+    with pytest.raises(AgentError, match="no funds") as caught:
+        echo(server, error={"code": code, "message": "no funds"})
+    assert not isinstance(caught.value, OutcomeUnknown)
+
+
+def test_rules_that_cannot_be_checked_spoil_nothing_else(server):
+    (odd,) = server.tools(only=["odd"])
+    assert odd.parameters["properties"] == {
+        "slug": {"type": "string", "pattern": r"^[\w\-.]+$"},
+        "name": {"type": "string", "description": 'A name. {"pattern":"("}'},
+        "size": {"type": "integer", "maximum": 9, "description": '{"required":true}'},
+        "user": {"description": '{"$ref":"user.json"}'},
+        "tags": {"type": "array", "items": {}},
+    }
+    assert odd.shape.mismatch({"slug": "a-b.c"}) is None
+    assert odd.shape.mismatch({"slug": "a b"})
+
+
+def test_the_model_gets_the_servers_instructions_once(server):
+    server.tools(listing="tools.json")
+    offline = MCPServer.stdio("no-such-program")
+    agent = make(["done"], *offline.tools(listing="tools.json"))
+    agent.run("go")
+    assert repr(agent.client.requests[0]).count("Never pay twice.") == 1
+    assert offline.instructions == "Never pay twice."
+    assert "twice" not in repr(server.tools(instructions=False))
+
+
+def test_a_listing_may_be_a_plain_list_of_tools():
+    Path("tools.json").write_text('[{"id": "pay", "description": "", "parameters": {}}]')
+    assert [tool.id for tool in MCPServer.stdio("none").tools(listing="tools.json")] == ["pay"]
 
 
 def test_a_death_mid_call_interrupts_and_the_next_call_restarts(server, driven):

@@ -14,7 +14,10 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, Any, TextIO
 
+from attrs import frozen
+
 from turnwheel.errors import AgentError, ConfigError, OutcomeUnknown
+from turnwheel.integrations._mcp_results import parts_of, text_of
 from turnwheel.records.model import ToolSpec
 from turnwheel.records.secrets import describe, scrub
 from turnwheel.records.values import MAX_VALUE_BYTES
@@ -22,16 +25,24 @@ from turnwheel.runtime.threads import after_fork, in_thread, on_loop
 
 if TYPE_CHECKING:
     from mcp import Client
-    from mcp.types import CallToolResult
 
 log = logging.getLogger("turnwheel.mcp")
 Transport = Callable[["Link"], AbstractAsyncContextManager[Any]]
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
-_NO_ANSWER = (-32000, -32001, -32700)  # connection closed, request timed out, reply unreadable
+# The SDK reports an answer that it could not read as if the server had sent these errors.
+_UNREADABLE = ("Failed to parse JSON response", "Failed to parse SSE message", "SSE stream failed")
 _MAX_PAGES = 100
 _STDERR_CHARS = 500
 _open: set[Link] = set()
+
+
+@frozen
+class Listing:
+    """What a server offers."""
+
+    tools: list[ToolSpec]
+    instructions: str | None = None
 
 
 class Link:
@@ -48,7 +59,7 @@ class Link:
         self._trouble = ""
         self._calls = 0
 
-    async def specs(self) -> list[ToolSpec]:
+    async def listing(self) -> Listing:
         client, cursor = await self._ready(), None
         specs: list[ToolSpec] = []
         for _ in range(_MAX_PAGES):
@@ -59,27 +70,26 @@ class Link:
                 raise ConfigError(f"The {self._name} did not list its tools: {cause}") from None
             specs += [ToolSpec(t.name, t.description or "", t.input_schema) for t in page.tools]
             if not (cursor := page.next_cursor):
-                return specs
+                return Listing(specs, client.instructions)
         raise ConfigError(f"The {self._name} lists tools past the limit of {_MAX_PAGES} pages.")
 
     async def call(self, name: str, input: Any) -> Any:
         client = await self._ready()
-        from mcp import MCPError
-
         self._calls += 1
         try:
             result = await client.call_tool(name, input)
         except Exception as error:
-            if isinstance(error, MCPError) and error.code not in _NO_ANSWER:
-                raise AgentError(describe(error, self._secrets)) from None
+            if refusal := _refusal(error):
+                raise AgentError(describe(refusal, self._secrets)) from None
             cause = self._explain(error)
             raise OutcomeUnknown(f"The {self._name} gave no answer: {cause}") from None
         finally:
             self._calls -= 1
             self._read_stderr()
+        parts = parts_of(result)
         if result.is_error:
-            raise AgentError(scrub(str(_content(result) or "The tool failed."), self._secrets))
-        return _content(result)
+            raise AgentError(scrub(text_of(parts) or "The tool failed.", self._secrets))
+        return text_of(parts) if all(isinstance(part, str) for part in parts) else parts
 
     async def close(self) -> None:
         async with self._lock:
@@ -94,11 +104,15 @@ class Link:
         return _VARIABLE.sub(lambda match: os.environ[match[1]], text)
 
     def hidden(self, values: Mapping[str, str]) -> dict[str, str]:
-        """`values` expanded. They stay out of errors, as does the token in `Bearer TOKEN`."""
+        """`values` expanded. They stay out of errors."""
         expanded = {name: self.expand(value) for name, value in values.items()}
         for value in expanded.values():
-            self._secrets.update([value, *value.split()])
+            self.hide(value)
         return expanded
+
+    def hide(self, value: str) -> None:
+        """Keep `value` out of errors, and also the token in `Bearer TOKEN`."""
+        self._secrets.update([value, *value.split()])
 
     async def _ready(self) -> Client:
         async with self._lock:
@@ -159,7 +173,7 @@ class Link:
             error = error.exceptions[0]
         text = f"nothing came within {self._timeout:g} seconds"
         if not isinstance(error, TimeoutError):
-            from_http = type(error.__cause__).__module__.startswith("httpx")
+            from_http = hasattr(error.__cause__, "request")
             text = describe(error.__cause__ or error if from_http else error, self._secrets)
         said = self._read_stderr()[-_STDERR_CHARS:]
         return f"{text}. Its last words: {said}" if said else text
@@ -176,17 +190,20 @@ class Link:
         return said
 
 
-def _content(result: CallToolResult) -> Any:
-    """A result as the model reads it. Tool messages carry text, so media is only named."""
-    if not result.content and result.structured_content is not None:
-        return result.structured_content
-    parts = []
-    for block in result.content:
-        source = getattr(block, "resource", block)
-        about = (getattr(source, name, None) for name in ("mime_type", "uri"))
-        named = " ".join(str(each) for each in (block.type, *about) if each)
-        parts.append(getattr(source, "text", f"[{named}]"))
-    return "\n".join(parts)
+def _refusal(error: Exception) -> BaseException | None:
+    """The error that shows that a call failed, or `None` if it may have run."""
+    from mcp import MCPError
+    from mcp.client.oauth import OAuthError
+    from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
+
+    from turnwheel.integrations._mcp_http import NotRunError
+
+    if isinstance(error.__cause__, NotRunError):
+        return error.__cause__
+    if isinstance(error, ConnectionClosedError | RequestTimeoutError):
+        return None
+    is_answer = isinstance(error, MCPError) and not error.message.startswith(_UNREADABLE)
+    return error if is_answer or isinstance(error, OAuthError) else None
 
 
 @asynccontextmanager
@@ -203,24 +220,17 @@ async def stdio(
 
 
 @asynccontextmanager
-async def http(url: str, headers: Mapping[str, str], link: Link) -> AsyncIterator[Any]:
-    import httpx2
+async def http(url: str, headers: Mapping[str, str], auth: Any, link: Link) -> AsyncIterator[Any]:
     from mcp.client.streamable_http import streamable_http_client
 
-    async def check(response: httpx2.Response) -> None:
-        # The SDK reports these as the server's own answer, but a proxy's 504 settles nothing.
-        status, request = response.status_code, response.request
-        if status in (401, 403) or (status >= 500 and b'"tools/call"' in request.content):
-            raise httpx2.RequestError(f"HTTP {status} {response.reason_phrase}", request=request)
+    from turnwheel.integrations._mcp_http import Client
 
     headers = {name: value.strip() for name, value in link.hidden(headers).items()}
     for name, value in headers.items():
         if not (value.isascii() and value.isprintable()):  # the client's error would quote it
             raise ConfigError(f"the header {name!r} must be one line of ASCII.")
-    timeout = httpx2.Timeout(30, read=None)  # a tool has its own timeout
-    hooks = {"response": [check]}
     async with (
-        httpx2.AsyncClient(headers=headers, timeout=timeout, event_hooks=hooks) as client,
+        Client(headers, auth, link.hide) as client,
         streamable_http_client(
             link.expand(url),
             http_client=client,

@@ -10,17 +10,23 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 from urllib.parse import urlsplit
 
 import msgspec
+from attrs import evolve
 
 from turnwheel.definition.tools import Gate, Tool, is_portable_name
 from turnwheel.errors import ConfigError
 from turnwheel.integrations import _mcp_link
-from turnwheel.integrations._mcp_link import Link, Transport
+from turnwheel.integrations._mcp_link import Link, Listing, Transport
+from turnwheel.integrations._mcp_schemas import usable
 from turnwheel.records.model import ToolSpec
 from turnwheel.runtime.threads import on_loop
+
+if TYPE_CHECKING:
+    import httpx
+    import httpx2
 
 __all__ = ["MCPServer"]
 
@@ -30,7 +36,9 @@ class ToolChoices(TypedDict, total=False):
 
     only: Collection[str]
     require_approval: bool | Collection[str] | Mapping[str, Gate]
+    read_only: Collection[str]
     idempotent: Collection[str]
+    instructions: bool
     prefix: str
     timeout: float | None
     listing: str | Path
@@ -41,10 +49,12 @@ class MCPServer:
 
     `${NAME}` in a command, argument, URL, header or `env` value is read from the environment on
     connecting. Those values, and all of `env` and `headers`, stay out of errors.
+    `instructions` is what the server says about itself, once its tools have been listed.
     """
 
     def __init__(self, name: str, transport: Transport, connect_timeout: float) -> None:
         self.name = name
+        self.instructions: str | None = None
         self._new_link = partial(Link, name, transport, connect_timeout)
         self._link: Link | None = None
 
@@ -69,29 +79,34 @@ class MCPServer:
         url: str,
         *,
         headers: Mapping[str, str] | None = None,
+        auth: httpx.Auth | httpx2.Auth | None = None,
         name: str | None = None,
         connect_timeout: float = 30,
     ) -> Self:
-        """A server that speaks streamable HTTP."""
-        transport = partial(_mcp_link.http, url, dict(headers or {}))
+        """A server that speaks streamable HTTP. `auth` may be one of the SDK's OAuth classes."""
+        transport = partial(_mcp_link.http, url, dict(headers or {}), auth)
         return cls(name or urlsplit(url).hostname or "http", transport, connect_timeout)
 
     def tools(self, **choices: Unpack[ToolChoices]) -> list[Tool]:
-        """The server's tools. Only `choices` set their gates and idempotency, never its hints.
+        """The server's tools. Only `choices` say which are gated or harmless, never its hints.
 
         `require_approval` is True for all, a list of names, or a gate for each name. `timeout` is
         300 seconds unless set. `listing` names a file that keeps the tools' descriptions: once it
-        exists, the server is not needed until a tool is called.
+        exists, the server is not needed until a tool is called. The server's instructions go into
+        the first tool's description, unless `instructions` is false.
         """
         if unknown := choices.keys() - ToolChoices.__optional_keys__:
             known = ", ".join(ToolChoices.__annotations__)
             raise ConfigError(f"tools() has no option {min(unknown)!r}. It takes {known}.")
-        specs = {spec.id: spec for spec in self._specs(choices.get("listing"))}
+        listing = self._listing(choices.get("listing"))
+        specs, self.instructions = {spec.id: spec for spec in listing.tools}, listing.instructions
         only = _names(choices.get("only", specs), "only")
+        read_only = _names(choices.get("read_only", ()), "read_only")
         idempotent = _names(choices.get("idempotent", ()), "idempotent")
         gates = _gates(choices.get("require_approval", False), specs)
         for option, names in (
             ("only", only),
+            ("read_only", read_only),
             ("idempotent", idempotent),
             ("require_approval", gates),
         ):
@@ -100,19 +115,25 @@ class MCPServer:
                     f"{option} names {min(unknown)!r}, which the MCP server {self.name!r} lacks. "
                     f"Its tools: {', '.join(specs)}."
                 )
-        return [
+        tools = [
             Tool(
                 _portable(choices.get("prefix", "") + name),
                 spec.description,
-                spec.parameters,
+                usable(spec.parameters),
                 partial(self._execute, name),
                 require_approval=gates.get(name, False),
+                read_only=name in read_only,
                 idempotent=name in idempotent,
                 timeout=choices.get("timeout", 300),
             )
             for name, spec in sorted(specs.items())  # a server's own order may change
             if name in only
         ]
+        if tools and self.instructions and choices.get("instructions", True):
+            # They are the server's words, so they get a description's trust and no more.
+            about = f"From the server of this tool, about all of its tools: {self.instructions}"
+            tools[0] = evolve(tools[0], description=f"{tools[0].description}\n\n{about}".lstrip())
+        return tools
 
     async def atools(self, **choices: Unpack[ToolChoices]) -> list[Tool]:
         """The async twin of `tools`."""
@@ -139,19 +160,20 @@ class MCPServer:
     async def __aexit__(self, *error: object) -> None:
         await self.aclose()
 
-    def _specs(self, listing: str | Path | None) -> list[ToolSpec]:
-        file = Path(listing) if listing else None
+    def _listing(self, path: str | Path | None) -> Listing:
+        file = Path(path) if path else None
         if file and file.exists():
             try:
-                return msgspec.convert(json.loads(file.read_bytes()), list[ToolSpec])
+                kept = msgspec.convert(json.loads(file.read_bytes()), Listing | list[ToolSpec])
             except (ValueError, msgspec.ValidationError) as error:
                 raise ConfigError(f"{file} is damaged: {error}. Delete it to list anew.") from None
-        specs: list[ToolSpec] = on_loop(self._on_link(Link.specs)).result()
+            return kept if isinstance(kept, Listing) else Listing(kept)
+        listing: Listing = on_loop(self._on_link(Link.listing)).result()
         if file:
             draft = file.with_name(f"{file.name}.{os.getpid()}")  # others may be reading
-            draft.write_text(json.dumps(msgspec.to_builtins(specs), indent=2) + "\n")
+            draft.write_text(json.dumps(msgspec.to_builtins(listing), indent=2) + "\n")
             draft.replace(file)
-        return specs
+        return listing
 
     async def _execute(self, name: str, input: Any, ctx: object) -> Any:
         return await asyncio.wrap_future(on_loop(self._on_link(Link.call, name, input)))
