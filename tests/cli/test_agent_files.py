@@ -1,10 +1,13 @@
+import sys
+
 import attrs
 import pytest
 
 from tests.cli import agents
 from turnwheel import AgentDefinition, Budget, ConfigError, ModelSettings, Price
 from turnwheel.declared import load_agent, load_definition
-from turnwheel.declared.files import AGENT
+from turnwheel.declared.files import AGENT, TOOL
+from turnwheel.definition.tools import ToolOptions
 
 HEAD = 'id = "shop"\nmodel = "scripted:tests.cli.agents:shop_script"\n'
 PAY = '[[tools]]\nuse = "tests.cli.agents:pay"\n'
@@ -92,6 +95,46 @@ def test_modules_are_found_beside_the_file_and_in_the_current_folder(folder):
             "hello",
             ["ping", "pong"],
         )
+
+
+VERSIONED = """
+from turnwheel import ToolCall
+import shop.prices
+
+def version() -> str:
+    import helpers
+    return f"{{helpers.NAME}} {{shop.prices.NAME}}"
+
+script = [ToolCall("c1", "version", {{}}), "{0}"]
+"""
+
+
+def test_each_file_gets_the_modules_beside_it(folder):
+    for name in ("v1", "v2", "v3"):
+        (folder / name / "shop").mkdir(parents=True)
+        (folder / name / "shop/prices.py").write_text(f"NAME = {name!r}")
+        (folder / name / "helpers.py").write_text(f"NAME = {name!r}")
+        (folder / name / "tools.py").write_text(VERSIONED.format(name))
+        text = 'id = "a"\nmodel = "scripted:tools:script"\ntools = ["tools:version"]'
+        (folder / name / "agent.toml").write_text(text)
+    names = ["v1", "v2", "v3", "v1"]
+    loaded = [load_agent(f"{name}/agent.toml", store="memory:") for name in names]
+    for name, agent in zip(names, loaded, strict=True):
+        with agent:
+            done = agent.run("hi")
+        assert (done.output, done.messages[2].content) == (name, f"{name} {name}")
+    (folder / "v4").mkdir()
+    (folder / "v4/agent.toml").write_text(text)
+    with pytest.raises(ConfigError, match="'tools' is beside another agent file"):
+        load_definition("v4/agent.toml")
+    del sys.modules["shop"], sys.modules["shop.prices"]
+
+
+def test_a_tool_takes_every_option(write):
+    assert TOOL.keys() - {"use"} == ToolOptions.__optional_keys__
+    text = HEAD + PAY + 'read_only = true\nreconcile = "tests.cli.agents:over_100"'
+    (tool,) = load_definition(write(text)).tools
+    assert (tool.read_only, tool.reconcile) == (True, agents.over_100)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,8 @@ from attrs import evolve
 
 from turnwheel.api.agent import Agent, create_agent
 from turnwheel.declared.files import read_definition
-from turnwheel.declared.imports import import_from, import_named
+from turnwheel.declared.folders import import_from
+from turnwheel.declared.imports import import_named
 from turnwheel.definition.agent import AgentDefinition
 from turnwheel.errors import ConfigError
 from turnwheel.records.storage import Store
@@ -60,7 +61,7 @@ def _find(target: str, opened: ExitStack) -> Agent[Any] | AgentDefinition[Any]:
     import_from(Path.cwd())
     if target.lower().endswith(".toml"):
         return read_definition(Path(target), opened)
-    found = import_named(target, "an agent as MODULE:NAME or FILE.toml")
+    found = import_named(target, None, "an agent as MODULE:NAME or FILE.toml")
     if not isinstance(found, Agent | AgentDefinition):
         raise ConfigError(
             f"{target} is a {type(found).__name__}, not an AgentDefinition or an Agent."

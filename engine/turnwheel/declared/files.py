@@ -12,7 +12,8 @@ from typing import Annotated, Any, get_type_hints
 import msgspec
 
 from turnwheel.api.agent import Agent, create_agent
-from turnwheel.declared.imports import import_from, import_named, nearest
+from turnwheel.declared.folders import Folder
+from turnwheel.declared.imports import import_named, nearest
 from turnwheel.definition.agent import AgentDefinition
 from turnwheel.definition.functions import define_tool
 from turnwheel.definition.tools import Tool
@@ -50,15 +51,19 @@ TOOL: Table = {
     "id": str,
     "description": str,
     "require_approval": bool | str,
+    "read_only": bool,
     "idempotent": bool,
+    "reconcile": str,
     "timeout": _Seconds,
 }
 STDIO: Table = {"command": str, "args": list[str], "env": dict[str, str], "cwd": str}
-HTTP: Table = {"url": str, "headers": dict[str, str]}
+HTTP: Table = {"url": str, "headers": dict[str, str], "auth": str}
 CHOICES: Table = {
     "only": list[str],
     "require_approval": bool | list[str] | dict[str, bool | str],
+    "read_only": list[str],
     "idempotent": list[str],
+    "instructions": bool,
     "prefix": str,
     "timeout": _Seconds,
     "listing": str,
@@ -67,14 +72,13 @@ CHOICES: Table = {
 
 def read_definition(file: Path, opened: ExitStack) -> AgentDefinition[Any]:
     """Paths and imports start from the file's folder. Its MCP servers are added to `opened`."""
-    folder = file.absolute().parent
     with _within(str(file)):
         options = _checked(_parse(file), AGENT, "id", "model")
-        import_from(folder)
+        folder = Folder(file.absolute().parent)
         for key, build in _BUILDERS.items():
             if key in options:
                 with _within(key):
-                    options[key] = build(options[key])
+                    options[key] = build(options[key], folder)
         for name, server in options.pop("mcp", {}).items():
             with _within(f"mcp.{name}"):
                 options.setdefault("tools", []).extend(_served(name, server, folder, opened))
@@ -119,11 +123,19 @@ def _checked(table: Table, types: Mapping[str, Any], *required: str) -> Table:
     return dict(table)
 
 
-def _imported(value: Any) -> Any:
-    return import_named(value) if isinstance(value, str) else value
+def _imported(value: Any, folder: Folder) -> Any:
+    return import_named(value, folder) if isinstance(value, str) else value
 
 
-def _budget(table: Table) -> Budget:
+def _model(name: str, folder: Folder) -> str:
+    """A scripted model names a module, which must be the one beside the file too."""
+    provider, *path = name.split(":")
+    if provider == "scripted" and len(path) == 2:
+        return f"scripted:{folder.module_name(path[0])}:{path[1]}"
+    return name
+
+
+def _budget(table: Table, folder: Folder) -> Budget:
     limits = _checked(table, BUDGET)
     prices = {}
     for model, price in limits.pop("prices", {}).items():
@@ -132,52 +144,58 @@ def _budget(table: Table) -> Budget:
     return Budget(**limits, prices=prices)
 
 
-def _tool(entry: str | Table) -> Tool:
+def _tool(entry: str | Table, folder: Folder) -> Tool:
     table = {"use": entry} if isinstance(entry, str) else entry
     with _within(str(table.get("use", "an entry"))):
         options = _checked(table, TOOL, "use")
-        found = import_named(options.pop("use"))
-        if "require_approval" in options:
-            with _within("require_approval"):
-                options["require_approval"] = _gate(options["require_approval"])
+        found = import_named(options.pop("use"), folder)
+        for key, build in (("require_approval", _gate), ("reconcile", _imported)):
+            if key in options:
+                with _within(key):
+                    options[key] = build(options[key], folder)
         if isinstance(found, AgentDefinition):
             found = create_agent(found, store="memory:")  # a child's runs go to its parent's store
         tool: Tool = define_tool(found.as_tool() if isinstance(found, Agent) else found, **options)
         return tool
 
 
-def _gate(value: bool | str) -> Any:
-    gate = value if isinstance(value, bool) else import_named(value, "true, false or MODULE:NAME")
-    if isinstance(value, str) and not callable(gate):
+def _gate(value: bool | str, folder: Folder) -> Any:
+    if isinstance(value, bool):
+        return value
+    if not callable(gate := import_named(value, folder, "true, false or MODULE:NAME")):
         raise ConfigError(f"{value} is not a function (input, ctx).")
     return gate
 
 
-def _served(name: str, table: Table, folder: Path, opened: ExitStack) -> list[Tool]:
+def _served(name: str, table: Table, folder: Folder, opened: ExitStack) -> list[Tool]:
     from turnwheel.integrations.mcp import MCPServer
 
     _checked(table, {**STDIO, **HTTP, **CHOICES, "connect_timeout": _Seconds})
     local = "command" in table
     if not (local or "url" in table) or table.keys() & (HTTP if local else STDIO):
-        raise ConfigError("Give either command (with args, env, cwd) or url (with headers).")
+        raise ConfigError("Give either command (with args, env, cwd) or url (with headers, auth).")
     choices = {key: value for key, value in table.items() if key in CHOICES}
     reach = {key: value for key, value in table.items() if key not in CHOICES}
     if local:
-        reach["cwd"] = folder / reach.get("cwd", "")
+        reach["cwd"] = folder.path / reach.get("cwd", "")
+    if "auth" in reach:
+        reach["auth"] = import_named(reach["auth"], folder)
     if "listing" in choices:
-        choices["listing"] = folder / choices["listing"]
+        choices["listing"] = folder.path / choices["listing"]
     if isinstance(gates := choices.get("require_approval"), dict):
-        choices["require_approval"] = {tool: _gate(gate) for tool, gate in gates.items()}
+        choices["require_approval"] = {tool: _gate(gate, folder) for tool, gate in gates.items()}
     server = MCPServer.stdio(**reach, name=name) if local else MCPServer.http(**reach, name=name)
     return opened.enter_context(server).tools(**choices)
 
 
 _BUILDERS: Table = {
+    "model": _model,
+    "fallback_models": lambda names, folder: [_model(name, folder) for name in names],
     "budget": _budget,
-    "settings": lambda table: ModelSettings(**_checked(table, get_type_hints(ModelSettings))),
+    "settings": lambda table, _: ModelSettings(**_checked(table, get_type_hints(ModelSettings))),
     "output_type": _imported,
     "human_review": import_named,
     "shape_messages": import_named,
-    "stop_when": lambda paths: [import_named(path) for path in paths],
-    "tools": lambda entries: [_tool(entry) for entry in entries],
+    "stop_when": lambda paths, folder: [import_named(path, folder) for path in paths],
+    "tools": lambda entries, folder: [_tool(entry, folder) for entry in entries],
 }

@@ -1,7 +1,6 @@
 """Imports what a user names, and says in one message why that failed."""
 
 import re
-import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
 from functools import reduce
@@ -10,17 +9,12 @@ from pathlib import Path
 from traceback import extract_tb
 from typing import Any
 
+from turnwheel.declared.folders import Folder
 from turnwheel.errors import ConfigError
 from turnwheel.records.secrets import describe
 
 _PATH = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
 _OURS = str(Path(__file__).parents[1])
-
-
-def import_from(folder: Path) -> None:
-    """The folder stays on the path, because tools and scripted models import more later."""
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
@@ -29,13 +23,14 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
-def import_named(path: str, form: str = "it as MODULE:NAME") -> Any:
-    """The object at `MODULE:NAME`."""
+def import_named(path: str, folder: Folder | None, form: str = "it as MODULE:NAME") -> Any:
+    """The object at `MODULE:NAME`, looked for in an agent file's `folder` first."""
     match = _PATH.fullmatch(path)
     if not match or match[1].endswith(".py"):
         raise ConfigError(f"Cannot import {path!r}. Name {form}, such as shop:support for shop.py.")
+    name = folder.module_name(match[1]) if folder else match[1]
     try:
-        module = import_module(match[1])
+        module = import_module(name)
     except (Exception, SystemExit) as error:
         raise ConfigError(f"Cannot import {match[1]!r}: {_cause(error)}") from error
     try:
