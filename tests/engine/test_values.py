@@ -6,6 +6,7 @@ import pathlib
 import types
 import uuid
 
+import numpy
 import pytest
 
 from tests.support.kit import ANY_OBJECT, call, recorder, reply, results
@@ -49,6 +50,11 @@ AWKWARD = [
     (enum.Enum("Size", {"BIG": "big"}).BIG, "big"),
     ({1: (2, {3})}, {"1": [2, [3]]}),
     (types.MappingProxyType({"a": None}), {"a": None}),
+    ({numpy.int64(1): numpy.int64(7), "b": numpy.bool_(True)}, {"1": 7, "b": True}),
+    (numpy.array([[0.1, math.nan]], "float32"), [[0.1, "NaN"]]),
+    (numpy.array(["2027-01-02"], "datetime64[ns]"), ["2027-01-02T00:00:00.000000000"]),
+    (numpy.timedelta64(90 * 10**9, "ns"), "PT90S"),
+    (numpy.array([(1, "a")], [("n", "i4"), ("s", "U1")]), [{"n": 1, "s": "a"}]),
     (nested(90), nested(90)),
 ]
 UNSTORABLE = {

@@ -7,12 +7,23 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace, UnionType
-from typing import Annotated, Any, Union, Unpack, get_args, get_origin, get_type_hints, overload
+from typing import (
+    Annotated,
+    Any,
+    Union,
+    Unpack,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+    overload,
+)
 
 from attrs import evolve
 
 from turnwheel.definition.annotations import shape_of, unresolved
 from turnwheel.definition.contexts import RuntimeContext
+from turnwheel.definition.docstrings import split_docstring
 from turnwheel.definition.fields import Field, with_pydantic_field
 from turnwheel.definition.tools import Tool, ToolOptions
 from turnwheel.errors import ConfigError
@@ -35,11 +46,43 @@ def define_tool(
         raise ConfigError(f"define_tool has no option {min(unknown)!r}. It takes {known}.")
     if function is None:
         return partial(define_tool, **options)
+    if isinstance(function, Method):
+        raise function.unbound()
+    if isinstance(function, staticmethod):
+        function = function.__func__
     if isinstance(function, Tool):
         return evolve(function, **options) if options else function
+    if isinstance(function, classmethod) or (callable(function) and _is_method(function)):
+        return cast(Tool, Method(function, options))
     if not callable(function):
         raise ConfigError(f"{function!r} is not a tool. Pass a Tool or a typed function.")
     return _from_function(function, options)
+
+
+class Method:
+    """What `define_tool` leaves in a class. Read from an instance, it is that instance's `Tool`."""
+
+    def __init__(self, method: Any, options: ToolOptions) -> None:
+        self._method, self._options = method, options
+
+    def unbound(self) -> ConfigError:
+        return ConfigError(
+            f"{self._method.__qualname__} is a method. Take the tool from an instance of its class."
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name in Tool.__annotations__:
+            raise self.unbound()
+        raise AttributeError(name)
+
+    def __get__(self, instance: Any, owner: type) -> Tool | Method:
+        if instance is None and not isinstance(self._method, classmethod):
+            return self
+        options: Any = dict(self._options)
+        for name, value in options.items():
+            if inspect.isfunction(value) and _is_method(value):  # a gate or `reconcile`
+                options[name] = value.__get__(instance, owner)
+        return _from_function(self._method.__get__(instance, owner), options)
 
 
 def _from_function(function: Callable[..., Any], options: ToolOptions) -> Tool:
@@ -47,7 +90,7 @@ def _from_function(function: Callable[..., Any], options: ToolOptions) -> Tool:
     name = options.get("id") or getattr(source, "__name__", type(source).__name__)
     if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
         raise ConfigError(f"Tool {name!r} is a generator. Make it return its result.")
-    summary, notes = _read_docstring(source)
+    summary, notes = split_docstring(_docstring(source), inspect.signature(source).parameters)
     what = f"An argument of tool {name!r}"
     try:
         parameters = _parameters(function, source, name)
@@ -60,10 +103,12 @@ def _from_function(function: Callable[..., Any], options: ToolOptions) -> Tool:
         if p.name not in injected
     ]
     shape = shape_of(fields, what)
+    positional = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
 
     def call(input: Any, ctx: RuntimeContext) -> Any:
         assert shape.kind
-        return function(**shape.kind.read(input, validate=False), **dict.fromkeys(injected, ctx))
+        values = shape.kind.read(input, validate=False) | dict.fromkeys(injected, ctx)
+        return function(*[values.pop(name) for name in positional], **values)
 
     async def acall(input: Any, ctx: RuntimeContext) -> Any:
         return await call(input, ctx)
@@ -84,10 +129,7 @@ def _parameters(function: Callable[..., Any], source: Any, name: str) -> list[in
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
     for p in parameters:
         for wrong, remedy in (
-            (
-                p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY),
-                "the model passes each by name",
-            ),
+            (p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD), "the model passes each by name"),
             (p.name == "ctx" and p.annotation is p.empty, "annotate it as RuntimeContext"),
         ):
             if wrong:
@@ -105,12 +147,19 @@ def _is_context(annotation: Any) -> bool:
     return origin is RuntimeContext
 
 
-def _read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str | None]]:
-    text = inspect.getdoc(function) or ""
-    if "\n" not in text:
-        return text, {}
-    import docstring_parser
+def _docstring(source: Any) -> str:
+    # Looking for an inherited docstring would read the `Method` again, without end.
+    if inspect.ismethod(source) and source.__doc__ is None:
+        declared = inspect.getattr_static(source.__self__, source.__name__, None)
+        if isinstance(declared, Method):
+            return ""
+    return inspect.getdoc(source) or ""
 
-    parsed = docstring_parser.parse(text)
-    notes = {parameter.arg_name: parameter.description for parameter in parsed.params}
-    return (parsed.description or "").strip(), notes
+
+def _is_method(function: Callable[..., Any]) -> bool:
+    """Whether `function` is written in a class, and still lacks its instance."""
+    if not inspect.isfunction(function):
+        return False
+    first = next(iter(inspect.signature(function).parameters), None)
+    owner = function.__qualname__.rpartition(".")[0]
+    return first in ("self", "cls") and bool(owner) and not owner.endswith("<locals>")

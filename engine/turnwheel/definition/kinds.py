@@ -157,7 +157,8 @@ class Row(Kind):
         items = [item.schema(definitions) for item in self.items]
         if self.named:
             items = [{"title": n, **s} for n, s in zip(self.named._fields, items, strict=True)]
-        bounds = {"type": "array", "minItems": self.shortest, "maxItems": len(items)}
+        # OpenAI refuses an array without `items`, though here it has nothing to apply to.
+        bounds = {"type": "array", "items": {}, "minItems": self.shortest, "maxItems": len(items)}
         return {**bounds, "prefixItems": items} if items else bounds
 
     def read(self, value: Any, validate: bool) -> Any:

@@ -30,7 +30,8 @@ class Keyed(Kind):
         properties = {key: kind.schema(definitions) for key, (_, kind) in given.items()}
         for key, (member, kind) in given.items():
             if member.description:
-                properties[key] = {"description": member.description} | properties[key]
+                texts = dict.fromkeys([properties[key].get("description"), member.description])
+                properties[key] = properties[key] | {"description": "\n".join(filter(None, texts))}
             if member.default is not MISSING:
                 for written in faithful_default(member, kind, member.default).values():
                     self._shown_defaults[key] = written

@@ -28,6 +28,9 @@ class _Generator(GenerateJsonSchema):
             made.pop("default", None)
         return made
 
+    def tuple_schema(self, schema: Any) -> Any:
+        return {"items": {}, **super().tuple_schema(schema)}  # as for `Row`
+
     def model_schema(self, schema: Any) -> Any:
         made = super().model_schema(schema)
         return made if schema.get("root_model") else _closed(made, schema["cls"].model_config)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from gc import get_referents
 from os import PathLike, fspath
 from typing import Any, Final
 
@@ -27,10 +26,29 @@ def _convert(value: Any) -> Any:
         return fspath(value)
     if isinstance(value, Mapping):
         return dict(value)
+    if any(base.__module__ == "numpy" for base in type(value).__mro__) and hasattr(value, "tolist"):
+        return _from_numpy(value)
     for base, exact in ((str, str.__str__), (int, int), (float, float)):
         if isinstance(value, base):
             return exact(value)
     raise TypeError(f"{type(value).__name__} has no JSON form; use text, numbers, lists or dicts")
+
+
+def _from_numpy(value: Any) -> Any:
+    """A NumPy scalar or array as Python values, without importing NumPy."""
+    if value.size > MAX_VALUE_BYTES:
+        raise ValueError(
+            f"its {value.size:,} items are past the limit of {MAX_VALUE_BYTES:,} bytes"
+        )
+    kind, names = value.dtype.kind, value.dtype.names
+    if names:
+        return list(value) if value.ndim else {name: value[name] for name in names}
+    if kind == "f" and value.dtype.itemsize != 8:  # through text, so that 0.1 stays 0.1
+        return value.astype(str).astype(float).tolist()
+    # `tolist` alone would turn times that count nanoseconds into bare integers.
+    if kind in "Mm":
+        return value.astype(str if kind == "M" else "timedelta64[us]").tolist()
+    return value.tolist()
 
 
 def clean_text(text: str) -> str:
@@ -70,10 +88,17 @@ def _repair(value: Any, depth: int = 1) -> Any:
     return [_repair(item, depth + 1) for item in value]
 
 
-def _is_shallow(plain: Any) -> bool:
-    level = [plain]
+def _is_shallow(plain: Any, data: bytes) -> bool:
+    if len(data) <= MAX_DEPTH or data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+        return True
+    level = [plain] if type(plain) in (dict, list) else []
     for _ in range(MAX_DEPTH):
-        level = get_referents(*level)  # the members of each list and dict
+        level = [
+            member
+            for each in level
+            for member in (each.values() if type(each) is dict else each)
+            if type(member) is dict or type(member) is list
+        ]
         if not level:
             return True
     return False
@@ -85,7 +110,7 @@ def to_json(value: Any, what: str) -> Any:
         plain = msgspec.to_builtins(value, enc_hook=_convert)
         try:
             data = msgspec.json.encode(plain)
-            intact = _is_shallow(plain) and msgspec.json.decode(data) == plain
+            intact = msgspec.json.decode(data) == plain and _is_shallow(plain, data)
         except (TypeError, ValueError):
             intact = False
         if not intact:  # rare, and several times slower

@@ -1,0 +1,147 @@
+import dataclasses
+import enum
+import json
+from datetime import date, datetime
+from typing import Annotated, Generic, Literal, TypeVar
+
+import attrs
+import msgspec
+import pydantic
+import pytest
+from typing_extensions import TypeAliasType, TypedDict
+
+from tests.support.kit import call, results
+from turnwheel import AgentDefinition, ConfigError, RuntimeContext, define_tool
+
+T = TypeVar("T")
+
+
+class Flight(pydantic.BaseModel):
+    flight_number: str
+    price: float
+
+
+class NoFlightFound(pydantic.BaseModel): ...
+
+
+@dataclasses.dataclass
+class Refund:
+    kind: Literal["refund"]
+    amount: int
+
+
+@dataclasses.dataclass
+class Repair:
+    kind: Literal["repair"]
+    amount: int
+
+
+class Line(TypedDict):
+    count: Annotated[int, pydantic.Field(gt=0)]
+
+
+@dataclasses.dataclass
+class Page(Generic[T]):
+    items: list[T]
+    next: "Page[T] | None" = None
+
+
+@attrs.define
+class Box:
+    size: int = pydantic.Field(10, le=20)
+
+
+class Cat(msgspec.Struct, tag=True, rename="camel"):
+    lives_left: int
+
+
+class Dog(msgspec.Struct, tag=True): ...
+
+
+Tree = TypeAliasType("Tree", "int | list[Tree]")
+
+
+@pytest.mark.parametrize(
+    ("annotation", "good", "value", "bad"),
+    [
+        (Flight | NoFlightFound, {}, NoFlightFound(), {"flight_number": "AK123", "price": "$350"}),
+        (Refund | Repair, {"kind": "repair", "amount": 3.0}, Repair("repair", 3), {"amount": 3}),
+        (Cat | Dog, {"type": "Cat", "livesLeft": 9}, Cat(9), {"type": "Dog", "livesLeft": 9}),
+        (Line, {"count": 1}, {"count": 1}, {"count": -5}),
+        (str | date, "soon", "soon", 3),
+        (date | str, "2027-01-04", date(2027, 1, 4), 3),
+        (float | int, 3, 3, "3"),
+        (datetime, "2027-01-04T10:00", datetime(2027, 1, 4, 10), "10:00"),
+        (Page[date], {"items": ["2027-01-04"]}, Page([date(2027, 1, 4)]), {"items": [1]}),
+        (Box, {}, Box(10), {"size": 21}),
+        (Annotated[list[Box], pydantic.Field(min_length=1)], [{}], [Box(10)], []),
+        (Tree, [1, [2]], [1, [2]], [["a"]]),
+        (set[int], [2, 1], {1, 2}, [1, 1]),
+        (pydantic.FutureDate, "2999-01-01", date(2999, 1, 1), "1999-01-01"),
+    ],
+)
+def test_arguments_and_outputs_mean_what_the_type_says(make, annotation, good, value, bad):
+    seen = []
+
+    def take(x: annotation):
+        seen.append(x)
+
+    script = [[call("take", x=bad), call("take", "c2", x=good)], json.dumps(bad), json.dumps(good)]
+    done = make(script, take, output_type=annotation).run("go")
+    assert (repr(seen), repr(done.output), done.run.step_count) == (repr([value]), repr(value), 3)
+
+
+def test_the_schema_names_types_and_formats():
+    def book(at: datetime, slot: Literal["am", "pm"], size: enum.IntEnum("Size", "S M")): ...
+
+    assert define_tool(book).parameters["properties"] == {
+        "at": {"type": "string", "format": "date-time"},
+        "slot": {"type": "string", "enum": ["am", "pm"]},
+        "size": {"type": "integer", "enum": [1, 2]},
+    }
+
+
+class Shop:
+    def __init__(self, limit):
+        self.limit = limit
+
+    def is_large(self, input, ctx):
+        return input["amount"] > self.limit
+
+    @define_tool(require_approval=is_large)
+    def refund(self, amount: int, /, ctx: RuntimeContext) -> str:
+        return f"{amount} of {self.limit} for {ctx.agent_id}"
+
+    @define_tool
+    @classmethod
+    def name(cls) -> str:
+        return cls.__name__
+
+
+def test_a_method_is_a_tool_of_each_instance(make):
+    assert Shop(9).refund.parameters["required"] == ["amount"]
+    script = [[call("name", "c0"), call("refund", amount=5)], "done"]
+    done = make(script, Shop(9).refund, Shop.name).run("go")
+    assert results(done) == {"c0": "Shop", "c1": "5 of 9 for support"}
+    assert make(script, Shop(1).refund, Shop.name).run("go").run.status == "paused"
+    for unbound in (Shop.refund, Shop.is_large):
+        with pytest.raises(ConfigError, match="from an instance"):
+            AgentDefinition("a", "m", tools=[unbound])
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        "Args:\n    day (date): When (UTC):\n        any day.\n    ctx: Ours.",
+        "Parameters\n----------\nday : date\n    When (UTC):\n    any day.\nctx\n    Ours.",
+        ":param date day: When (UTC):\n    any day.\n:type day: date\n:param ctx: Ours.",
+    ],
+)
+@pytest.mark.parametrize("rest", ["Note: never book twice", "Returns:\n    day: The day booked."])
+def test_all_of_a_docstring_reaches_the_model(section, rest):
+    def book(day: date, ctx: RuntimeContext): ...
+
+    book.__doc__ = f"Book it.\n\n{section}\n\n{rest}"
+    tool = define_tool(book)
+    assert tool.description == f"Book it.\n\n{rest}"
+    assert tool.parameters["properties"]["day"]["description"] == "When (UTC):\nany day."
