@@ -8,11 +8,14 @@ from turnwheel import Commit, RunStatus, RunSummary
 
 def commit(run_id, seq, *snapshots, token=None, take=None, release=False, ack=0, **fields):
     """An append by the run's usual owner. At `seq` 0 it takes the lease."""
+    checkpoint = fields.pop("checkpoint", None)
     defaults = {"agent_id": "agent", "status": RunStatus.RUNNING, "needs_worker": True}
     times = {"created_at_ms": 1_800_000_000_000, "updated_at_ms": 1_800_000_000_000 + seq}
     summary = RunSummary(run_id, seq=seq + len(snapshots) - 1, **defaults | times | fields)
     token = token or _TOKENS.setdefault(run_id, uuid4().hex)
-    return Commit(run_id, seq, snapshots, summary, token, take if seq else 600, release, ack)
+    return Commit(
+        run_id, seq, snapshots, summary, token, take if seq else 600, release, ack, checkpoint
+    )
 
 
 _TOKENS = {}

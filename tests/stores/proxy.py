@@ -48,6 +48,8 @@ class _Relay(socketserver.BaseRequestHandler):
         proxy, client, sprung = self.server, self.request, None
         proxy.clients.add(client)
         with suppress(OSError), socket.create_connection(proxy.target) as server:
+            for end in (client, server):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             while True:
                 source = select.select([client, server], [], [])[0][0]
                 if not (data := source.recv(1 << 16)):

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 from contextlib import closing, suppress
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -42,6 +44,15 @@ def test_forked_children_race_on_an_inherited_store(store_url):
         store.append(commit("run", 0, b"0", release=True))
         assert in_processes(4, work) == [0] * 4
         assert len(store.read("run")) - 1 == wins.value == 20
+
+
+@pytest.mark.parametrize("patched", ["early", "late"])
+def test_a_forked_gevent_worker_uses_a_preloaded_store(store_url, patched):
+    if not find_spec("gevent"):
+        pytest.skip("gevent is not installed")
+    command = [sys.executable, "-m", "tests.stores.under_gevent", store_url, patched]
+    ended = subprocess.run(command, capture_output=True, cwd=Path(__file__).parents[2], timeout=60)
+    assert (ended.stdout, ended.stderr) == (b"31\n", b"")
 
 
 def test_a_store_left_open_lets_its_process_end_quietly(postgres_url):

@@ -1,9 +1,11 @@
 """The PostgreSQL and Redis stores when connections, servers and URLs go wrong."""
 
+import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from queue import SimpleQueue
 
 import psycopg
 import pytest
@@ -11,8 +13,10 @@ import redis
 
 from tests.stores.commits import commit, in_processes
 from tests.stores.proxy import Proxy
-from tests.support.servers import free_port
-from turnwheel import AgentError, Query, Signal, StoreError, open_store
+from tests.support.servers import Redis, free_port
+from turnwheel import AgentError, ConfigError, Query, Signal, StoreError, open_store
+from turnwheel.testing import StoreContract
+from turnwheel_stores.encrypted import EncryptedStore
 from turnwheel_stores.postgres import PostgresStore
 
 
@@ -184,3 +188,115 @@ def test_commits_are_synced_even_where_the_default_is_not_to(postgres_url):
     with psycopg.connect(postgres_url, options="-csynchronous_commit=off") as connection:
         connection.execute("SELECT turnwheel_signal('run', 'nonce', '')")
         assert connection.execute("SHOW synchronous_commit").fetchone() == ("on",)
+
+
+@pytest.mark.parametrize("scheme", ["postgresql+psycopg", "postgresql+asyncpg", "postgres"])
+def test_a_sqlalchemy_url_opens(postgres_url, scheme):
+    with closing(open_store(postgres_url.replace("postgresql", scheme, 1))) as store:
+        assert store.list(Query()) == []
+
+
+def test_renewals_pass_a_busy_pool(postgres_url):
+    with (
+        closing(PostgresStore(postgres_url, pool_size=1)) as store,
+        ThreadPoolExecutor() as pool,
+        psycopg.connect(postgres_url) as other,
+    ):
+        store.append_many([commit("stuck", 0, b"0"), commit("run", 0, b"0", token="mine")])
+        other.execute("SELECT turnwheel_lock('stuck')")
+        pool.submit(store.append, commit("stuck", 1, b"1"))
+        wait_for(lambda: other.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchall())
+        assert pool.submit(store.renew_many, [("run", "mine", 60)]).result(10) == [()]
+
+
+@pytest.fixture(scope="module")
+def spare_redis(start_server):
+    """A server whose settings a test may change."""
+    return start_server(Redis())
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("appendonly", "no"),
+        ("appendfsync", "everysec"),
+        ("no-appendfsync-on-rewrite", "yes"),
+        ("maxmemory-policy", "allkeys-lru"),
+    ],
+)
+def test_a_redis_that_can_forget_is_refused(spare_redis, name, value):
+    url = spare_redis.new_database()
+    with redis.Redis.from_url(url) as client:
+        before = client.config_get(name)[name]
+        client.config_set(name, value)
+        try:
+            for refused in (url, f"{url}?accept_loss=false"):
+                with pytest.raises(ConfigError, match=f"has `{name} {value}`.*accept_loss=true"):
+                    open_store(refused)
+            assert client.keys() == []
+            open_store(f"{url}?socket_timeout=5&accept_loss=true").close()
+        finally:
+            client.config_set(name, before)
+
+
+def test_a_redis_that_hides_its_settings_is_refused(spare_redis):
+    url = spare_redis.new_database()
+    with redis.Redis.from_url(url) as client:
+        client.execute_command("ACL SETUSER managed on >word ~* &* +@all -config")
+    url = url.replace(f":{spare_redis.password}@", "managed:word@")
+    with pytest.raises(ConfigError, match="does not show its settings"):
+        open_store(url)
+    with closing(open_store(f"{url}?accept_loss=true")) as store:
+        store.append(commit("run", 0, b"0"))
+
+
+def test_redis_reconnects_after_a_failover():
+    with Redis() as old, Redis() as new, redis.Redis.from_url(old.url()) as client:
+        with redis.Redis.from_url(new.url()) as promoted:
+            promoted.config_set("requirepass", old.password)
+        with Proxy(old.url()) as name, closing(open_store(name.url)) as store:
+            store.append(commit("before", 0, b"0"))
+            client.replicaof(name.target[0], new.port)  # the old connection stays open
+            name.target = name.target[0], new.port
+            store.append(commit("after", 0, b"0"))
+            assert store.read("after") == [b"0"]
+
+
+def test_subscriptions_share_one_thread_and_outlast_a_lost_connection(store, proxy, direct):
+    inbox, before = SimpleQueue(), set(threading.enumerate())
+    store.subscribe("topic 0", lambda _: 1 / 0)
+    for number in range(100):
+        store.subscribe(f"topic {number}", inbox.put)
+        direct.publish(f"topic {number}", b"%d" % number)
+    assert [inbox.get(timeout=10) for _ in range(100)] == [b"%d" % n for n in range(100)]
+    [thread] = (t for t in set(threading.enumerate()) - before if t.name == "turnwheel-listen")
+    proxy.drop_connections()
+    wait_for(lambda: direct.publish("topic 7", b"again") or not inbox.empty())
+    store.close()
+    assert not thread.is_alive()
+
+
+def test_notifications_cross_a_fork_encrypted_and_stay_in_their_store(request, kind, direct):
+    store, plain, sealed = EncryptedStore(direct, [bytes(32)]), SimpleQueue(), SimpleQueue()
+    store.subscribe("topic", plain.put)
+    direct.subscribe("topic", sealed.put)
+    with closing(open_store(request.getfixturevalue(f"{kind}_server").new_database())) as other:
+        other.publish("topic", b"from another store")
+    direct.publish("topic", b"not sealed")
+
+    def child(_):
+        own = SimpleQueue()
+        store.subscribe("topic", own.put)
+        store.publish("topic", b"SECRET" * 10_000)
+        assert own.get(timeout=10) == b"SECRET" * 10_000
+
+    assert in_processes(1, child) == [0]
+    assert plain.get(timeout=10) == b"SECRET" * 10_000
+    assert sealed.get(timeout=10) == b"not sealed"
+    assert b"SECRET" not in sealed.get(timeout=10)
+
+
+def test_only_a_direct_connection_notifies(postgres_url, pgbouncer_url):
+    with closing(open_store(postgres_url)) as direct, closing(open_store(pgbouncer_url)) as pooled:
+        assert (direct.notifies, pooled.notifies) == (True, False)
+        StoreContract().test_subscribers_get_what_is_published_to_their_topic(direct)

@@ -2,12 +2,18 @@
 
 import os
 import pwd
+import random
+import re
+import shutil
 import sqlite3
 import stat
 import subprocess
 import sys
 import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -45,6 +51,9 @@ def test_files_are_private_and_commits_are_synced(tmp_path):
         assert modes == {"runs.db": 0o600, "runs.db-wal": 0o600, "runs.db-shm": 0o600}
         settings = "SELECT * FROM pragma_journal_mode, pragma_synchronous"
         assert execute(store, settings) == [("wal", 2)]
+        assert (
+            execute(store, "PRAGMA fullfsync") == execute(store, "PRAGMA secure_delete") == [(1,)]
+        )
 
 
 def test_a_relative_path_is_fixed_when_opened(tmp_path, monkeypatch):
@@ -197,11 +206,11 @@ def test_a_forked_child_keeps_its_commits_when_the_parent_closes(store):
 
 
 def test_purge_leaves_nothing_of_a_deleted_run(store):
-    execute(store, "PRAGMA secure_delete = OFF")  # some builds turn it on
     fields = {"agent_id": "SECRET", "labels": {"SECRET": "SECRET"}, "parent_id": "SECRET"}
     for number in range(30):
         store.append(commit(f"SECRET {number}", 0, b"SECRET" * 2000, **fields))
         store.signal(f"SECRET {number}", b"SECRET")
+        store.append(commit(f"SECRET {number}", 1, b"1", checkpoint=b"SECRET", **fields))
     for number in range(30):
         store.delete(f"SECRET {number}")
 
@@ -219,6 +228,61 @@ def test_purge_leaves_nothing_of_a_deleted_run(store):
     store.purge()
     assert not readable()
     assert store.read("run") == [b"0"]
+
+
+def numbers_on_disk(path):
+    files = [str(file) for file in path.parent.iterdir()]
+    found = subprocess.run(["grep", "-ahoE", "<[0-9]{4}>", *files], capture_output=True).stdout
+    return {int(number) for number in re.findall(rb"\d+", found)}
+
+
+def test_purge_wipes_old_copies_of_rows_while_others_write(path):
+    pick, stop = random.Random(0), threading.Event()
+    store, other = SQLiteStore(path), SQLiteStore(path)
+
+    def step(number, seq):
+        return commit(f"<{number:04}>", seq, b"<%04d>" % number * pick.choice([5, 20, 60, 150]))
+
+    def write():
+        seq = 12
+        while seq == 12 or not stop.wait(0.002):
+            assert not any(other.append_many([step(n, seq) for n in range(1, 400, 20)]))
+            seq += 1
+        return seq
+
+    with closing(store), closing(other), ThreadPoolExecutor() as pool:
+        for seq in range(12):  # runs that grow side by side make SQLite move rows between pages
+            store.append_many([step(number, seq) for number in range(400)])
+        kept = {number: store.read(f"<{number:04}>") for number in range(3, 400, 4)}
+        for number in range(0, 400, 2):
+            store.delete(f"<{number:04}>")
+        execute(store, "PRAGMA wal_checkpoint(TRUNCATE)")
+        assert numbers_on_disk(path) > set(range(1, 400, 2)), "secure_delete alone leaves some"
+        writer = pool.submit(write)
+        try:
+            store.purge()
+        finally:
+            stop.set()
+        assert writer.result() == len(store.read("<0001>"))
+        assert numbers_on_disk(path) == set(range(1, 400, 2))
+        assert execute(store, "PRAGMA integrity_check") == [("ok",)]
+        assert kept == {number: store.read(f"<{number:04}>") for number in kept}
+
+
+def test_only_the_first_purge_rewrites_a_file_of_format_1(path):
+    shutil.copy(Path(__file__).parents[1] / "project" / "format-1" / "runs.db", path)
+    with connect(path) as old:
+        old.execute("PRAGMA secure_delete = OFF")  # the default of many builds
+        old.execute("INSERT INTO signals VALUES (1, ?)", [b"<1234>" * 5000])
+        old.execute("DELETE FROM signals WHERE position = 1")
+    with closing(SQLiteStore(path)) as store:
+        assert numbers_on_disk(path) == {1234}
+        store.purge()
+        assert numbers_on_disk(path) == set()
+        store.append(commit("large", 0, bytes(100_000)))
+        store.delete("large")
+        store.purge()
+        assert execute(store, "PRAGMA freelist_count") > [(20,)]
 
 
 def test_a_step_writes_one_row_and_little_else(store):
@@ -241,6 +305,7 @@ def test_lists_do_not_grow_with_the_store(store):
         Query(forked_from="rare", limit=10),
         Query(id_prefix="rare 1", limit=10),
         Query(due=True, limit=10),
+        Query(labels={"tenant": "a"}, agent_id="rare", status=[RunStatus.PAUSED], limit=10),
         Query(limit=10),
     ]
 
@@ -266,3 +331,36 @@ def test_lists_do_not_grow_with_the_store(store):
     add_others(2, 1000)
     for query, before in zip(queries, few, strict=True):
         assert instructions(query) < before * 1.5, query
+
+
+def count_instructions(store, call):
+    counted = []
+    store._file.run(lambda db: db.set_progress_handler(lambda: counted.append(1), 10))
+    call()
+    store.close()
+    return len(counted)
+
+
+def test_a_sweep_does_not_grow_with_sleeping_runs(store):
+    def sweep():
+        assert store.list_due(Query(agent_id="agent", labels={"a": "1"}), 1000) == []
+
+    before = count_instructions(store, sweep)
+    fields = {"needs_worker": False, "wake_at_ms": 1001, "labels": {"a": "1"}, "release": True}
+    store.append_many([commit(f"run {n}", 0, b"0", **fields) for n in range(1000)])
+    assert count_instructions(store, sweep) < before * 1.5
+
+
+def test_two_labels_are_read_by_the_rarer_in_either_order(store):
+    store.append(commit("wanted", 0, b"0", labels={"all": "1", "one": "1"}))
+    store.append_many([commit(f"run {n}", 0, b"0", labels={"all": "1"}) for n in range(2000)])
+
+    def cost(**filters):
+        return count_instructions(store, lambda: store.list(Query(**filters)))
+
+    in_order, reversed_ = (
+        cost(labels={"all": "1", "one": "1"}),
+        cost(labels={"one": "1", "all": "1"}),
+    )
+    assert in_order == pytest.approx(reversed_, rel=0.1)
+    assert in_order < cost(labels={"all": "1"}, updated_before_ms=0) / 2  # which visits every run

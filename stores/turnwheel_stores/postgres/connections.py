@@ -5,77 +5,69 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import psycopg
-from psycopg_pool import ConnectionPool
+from psycopg.pq import TransactionStatus
 
 Values = Sequence[object] | Mapping[str, object]
 
 
 class Connections:
-    """A first connection, and a pool for the calls that find it busy.
+    """Up to `size` connections, each opened when a call finds the others busy.
 
-    A trip through the pool adds a tenth to a commit, which a lone caller need not pay.
+    psycopg_pool is not used, because its threads deadlock if gevent is patched in after import.
     """
 
     def __init__(self, conninfo: str, size: int) -> None:
-        self._conninfo, self._has_pool = conninfo, size > 1
-        self._first: psycopg.Connection | None = None
-        self._first_lock = threading.Lock()
-        # Short timeouts leave the waiting to the caller's retries, in place of a long backoff.
-        self._pool: ConnectionPool = ConnectionPool(
-            conninfo,
-            configure=_configure,
-            min_size=1,
-            max_size=max(size - 1, 1),
-            open=False,
-            timeout=1,
-            reconnect_timeout=0.5,
-            num_workers=1,
-        )
+        self._conninfo = conninfo
+        self._slots = threading.Semaphore(max(size, 1))
+        self._idle: list[psycopg.Connection] = []
+        self._closed = False
 
     def rows(self, statement: str, values: Values, prepare: bool) -> list[Any]:
-        if self._first_lock.acquire(blocking=not self._has_pool):
-            try:
-                return self._on_first(statement, values, prepare)
-            finally:
-                self._first_lock.release()
-        self._pool.open()
-        connection = self._pool.getconn()
+        # A short timeout leaves the waiting to the caller's retries, which have a deadline.
+        if not self._slots.acquire(timeout=1):
+            raise psycopg.OperationalError("every connection is busy")
+        try:
+            return self._run(self._take(), statement, values, prepare)
+        finally:
+            self._slots.release()
+
+    def close(self) -> None:
+        self._closed = True
+        self._close_idle()
+
+    def _take(self) -> psycopg.Connection:
+        with suppress(IndexError):
+            return self._idle.pop()
+        connection = psycopg.connect(self._conninfo, autocommit=True)
+        # Prepared statements are allowed only where the session is ours.
+        connection.prepare_threshold = sys.maxsize if is_direct(connection) else None
+        return connection
+
+    def _run(
+        self, connection: psycopg.Connection, statement: str, values: Values, prepare: bool
+    ) -> list[Any]:
         try:
             return connection.execute(statement, values, binary=True, prepare=prepare).fetchall()
         finally:
-            broken = connection.broken
-            self._pool.putconn(connection)
-            if broken:
-                self._pool.check()  # the idle ones have most likely gone the same way
+            if connection.broken:
+                self._close_idle()  # they have most likely gone the same way
+            # An interrupt can leave a connection in the middle of a statement.
+            if connection.pgconn.transaction_status == TransactionStatus.IDLE and not self._closed:
+                self._idle.append(connection)
+            else:
+                connection.close()
 
-    def close(self) -> None:
-        with self._first_lock:
-            if self._first:
-                self._first.close()
-        self._pool.close()
-
-    def _on_first(self, statement: str, values: Values, prepare: bool) -> list[Any]:
-        try:
-            if self._first is None or self._first.closed:
-                self._first = psycopg.connect(self._conninfo)
-                _configure(self._first)
-            return self._first.execute(statement, values, binary=True, prepare=prepare).fetchall()
-        except BaseException:
-            if self._first:  # an interrupt can leave it in the middle of a statement
-                self._first.close()
-            raise
+    def _close_idle(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
 
 
 def is_direct(connection: psycopg.Connection) -> bool:
     """Whether the session is this connection's alone. A pooler makes up its own process id."""
     [(pid,)] = connection.execute("SELECT pg_backend_pid()").fetchall()
     return bool(pid == connection.info.backend_pid)
-
-
-def _configure(connection: psycopg.Connection) -> None:
-    """Allow prepared statements only where the session is ours."""
-    connection.autocommit = True
-    connection.prepare_threshold = sys.maxsize if is_direct(connection) else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from functools import partial
 from importlib.resources import files
 from typing import Any
@@ -11,7 +12,9 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from turnwheel_stores import _remote
-from turnwheel_stores.postgres.connections import Connections, Values
+from turnwheel_stores._listener import Listener, Receive
+from turnwheel_stores.postgres import notifications
+from turnwheel_stores.postgres.connections import Connections, Values, is_direct
 
 FORMAT = 2  # each format has a file, format_N.sql, that migrates from the one before
 
@@ -44,6 +47,9 @@ class Database:
         self._conninfo = make_conninfo(**options | {"client_encoding": "utf8"})
         self._shared = _remote.PerProcess(partial(Connections, self._conninfo, pool_size))
         self._reserved = _remote.PerProcess(partial(Connections, self._conninfo, 1))
+        self._send = partial(notifications.send, self._shared)
+        connect = partial(notifications.Link, self._conninfo)
+        self._listener = _remote.PerProcess(partial(Listener, connect, self._send))
         found = self._server.call(lambda: self._set_up(create), retry=False)
         self._server.check_format(found, FORMAT)
 
@@ -56,16 +62,30 @@ class Database:
         connections = self._reserved.get()
         return self._server.call(lambda: connections.rows(statement, values, False))
 
+    def publish(self, topic: str, data: bytes) -> None:
+        self._send(notifications.channel_of(self._store_id, topic), data)
+
+    def subscribe(self, topic: str, receive: Receive) -> Callable[[], None]:
+        if not self.is_direct:  # a pooler would hand the listening session to others
+            return lambda: None
+        channel = notifications.channel_of(self._store_id, topic)
+        return self._listener.get().subscribe(channel, receive)
+
     def close(self) -> None:
+        self._listener.close()
         self._shared.close()
         self._reserved.close()
 
     def _set_up(self, create: bool) -> int:
-        """Bring the schema up to date, and return its format."""
+        """Bring the schema up to date, learn what the URL leads to, and return the format."""
         with psycopg.connect(self._conninfo, autocommit=True, prepare_threshold=None) as connection:
             exists = _value(connection, "SELECT to_regclass('turnwheel_formats')")
             found = _format(connection) if exists else 0
-            return _migrate(connection) if found < FORMAT and (found or create) else found
+            if found < FORMAT and (found or create):
+                found = _migrate(connection)
+            self.is_direct = is_direct(connection)
+            self._store_id: int = _value(connection, "SELECT to_regclass('turnwheel_runs')::oid")
+            return found
 
 
 def _migrate(connection: psycopg.Connection) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from turnwheel import Commit, Page, Query, Signal
@@ -48,6 +48,7 @@ class PostgresStore:
         retry_seconds: float = _remote.RETRY_SECONDS,
     ) -> None:
         self._db = Database(url, create=create, pool_size=pool_size, retry_seconds=retry_seconds)
+        self.notifies = self._db.is_direct
 
     def append(self, commit: Commit, /) -> Sequence[Signal]:
         packed = _sql.pack(commit.snapshots)
@@ -103,6 +104,14 @@ class PostgresStore:
     def delete(self, run_id: str) -> None:
         for run in self._db.rows("SELECT id, number FROM turnwheel_runs WHERE id = %s", (run_id,)):
             self._db.rows("SELECT turnwheel_delete(%s, %s)", run)
+
+    def publish(self, topic: str, data: bytes) -> None:
+        """Send `data` to the topic's subscribers. If the server is out of reach, it is dropped."""
+        self._db.publish(topic, data)
+
+    def subscribe(self, topic: str, receive: Callable[[bytes], None]) -> Callable[[], None]:
+        """Call `receive` on the listening thread, until the returned function is called."""
+        return self._db.subscribe(topic, receive)
 
     def close(self) -> None:
         self._db.close()

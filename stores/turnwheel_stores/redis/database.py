@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from functools import partial
 from importlib.resources import files
 from typing import Any
@@ -14,6 +15,8 @@ from redis.retry import Retry
 
 from turnwheel import ConfigError
 from turnwheel_stores import _remote
+from turnwheel_stores._listener import Listener, Receive
+from turnwheel_stores.redis import notifications
 
 FORMAT = 2  # it only adds keys to format 1, so migrating is raising the number
 
@@ -39,10 +42,14 @@ class Database:
         bad_values = redis.ResponseError, redis.DataError
         self._server = _remote.Server(url, redis.RedisError, _transient, bad_values, retry_seconds)
         url, accepts_loss = _split_url(url)
-        self._shared = _remote.PerProcess(partial(_client, url))
-        self._reserved = _remote.PerProcess(partial(_client, url))
+        connect = partial(_client, url)
+        self._shared, self._reserved = _remote.PerProcess(connect), _remote.PerProcess(connect)
+        self._send = partial(notifications.send, self._shared)
+        link = partial(notifications.Link, connect)
+        self._listener = _remote.PerProcess(partial(Listener, link, self._send))
         try:
-            with _client(url) as client:
+            with connect() as client:
+                self._number = int(client.connection_pool.connection_kwargs.get("db", 0))
                 if not accepts_loss:
                     self._server.call(lambda: self._check_settings(client), retry=False)
                 found = self._server.call(lambda: _set_up(client, create), retry=False)
@@ -68,7 +75,15 @@ class Database:
 
         return self._server.call(run)
 
+    def publish(self, topic: str, data: bytes) -> None:
+        self._send(notifications.channel_of(self._number, topic), data)
+
+    def subscribe(self, topic: str, receive: Receive) -> Callable[[], None]:
+        channel = notifications.channel_of(self._number, topic)
+        return self._listener.get().subscribe(channel, receive)
+
     def close(self) -> None:
+        self._listener.close()
         self._shared.close()
         self._reserved.close()
 

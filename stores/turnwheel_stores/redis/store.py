@@ -31,6 +31,8 @@ class RedisStore:
     After a lost connection, a call is tried again for `retry_seconds`.
     """
 
+    notifies = True
+
     def __init__(
         self, url: str, *, create: bool = True, retry_seconds: float = _remote.RETRY_SECONDS
     ) -> None:
@@ -97,6 +99,14 @@ class RedisStore:
 
     def delete(self, run_id: str) -> None:
         self._db.call("delete", run_id, self._db.call("rank", run_id))
+
+    def publish(self, topic: str, data: bytes) -> None:
+        """Send `data` to the topic's subscribers. If the server is out of reach, it is dropped."""
+        self._db.publish(topic, data)
+
+    def subscribe(self, topic: str, receive: Callable[[bytes], None]) -> Callable[[], None]:
+        """Call `receive` on the listening thread, until the returned function is called."""
+        return self._db.subscribe(topic, receive)
 
     def close(self) -> None:
         self._db.close()

@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 import sqlite3
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from time import monotonic, sleep
 from typing import TypeVar, TypeVarTuple
 
 from turnwheel import StoreError
 from turnwheel_stores._rules import Unstorable
+from turnwheel_stores.sqlite.purge import purge
 
 FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"Turn")
@@ -69,6 +70,14 @@ class File:
                 with connection:
                     return work(connection, *arguments)
             except (sqlite3.Error, OverflowError, UnicodeError) as error:
+                raise self._failure(error) from error
+
+    def purge(self) -> bool:
+        """Wipe what was deleted, on connections of its own so that other threads can go on."""
+        with _purge_lock:
+            try:
+                return purge(self.path, lambda: self._connect(create=False), self._timeout)
+            except (sqlite3.Error, OSError) as error:
                 raise self._failure(error) from error
 
     def close(self) -> None:
@@ -136,15 +145,15 @@ class File:
 
     def _enter_wal_mode(self, connection: sqlite3.Connection) -> None:
         # When several processes make this switch at once, SQLite fails without waiting.
-        deadline = time.monotonic() + self._timeout
+        deadline = monotonic() + self._timeout
         while True:
             try:
                 connection.execute("PRAGMA journal_mode = WAL")
                 return
             except sqlite3.OperationalError as error:
-                if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                if _code(error) != sqlite3.SQLITE_BUSY or monotonic() > deadline:
                     raise
-                time.sleep(0.005)
+                sleep(0.005)
 
     def _missing(self) -> StoreError:
         return StoreError(f"There is no store at {self.path}. Check the path, or start a run.")
@@ -170,11 +179,13 @@ def _create_privately(path: Path) -> None:
 # connection there could lose commits, so every connection is closed before a fork.
 _files: weakref.WeakSet[File] = weakref.WeakSet()
 _files_lock = threading.Lock()
+_purge_lock = threading.Lock()
 _forking = threading.local()
 
 
 def _before_fork() -> None:
     held = _forking.held = ExitStack()
+    held.enter_context(_purge_lock)
     held.enter_context(_files_lock)
     for file in list(_files):
         held.enter_context(file._lock)

@@ -83,10 +83,10 @@ class SQLiteStore:
         self._file.run(_delete, run_id)
 
     def purge(self) -> None:
-        """Rewrite the file and empty its log, so that nothing deleted stays readable."""
-        if not self._file.run(_purge):
+        """Wipe the file's unused space and empty its log, so that nothing deleted can be read."""
+        if not self._file.purge():
             raise StoreError(
-                f"Deleted runs are still readable in {self.path}-wal, because another process is"
+                f"Deleted runs are still readable in {self.path}, because another process is"
                 " in a long transaction. End that, then purge again."
             )
 
@@ -305,9 +305,3 @@ def _delete(db: Connection, run_id: str) -> None:
         "DELETE FROM runs WHERE number = ?1",
     ):
         db.execute(statement, (head.number,))
-
-
-def _purge(db: Connection) -> bool:
-    db.execute("VACUUM")
-    blocked, _, _ = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
-    return not blocked

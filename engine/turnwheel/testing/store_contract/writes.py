@@ -53,10 +53,13 @@ class Writes(Kit):
         assert intact
 
     def test_takes_a_long_history_in_several_appends(self, store: Store) -> None:
-        writer, rows = Writer(store), [b"%d" % seq for seq in range(1000)]
-        writer.append(*rows[:500], take=LONG)
-        writer.append(*rows[500:], release=True)
+        writer, rows = Writer(store), [b"%d" % seq for seq in range(12_000)]
+        for first in range(0, len(rows), 500):
+            writer.append(*rows[first : first + 500], take=None if first else LONG)
         assert writer.stored() == rows
+        assert writer.stored(1, 11_999) == rows[1:-1]
+        if hasattr(store, "read_checkpointed"):
+            assert [*map(list, store.read_checkpointed("run"))] == [[], rows]
         assert writer.stored(499, 502) == rows[499:502]
 
     def test_a_missing_run_is_not_found(self, store: Store) -> None:

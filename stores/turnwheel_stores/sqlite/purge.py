@@ -1,0 +1,126 @@
+"""Wipes what deleted runs left in a SQLite file, while other connections go on writing.
+
+`secure_delete` zeroes a row when it is deleted. But when SQLite rebuilds a page, old copies of its
+rows can stay in the gap between the page's row pointers and its rows. No statement short of
+VACUUM clears those, so this module zeroes the gaps in the file itself. That is safe because:
+
+- SQLite gives the bytes of a gap no meaning (https://sqlite.org/fileformat2.html, B-tree Pages).
+- Only a checkpoint writes to the file, and none can while a reader or the write lock is held on a
+  log that has been copied in full.
+"""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import struct
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from pathlib import Path
+from time import monotonic, sleep
+
+_PATIENCE = 0.25  # the seconds for which writers are kept waiting for a reader to finish
+_HEADER_SIZES = {2: 12, 5: 12, 10: 8, 13: 8}  # by the first byte of a b-tree page
+# Other pages start with a page number, which below this cannot be taken for such a byte.
+_MOST_PAGES = 2 << 24
+_LOG_HEADER_SIZE, _FRAME_HEADER_SIZE = 32, 24
+
+# Closing any descriptor drops all of the process's locks on that file, so these stay open for as
+# long as their file exists. They are kept by device and inode.
+_descriptors: dict[tuple[int, int], int] = {}
+
+
+def purge(path: Path, connect: Callable[[], sqlite3.Connection], timeout: float) -> bool:
+    """Return whether it is done. A reader that stays for `timeout` seconds prevents that."""
+    with closing(connect()) as writer, closing(connect()) as reader:
+        reader.execute(f"PRAGMA busy_timeout = {_PATIENCE * 1000:.0f}")
+        if _needs_rewrite(writer):
+            writer.execute("VACUUM")
+            writer.execute("DELETE FROM chores WHERE name = 'vacuum'")
+        elif not _retry(lambda: _wipe_file(path, writer, reader), timeout, _PATIENCE):
+            return False
+        return _retry(lambda: _checkpoint(reader, "TRUNCATE"), timeout, _PATIENCE)
+
+
+def _needs_rewrite(db: sqlite3.Connection) -> bool:
+    """Whether the file may hold more than gaps to wipe, or pages that cannot be told apart."""
+    unwiped, has_pointer_maps, pages = db.execute(
+        """SELECT EXISTS (SELECT 1 FROM chores WHERE name = 'vacuum'), auto_vacuum, page_count
+        FROM pragma_auto_vacuum, pragma_page_count"""
+    ).fetchone()
+    return bool(unwiped or has_pointer_maps or pages >= _MOST_PAGES or os.name != "posix")
+
+
+def _wipe_file(path: Path, writer: sqlite3.Connection, reader: sqlite3.Connection) -> bool:
+    """Wipe every page while writers use the log, then stop them to wipe what they changed."""
+
+    def copy_log() -> bool:
+        return _retry(lambda: _checkpoint(reader, "PASSIVE"), _PATIENCE, 0.002)
+
+    descriptor = _descriptor(path)
+    with writer:
+        writer.execute("BEGIN IMMEDIATE")
+        if not copy_log():
+            return False
+        reader.execute("BEGIN")
+        size, count, version = reader.execute(
+            "SELECT * FROM pragma_page_size, pragma_page_count, pragma_user_version"
+        ).fetchall()[0]
+        reader.execute("SELECT count(*) FROM sqlite_master").fetchall()  # holds the file still
+    _wipe_pages(descriptor, size, range(1, count + 1))
+    with writer:
+        writer.execute("BEGIN IMMEDIATE")
+        reader.rollback()
+        if not copy_log():
+            return False
+        _wipe_pages(descriptor, size, _logged_pages(path, size))
+        # Any commit makes the other connections drop the pages that they have cached.
+        writer.execute(f"PRAGMA user_version = {version}")
+    return True
+
+
+def _wipe_pages(descriptor: int, size: int, numbers: Iterable[int]) -> None:
+    for number in numbers:
+        offset = (number - 1) * size
+        page = os.pread(descriptor, size, offset)
+        # The first page starts with the file's header, so it is passed over. It holds no runs.
+        if page and (header_size := _HEADER_SIZES.get(page[0])):
+            rows, rows_start = struct.unpack_from(">HH", page, 3)
+            gap_start = header_size + 2 * rows
+            gap = page[gap_start : rows_start or size]
+            if gap != (zeros := bytes(len(gap))):
+                os.pwrite(descriptor, zeros, offset + gap_start)
+    os.fsync(descriptor)
+
+
+def _logged_pages(path: Path, size: int) -> set[int]:
+    """The numbers of the pages in the log. SQLite keeps no locks on that file."""
+    with open(f"{path.resolve()}-wal", "rb") as log:
+        log.seek(_LOG_HEADER_SIZE)
+        frames = iter(lambda: log.read(_FRAME_HEADER_SIZE + size), b"")
+        return {int.from_bytes(frame[:4]) for frame in frames} - {0}
+
+
+def _checkpoint(db: sqlite3.Connection, mode: str) -> bool:
+    """Whether the whole log is now in the file."""
+    [(blocked, logged, copied)] = db.execute(f"PRAGMA wal_checkpoint({mode})").fetchall()
+    return not blocked and logged == copied
+
+
+def _retry(succeeds: Callable[[], bool], seconds: float, pause: float) -> bool:
+    deadline = monotonic() + seconds
+    while not succeeds():
+        if monotonic() >= deadline:
+            return False
+        sleep(pause)
+    return True
+
+
+def _descriptor(path: Path) -> int:
+    for key, descriptor in list(_descriptors.items()):
+        if os.fstat(descriptor).st_nlink == 0:
+            os.close(_descriptors.pop(key))
+    found = path.stat()
+    if (key := (found.st_dev, found.st_ino)) not in _descriptors:
+        _descriptors[key] = os.open(path, os.O_RDWR)
+    return _descriptors[key]
