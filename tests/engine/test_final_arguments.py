@@ -157,6 +157,22 @@ def test_the_tool_gets_what_was_validated_whatever_the_class_would_serialize():
     assert "hunter2" not in json.dumps(final)
 
 
+class Priced(BaseModel):
+    price: float | Decimal
+    later: "Later"
+
+
+class Later(BaseModel):
+    key: pydantic.SecretBytes
+
+
+def test_a_decimal_is_a_number_for_the_gate_unless_it_would_come_back_as_a_float():
+    assert through(taking(Decimal), {"x": "2.5"}) == ({"x": 2.5}, Decimal("2.5"))
+    given = {"price": "2.5", "later": {"key": "k"}}
+    final, got = through(taking(Priced), {"x": given})
+    assert (final["x"], type(got.price), got) == (given, Decimal, Priced(**given))
+
+
 def test_a_partial_update_still_tells_null_from_not_given():
     class Patch(BaseModel):
         name: str | None = None

@@ -1,7 +1,7 @@
 import dataclasses
 import enum
 import json
-from datetime import date, datetime
+from datetime import date, datetime, time, timedelta
 from typing import Annotated, Generic, Literal, TypeVar
 
 import attrs
@@ -58,6 +58,17 @@ class Cat(msgspec.Struct, tag=True, rename="camel"):
 class Dog(msgspec.Struct, tag=True): ...
 
 
+@dataclasses.dataclass
+class Seat:
+    row: int
+
+    @pydantic.field_validator("row")
+    @classmethod
+    def not_unlucky(cls, row):
+        assert row != 13
+        return row
+
+
 Tree = TypeAliasType("Tree", "int | list[Tree]")
 
 
@@ -76,6 +87,16 @@ Tree = TypeAliasType("Tree", "int | list[Tree]")
         (Box, {}, Box(10), {"size": 21}),
         (Annotated[list[Box], pydantic.Field(min_length=1)], [{}], [Box(10)], []),
         (Tree, [1, [2]], [1, [2]], [["a"]]),
+        (Seat, {"row": 1}, Seat(1), {"row": 13}),
+        (list[pydantic.JsonValue], [1], [1], 1),
+        (time, "19:30", time(19, 30), "19.30"),
+        (timedelta, "P1W", timedelta(7), "P1M"),
+        (
+            Annotated[Refund | Repair, pydantic.Field(discriminator="kind")],
+            {"kind": "repair", "amount": 3},
+            Repair("repair", 3),
+            {"amount": 3},
+        ),
         (set[int], [2, 1], {1, 2}, [1, 1]),
         (pydantic.FutureDate, "2999-01-01", date(2999, 1, 1), "1999-01-01"),
     ],

@@ -56,10 +56,18 @@ _STAND_INS: dict[str, Any] = {
 
 
 def shape_of(annotation: Any, what: str) -> Shape:
-    """The shape of a Python type, or of a function whose parameters are given as a list."""
+    """The shape of a Python type, whose `convert` builds an instance from JSON."""
+    return _shape(_Reader.kind, annotation, what)
+
+
+def shape_of_parameters(parameters: list[Field], what: str) -> Shape:
+    return _shape(_Reader.arguments, parameters, what)
+
+
+def _shape(read: abc.Callable[[_Reader, Any], Kind], source: Any, what: str) -> Shape:
     reader = _Reader()
     try:
-        kind = reader.arguments(annotation) if type(annotation) is list else reader.kind(annotation)
+        kind = read(reader, source)
         definitions = Definitions()
         schema = _inline_root(kind.schema(definitions), definitions.schemas)
     except NameError as error:
@@ -93,6 +101,8 @@ class _Reader:
     def arguments(self, parameters: list[Field]) -> Kind:
         arguments = Arguments()
         for parameter in parameters:
+            if parameter.optional:
+                raise TypeError(f"the default_factory of {parameter.name!r} takes an argument")
             self.met_user_code |= parameter.factory is not None
             arguments.add(parameter, self.kind(parameter.annotation))
         return arguments
@@ -122,6 +132,8 @@ class _Reader:
             return self._named(origin, args, lambda: Alias(origin.__name__))
         if not isinstance(origin, type):
             return self._unknown(annotation)
+        if origin is tuple and annotation in (tuple[()], typing.Tuple[()]):  # noqa: UP006
+            return Row([])
         return scalar_of(origin) or self._container(origin, args) or self._class(annotation)
 
     def _container(self, cls: type, args: tuple[Any, ...]) -> Kind | None:
@@ -197,7 +209,7 @@ class _Reader:
         metas = [mark for mark in marks if isinstance(mark, msgspec.Meta)]
         if not theirs:
             kind = self.kind(base)
-        elif any(map(_is_beyond_pydantic, _parts(base))):
+        elif any(map(_is_beyond_pydantic, _parts(base, set()))):
             from turnwheel.definition.pydantic_types import marked
 
             self.met_user_code = True
@@ -283,28 +295,38 @@ def _outline(annotation: Any) -> Any:
 
 
 def _is_pydantics(cls: type) -> bool:
+    """Whether a class comes from pydantic, or has rules that only pydantic applies."""
+    hooks = ("__get_pydantic_core_schema__", "__pydantic_fields__", "__pydantic_config__")
+    decorated = (each for base in cls.__mro__ for each in vars(base).values())
     return (
-        hasattr(cls, "__get_pydantic_core_schema__")
-        or hasattr(cls, "__pydantic_fields__")
+        any(hasattr(cls, hook) for hook in hooks)
         or any(base.__module__.startswith(("pydantic", "annotated_types")) for base in cls.__mro__)
+        or any(type(each).__name__ == "PydanticDescriptorProxy" for each in decorated)
     )
 
 
 def _is_beyond_pydantic(part: Any) -> bool:
     if not isinstance(part, type):
         return isinstance(part, msgspec.Meta | TypeVar)
-    return fields_of(part) is not None and not _is_pydantics(part)
+    # Before Python 3.12, pydantic reads only the TypedDict of typing_extensions.
+    is_theirs = attrs.has(part) or issubclass(part, msgspec.Struct) or typing.is_typeddict(part)
+    return is_theirs and not _is_pydantics(part)
 
 
-def _parts(annotation: Any) -> Iterator[Any]:
-    """Every type and mark within an annotation."""
-    yield get_origin(annotation) or annotation
-    for each in get_args(annotation):
-        yield from _parts(each)
+def _parts(annotation: Any, seen: set[type] | None) -> Iterator[Any]:
+    """Every type and mark within an annotation, and with `seen` also within its classes."""
+    origin, inner = get_origin(annotation) or annotation, list(get_args(annotation))
+    yield origin
+    if seen is not None and isinstance(origin, type) and origin not in seen:
+        seen.add(origin)
+        fields = None if _is_pydantics(origin) else fields_of(origin)
+        inner += [field.annotation for field in fields or ()]
+    for each in inner:
+        yield from _parts(each, seen)
 
 
 def _variables(annotation: Any) -> list[Any]:
-    return [part for part in _parts(annotation) if isinstance(part, TypeVar)]
+    return [part for part in _parts(annotation, None) if isinstance(part, TypeVar)]
 
 
 def _description(cls: type) -> str | None:

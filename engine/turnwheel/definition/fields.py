@@ -82,6 +82,8 @@ def _hints(cls: type) -> dict[str, Any]:
 
 
 def _pydantic_fields(cls: Any) -> list[Field]:
+    if is_model(cls):
+        cls.model_rebuild()  # it may name a class that was defined after it
     return [
         _apply_info(Field(name, info.annotation), info)
         for name, info in cls.__pydantic_fields__.items()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from decimal import Decimal
 from enum import Enum
@@ -19,27 +19,46 @@ from turnwheel.records.values import to_json
 _PLAIN = (str, int, float, bool, type(None))
 
 
-def dump(value: Any) -> Any:
+def as_number(value: Decimal) -> Any:
+    """A number, which a gate can compare, unless that would change a digit."""
+    text = str(value)
+    if text.lstrip("-").isdigit() and str(int(text)) == text:
+        return int(text)
+    return float(text) if value.is_finite() and repr(float(text)) == text else text
+
+
+def dump(value: Any, write_decimal: Callable[[Decimal], Any] = as_number) -> Any:
     """The JSON form of what `value` holds. A class's own serializers, which may hide, never run."""
+
+    def finish(part: Any) -> Any:
+        if type(part) is dict:
+            return {key: finish(item) for key, item in part.items()}
+        if type(part) is list:
+            return [finish(item) for item in part]
+        return write_decimal(part) if type(part) is Decimal else part
+
+    return value if type(value) in _PLAIN else finish(_dump(value))
+
+
+def _dump(value: Any) -> Any:
     cls = type(value)
-    if cls in _PLAIN:
+    if cls in _PLAIN or cls is Decimal:
         return value
     if isinstance(value, Enum):
-        return dump(value.value)
+        return _dump(value.value)
     if isinstance(value, Mapping):
-        return {_key(dump(key)): dump(item) for key, item in value.items()}
+        return {_key(dump(key, str)): _dump(item) for key, item in value.items()}
     if isinstance(value, list | tuple | deque):
-        return [dump(item) for item in value]
+        return [_dump(item) for item in value]
     if isinstance(value, set | frozenset):
-        return sorted(map(dump, value), key=msgspec.json.encode)
-    if isinstance(value, Decimal):
-        return _decimal(value)
+        return sorted(map(_dump, value), key=msgspec.json.encode)
     if isinstance(value, datetime) and isinstance(value.tzinfo, ZoneInfo):
         return f"{value.isoformat()}[{value.tzinfo.key}]"  # as in RFC 9557
     if _is_secret(value):
-        return dump(value.get_secret_value())
+        secret = value.get_secret_value()
+        return secret.decode() if isinstance(secret, bytes) else _dump(secret)
     if getattr(cls, "__pydantic_root_model__", False):
-        return dump(value.root)
+        return _dump(value.root)
     if (fields := fields_of(cls)) is not None:
         return _instance(value, fields)
     return _scalar(value)
@@ -47,14 +66,6 @@ def dump(value: Any) -> Any:
 
 def _key(key: Any) -> str:
     return key if isinstance(key, str) else msgspec.json.encode(key).decode()
-
-
-def _decimal(value: Decimal) -> Any:
-    """A number, which a gate can compare, unless that would change a digit."""
-    text = str(value)
-    if text.lstrip("-").isdigit() and str(int(text)) == text:
-        return int(text)
-    return float(text) if value.is_finite() and repr(float(text)) == text else text
 
 
 def _scalar(value: Any) -> Any:
@@ -80,17 +91,15 @@ def _instance(instance: Any, fields: list[Field]) -> dict[str, Any]:
         if value is None and field.default is None and field.name not in given:
             continue
         if field.given or not field.name.startswith("_"):
-            written |= entry(field, value)
+            written |= {} if stays_out(field, value) else {field.key: _dump(value)}
     extra = getattr(instance, "__pydantic_extra__", None) or ()
     public = {name: value for name, value in held.items() if name in extra or name[:1] != "_"}
-    return {**dump(public), **written}
+    return {**_dump(public), **written}
 
 
-def entry(field: Field, value: Any) -> dict[str, Any]:
-    """A field in JSON, or nothing if it holds a default that is secret or has no JSON form."""
-    if field.has_default and not _can_show(value) and same(value, field.make_default()):
-        return {}
-    return {field.key: dump(value)}
+def stays_out(field: Field, value: Any) -> bool:
+    """Whether a field holds a default that is secret or has no JSON form."""
+    return field.has_default and not _can_show(value) and same(value, field.make_default())
 
 
 def _can_show(value: Any) -> bool:

@@ -21,7 +21,7 @@ from typing import (
 
 from attrs import evolve
 
-from turnwheel.definition.annotations import shape_of, unresolved
+from turnwheel.definition.annotations import shape_of_parameters, unresolved
 from turnwheel.definition.contexts import RuntimeContext
 from turnwheel.definition.docstrings import split_docstring
 from turnwheel.definition.fields import Field, with_pydantic_field
@@ -102,7 +102,7 @@ def _from_function(function: Callable[..., Any], options: ToolOptions) -> Tool:
         for p in parameters
         if p.name not in injected
     ]
-    shape = shape_of(fields, what)
+    shape = shape_of_parameters(fields, what)
     positional = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
 
     def call(input: Any, ctx: RuntimeContext) -> Any:

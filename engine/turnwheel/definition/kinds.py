@@ -95,7 +95,7 @@ class Scalar(Kind):
                 return self.make(value)
             except (ValueError, ArithmeticError, LookupError, re.error):
                 pass
-        name = self.shown.get("format") or self.shown["type"]
+        name = self.shown.get("format") or self.shown.get("contentEncoding") or self.shown["type"]
         raise Misfit(f"{value!r:.80} is not a valid {name}")
 
     def distance(self, value: Any) -> int:

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-from attrs import define, field
+from attrs import define, evolve, field
 from typing_extensions import is_typeddict
 
 from turnwheel.definition.fields import MISSING, Field, assemble, is_model, tag_of
-from turnwheel.definition.final import dump, entry, same, stands_for
-from turnwheel.definition.kinds import Choice, Definitions, Kind, Misfit, Schema, expect, read_at
+from turnwheel.definition.final import as_number, dump, same, stands_for, stays_out
+from turnwheel.definition.kinds import (
+    Choice,
+    Definitions,
+    Kind,
+    Misfit,
+    Scalar,
+    Schema,
+    expect,
+    read_at,
+)
 from turnwheel.records.values import to_json
 
 
@@ -92,12 +103,9 @@ def read_field(member: Field, kind: Kind, value: Any, validate: bool) -> Any:
 
 def faithful_default(member: Field, kind: Kind, default: Any) -> dict[str, Any]:
     """A default as an entry of an object, or nothing if JSON would not give it back."""
-    try:
-        written: dict[str, Any] = to_json(entry(member, default), "A default")
-        if written and stands_for(default, read_field(member, kind, written[member.key], False)):
-            return written
-    except Exception:  # a default may be any object at all
-        pass
+    with suppress(Exception):  # a default may be any object at all
+        if not stays_out(evolve(member, default=default, factory=None), default):
+            return {member.key: _written(member, kind, default, stands_for)}
     return {}
 
 
@@ -153,8 +161,8 @@ def _is_filled_in(member: Field, value: Any) -> bool:
 class Arguments(Keyed):
     """The parameters of a function."""
 
-    def write(self, value: Any, validate: bool, check: bool) -> dict[str, Any]:
-        """`value` as final JSON. With `check`, refuse a value that JSON would not give back."""
+    def write(self, value: Any, validate: bool) -> dict[str, Any]:
+        """`value` as final JSON. A value that JSON would not give back is refused."""
         expect(value, dict, "an object")
         if unknown := value.keys() - self.members.keys():
             raise Misfit(f"{min(unknown)!r:.80} is not expected")
@@ -162,7 +170,8 @@ class Arguments(Keyed):
         for key, (member, kind) in self.members.items():
             if key in value:
                 result = read_field(member, kind, value[key], validate)
-                final[key] = _checked(member, kind, result) if check else dump(result)
+                is_as_given = result is value[key] and type(kind) is Scalar
+                final[key] = result if is_as_given else _written(member, kind, result, same)
             elif key in self._shown_defaults:
                 final[key] = dump(self._shown_defaults[key])
             elif member.factory:
@@ -172,16 +181,17 @@ class Arguments(Keyed):
         return final
 
 
-def _checked(member: Field, kind: Kind, value: Any) -> Any:
-    try:
-        written = to_json(dump(value), "It")
-        if same(value, read_field(member, kind, written, False)):
-            return written
-        cause = "it would come back as another value"
-    except Exception as error:  # a validator may return any object at all
-        cause = str(error).rstrip(".")
+def _written(member: Field, kind: Kind, value: Any, matches: Callable[[Any, Any], bool]) -> Any:
+    """The JSON that gives `value` back."""
+    # A union with `float` takes a number for a float, so there a decimal has to be text.
+    for write_decimal in (as_number, str):
+        with suppress(Exception):  # a validator may return any object at all
+            written = to_json(dump(value, write_decimal), "It")
+            if matches(value, read_field(member, kind, written, False)):
+                return written
+    # The error quotes nothing, because a validator may have put a secret in the value.
     raise Misfit(
-        f"the validated value cannot be saved as JSON for the tool ({cause}). The tool's author "
+        "the validated value cannot be saved as JSON and read back the same. The tool's author "
         "must make validators return the annotated types, keep no state in private attributes, "
         "and tag classes that a union cannot tell apart",
         (member.key,),

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import warnings
+from copy import copy
 from itertools import count
 from typing import Annotated, Any
 
 import msgspec
 from attrs import define
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BeforeValidator, PlainValidator, TypeAdapter, ValidationError, WrapValidator
 from pydantic.json_schema import GenerateJsonSchema
 
+from turnwheel.definition.fields import is_field_info
 from turnwheel.definition.kinds import Definitions, Kind, Misfit, Noted, Schema
+from turnwheel.definition.scalars import DECIMAL_TEXT
 
 
 class _Generator(GenerateJsonSchema):
@@ -30,6 +33,26 @@ class _Generator(GenerateJsonSchema):
 
     def tuple_schema(self, schema: Any) -> Any:
         return {"items": {}, **super().tuple_schema(schema)}  # as for `Row`
+
+    def decimal_schema(self, schema: Any) -> Any:
+        made = super().decimal_schema(schema)
+        for form in made.get("anyOf", ()):
+            if form.get("type") == "string":
+                form.setdefault("pattern", DECIMAL_TEXT)
+        return made
+
+    def tagged_union_schema(self, schema: Any) -> Any:
+        # `oneOf` would refuse a value that fits two members, where pydantic just picks one.
+        made = super().tagged_union_schema(schema)
+        members, tag = made.pop("oneOf"), made.pop("discriminator", {}).get("propertyName")
+        needs_tag = {"required": [tag]} if tag and not self._all_require(members, tag) else {}
+        return {"anyOf": members, **needs_tag, **made}
+
+    def _all_require(self, members: list[Any], key: str) -> bool:
+        try:
+            return all(key in self.resolve_ref_schema(each).get("required", ()) for each in members)
+        except RuntimeError:  # a member that contains the union is not defined yet
+            return False
 
     def model_schema(self, schema: Any) -> Any:
         made = super().model_schema(schema)
@@ -101,6 +124,11 @@ class Adapted(Kind):
 
 def marked(inner: Kind, outline: Any, marks: list[Any]) -> Kind:
     """Apply pydantic's marks to a value that `inner` has read, of which it knows the `outline`."""
+    if any(isinstance(mark, BeforeValidator | WrapValidator | PlainValidator) for mark in marks):
+        raise TypeError("only an AfterValidator can apply to a class that pydantic cannot read")
+    marks = [copy(mark) for mark in marks]
+    for info in filter(is_field_info, marks):
+        info.discriminator = None  # `inner` has already chosen the member
     adapter = _adapter(Annotated[outline, *marks])
     bare = _adapter(outline).json_schema()
     keywords = {key: item for key, item in adapter.json_schema().items() if key not in bare}

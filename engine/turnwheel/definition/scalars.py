@@ -37,6 +37,12 @@ def _datetime(text: str) -> datetime:
     return moment.astimezone(ZoneInfo(zone.removesuffix("]"))) if zone else moment
 
 
+def _time(text: str) -> time:
+    if text[2:3] != ":":  # Python would read "19.30" as a fraction of a second past 19:00
+        raise ValueError
+    return time.fromisoformat(text.upper())
+
+
 def _duration(text: str) -> timedelta:
     if weeks := re.fullmatch(r"P(\d+)W", text):
         return timedelta(weeks=int(weeks[1]))
@@ -47,9 +53,12 @@ def _text(format: str, make: Any) -> Scalar:
     return Scalar({"type": "string", "format": format}, (str,), make)
 
 
+# A month and a year have no fixed length.
+_DURATION = {"type": "string", "format": "duration", "pattern": "^[^TYM]*(T.*)?$"}
 _BASE64 = {"type": "string", "contentEncoding": "base64"}
 # A model writes money as a number, and NaN is no amount.
-_DECIMAL = {"type": ["number", "string"], "pattern": r"^-?\d+(\.\d+)?$"}
+DECIMAL_TEXT = r"^-?\d+(\.\d+)?$"
+_DECIMAL = {"type": ["number", "string"], "pattern": DECIMAL_TEXT}
 
 _SCALARS: dict[Any, Scalar] = {
     type(None): Scalar({"type": "null"}, (type(None),), lambda value: None),
@@ -62,10 +71,12 @@ _SCALARS: dict[Any, Scalar] = {
     bytearray: Scalar(_BASE64, (str,), partial(msgspec.convert, type=bytearray)),
     datetime: _text("date-time", _datetime),
     date: _text("date", date.fromisoformat),
-    time: _text("time", time.fromisoformat),
-    timedelta: _text("duration", _duration),
+    time: _text("time", _time),
+    timedelta: Scalar(_DURATION, (str,), _duration),
     UUID: _text("uuid", UUID),
     re.Pattern: _text("regex", re.compile),
+    ipaddress.IPv4Network: _text("ipv4network", ipaddress.IPv4Network),
+    ipaddress.IPv6Network: _text("ipv6network", ipaddress.IPv6Network),
     ipaddress.IPv4Address: _text("ipv4", ipaddress.IPv4Address),
     ipaddress.IPv6Address: _text("ipv6", ipaddress.IPv6Address),
 }

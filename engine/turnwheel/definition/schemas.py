@@ -71,13 +71,13 @@ class Shape:
         It raises if a validator does, or if the tool could not be given the validated values.
         """
         if isinstance(self.kind, Arguments):
-            return self.kind.write(value, validate=True, check=self.runs_user_code)
+            return self.kind.write(value, validate=True)
         return self.normalize(value)
 
     def normalize(self, value: Any) -> Any:
         """What the tool would get if `value` were final: defaults apply, and validators do not."""
         if isinstance(self.kind, Arguments):
-            return self.kind.write(value, validate=False, check=False)
+            return self.kind.write(value, validate=False)
         value = copy_json(value)
         if self._defaults:
             self._defaults.fill(value)
