@@ -246,3 +246,55 @@ def test_even_a_short_key_stays_out_of_errors(server):
     server.will(respond({"error": {"message": "abc is wrong, abcd is not"}}, 401))
     with pytest.raises(ModelError, match=r"\[redacted\] is wrong, abcd is not"):
         ask(HttpClient("openai", api_key="abc", base_url=server.url))
+
+
+class Rotating(httpx.Auth):
+    def auth_flow(self, request):
+        for token in ("first-token", "second-token"):
+            request.headers["authorization"] = f"Bearer {token}"
+            if (yield request).status_code != 401:
+                return
+
+
+@pytest.mark.parametrize("method", ["generate", "astream"])
+def test_credentials_can_rotate_and_stay_out_of_errors(method, server):
+    client = HttpClient("openai", base_url=server.url, auth=Rotating())
+    server.will(respond({}, 401), answer("Hi"), respond({"error": "first-token is banned"}, 403))
+    assert ask(client, method)[-1].message.content == "Hi"
+    assert server.requests[1].headers["authorization"] == "Bearer second-token"
+    with pytest.raises(ModelError, match=r"\[redacted\] is banned"):
+        ask(client, method)
+
+
+@pytest.mark.parametrize(
+    ("model", "offer"),
+    [
+        ("openai/gpt-5-nano", "OPENAI_API_KEY instead, name the model openai:gpt-5-nano"),
+        ("anthropic/claude-sonnet-4.5", "anthropic:claude-sonnet-4-5"),
+        ("google/gemini-2.5-pro", "gemini:gemini-2.5-pro"),
+    ],
+)
+def test_a_missing_gateway_key_offers_the_direct_route(model, offer):
+    with pytest.raises(ConfigError, match=f"Set PHASEO_API_KEY.*{offer}"):
+        PROVIDERS["phaseo"](model)
+
+
+def test_a_client_serves_no_model_of_another_plugin():
+    models = "anthropic:claude", "ollama:llama3:8b", "llama3:8b", "openai/gpt-oss"
+    claude, ollama = HttpClient("anthropic", api_key=KEY), HttpClient("ollama")
+    assert [claude.serves(model) for model in models] == [True, False, True, False]
+    assert [ollama.serves(model) for model in models] == [False, True, True, True]
+
+
+@pytest.mark.parametrize("has_sync_client", [False, True])
+def test_cancelling_a_stream_closes_its_connection(has_sync_client, server, connect):
+    async def cancel(pieces):
+        await anext(pieces)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(pieces), 0.02)
+        assert await asyncio.to_thread(all_closed, server)
+
+    server.will(stream(sse(delta(content="Hi")), then=stall))
+    with httpx.Client(verify=False) as http:
+        client = connect("vllm", http_client=http if has_sync_client else None)
+        asyncio.run(cancel(client.astream(REQUEST)))

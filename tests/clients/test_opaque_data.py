@@ -188,3 +188,30 @@ def test_anthropic_may_drop_thinking_whose_conversation_changed(server, connect,
     assert second.headers["anthropic-beta"] == "mine,thinking-binding-controls-2026-08-01"
     binding = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}
     assert second.body["thinking"] == {"type": "adaptive", **thinking, **binding}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"reasoning_content": "Hmm"},
+        {"reasoning": "Hmm"},
+        {"content": [{"type": "thinking", "thinking": [{"type": "text", "text": "Hmm"}]}]},
+    ],
+)
+def test_plain_reasoning_goes_back_as_it_came(fields):
+    sent = {"role": "assistant", "tool_calls": [CALL], **fields}
+    for reply in ({"choices": [{"message": sent}]}, sse(delta("stop", **sent))):
+        message = read("openai-chat", reply).message
+        assert body_for("openai-chat", messages=[message])["messages"] == [sent]
+
+
+def test_a_run_outlives_its_container(server, connect):
+    server.will(
+        respond({"content": BLOCKS, "container": {"id": "box"}}),
+        respond({"error": {"message": "Container box has expired"}}, 404),
+        answer("Done"),
+    )
+    definition = AgentDefinition("support", "m", tools=[refund], retry_backoff=0)
+    agent = create_agent(definition, store="memory:", client=connect("anthropic"))
+    assert agent.continue_run(agent.run("Refund"), approvals=["c1"]).output == "Done"
+    assert [request.body.get("container") for request in server.requests] == [None, "box", None]

@@ -6,8 +6,18 @@ import httpx
 import pytest
 from attrs import astuple
 
-from tests.clients.replies import FORMATS, RECORDED, ask, delta, messages_stream, mocked, read, sse
-from turnwheel import ModelDelta, ModelError, ModelSettings
+from tests.clients.replies import (
+    FORMATS,
+    RECORDED,
+    ask,
+    body_for,
+    delta,
+    messages_stream,
+    mocked,
+    read,
+    sse,
+)
+from turnwheel import Citation, ModelDelta, ModelError, ModelSettings
 
 USAGE = {"input_tokens": 10, "output_tokens": 20}
 TEXT = {"type": "message", "content": [{"type": "output_text", "text": "Hi"}]}
@@ -189,7 +199,7 @@ def test_chat_keeps_the_last_usage_and_reads_reasoning_once():
     )
     *deltas, response = streamed("vllm", [events])
     assert deltas == [ModelDelta("reasoning", "a"), ModelDelta("reasoning", "b")]
-    assert (response.usage.total_tokens, response.message.provider_data) == (30, None)
+    assert response.usage.total_tokens == 30
 
 
 def test_thinking_is_streamed_as_reasoning():
@@ -203,3 +213,108 @@ def test_keep_alive_lines_and_half_a_character_do_not_lose_a_reply():
     content = b'\n\n{"choices":[{"message":{"content":"a\xf0\x9f"}}]}'
     (response,) = ask(mocked("deepseek", lambda _: httpx.Response(200, content=content)))
     assert response.message.content == "a\ufffd"
+
+
+def said(text, phase, *annotations):
+    part = {"type": "output_text", "text": text, "annotations": annotations}
+    return {"type": "message", "phase": phase, "content": [part]}
+
+
+def test_commentary_is_kept_apart_from_the_answer_and_sent_back():
+    source = {"type": "url_citation", "url": "https://a.example", "start_index": 1, "end_index": 2}
+    items = [said("Looking.", "commentary"), said("[7]", "final_answer", source)]
+    message = read("openai", {"output": items}).message
+    assert (message.narration, message.content) == ("Looking.", "[7]")
+    assert message.citations == (Citation("https://a.example", start=1, end=2),)
+    resent = body_for("openai", messages=[message])["input"]
+    assert [(item["phase"], item["content"]) for item in resent] == [
+        ("commentary", "Looking."),
+        ("final_answer", "[7]"),
+    ]
+
+
+def test_text_before_a_servers_tool_is_narration():
+    search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
+    first, second, third, cited = ({"type": "text", "text": t} for t in ("A.", "B.", "It is ", "7"))
+    source = {"document_title": "Sums", "cited_text": "seven"}
+    blocks = [first, search, second, search, third, cited]
+    message = read(
+        "anthropic", {"content": [*blocks[:-1], {**cited, "citations": [source]}]}
+    ).message
+    assert (message.narration, message.content) == ("A.\n\nB.", "It is 7")
+    assert message.citations == (Citation(None, "Sums", "seven", 6, 7),)
+    assert body_for("anthropic", messages=[message])["messages"][0]["content"] == blocks
+
+
+def test_a_streamed_compaction_is_counted_and_sent_back():
+    summary = {"content": "So far.", "encrypted_content": "OPAQUE"}
+    parts = [{"type": "compaction", "input_tokens": 55196, "output_tokens": 131}]
+    parts.append({"type": "message", "input_tokens": 220, "output_tokens": 14})
+    usage = {"input_tokens": 220, "output_tokens": 14, "iterations": parts}
+    events = sse(
+        {"type": "content_block_start", "index": 0, "content_block": {"type": "compaction"}},
+        {
+            "type": "content_block_delta",
+            "index": 0,
+            "delta": {"type": "compaction_delta", **summary},
+        },
+        {"type": "message_delta", "delta": {"container": {"id": "box"}}, "usage": usage},
+        {"type": "message_stop"},
+    )
+    response = read("anthropic", events)
+    body = body_for("anthropic", messages=[response.message])
+    assert response.usage.total_tokens == 55561
+    assert body["messages"][0]["content"] == [{"type": "compaction", **summary}]
+    assert body["container"] == "box"
+
+
+def test_groq_streams_its_usage_under_its_own_name():
+    events = sse({**delta("stop", content="Hi"), "x_groq": {"usage": CHAT_USAGE}})
+    assert read("openai-chat", events).usage.total_tokens == 30
+
+
+def test_cache_writes_and_reasoning_are_counted():
+    usage = {
+        **USAGE,
+        "input_tokens_details": {"cached_tokens": 4, "cache_write_tokens": 3},
+        "output_tokens_details": {"reasoning_tokens": 5},
+    }
+    for provider in ("openai", "phaseo"):
+        reply = {"output": [], "usage": usage, "provider": "anthropic"}
+        assert astuple(read(provider, reply).usage) == (10, 20, 4, 30, None, 3, 5, False)
+
+
+def test_an_estimate_follows_the_lifetime_of_cache_writes_and_counts_searches():
+    usage = {
+        "cache_creation_input_tokens": 3000,
+        "cache_creation": {"ephemeral_1h_input_tokens": 1000},
+        "server_tool_use": {"web_search_requests": 2},
+    }
+    priced = read("anthropic", {"content": [], "usage": usage}, model="claude-haiku-4-5").usage
+    assert priced.estimated and priced.cost == pytest.approx(0.0025 + 0.002 + 0.02)
+
+
+def test_a_server_of_your_own_has_no_list_price():
+    assert read("vllm", chat(usage=CHAT_USAGE), model="gpt-5").usage.cost is None
+
+
+@pytest.mark.parametrize(
+    ("provider", "status", "reply", "kind"),
+    [
+        ("openai", 200, {"status": "queued", "output": []}, "bad_request"),
+        *[
+            ("openai", 200, {"status": "failed", "error": {"code": code}}, "bad_request")
+            for code in ("image_too_large", "empty_image_file", "data_residency_mismatch")
+        ],
+        (
+            "anthropic",
+            400,
+            {"error": {"message": "input length and `max_tokens` exceed context limit: 9 + 9 > 9"}},
+            "context_overflow",
+        ),
+    ],
+)
+def test_what_would_fail_again_is_not_retried(provider, status, reply, kind):
+    with pytest.raises(ModelError) as caught:
+        read(provider, reply, status)
+    assert (caught.value.kind, caught.value.retryable) == (kind, False)

@@ -71,7 +71,7 @@ def test_unset_fields_are_left_out(provider):
     assert bare.pop("metadata", None) == (
         {"phaseo_agent_id": "agent"} if provider == "phaseo" else None
     )
-    assert bare.keys() <= {"model", "input", "messages", "store", "include", "max_tokens"}
+    assert bare.keys() <= {"model", "input", "messages", "store", "include", "max_tokens", "stream"}
 
 
 @pytest.mark.parametrize(
@@ -174,17 +174,11 @@ def test_a_request_that_is_not_json_fails_for_good():
     assert not caught.value.retryable
 
 
-@pytest.mark.parametrize(("schema", "strict"), [(STRICT, True), (LOOSE, False)])
-def test_openai_is_strict_only_where_it_can_be(schema, strict):
-    format = body_for("openai", output_schema=schema)["text"]["format"]
-    assert format == {"type": "json_schema", "name": "output", "schema": schema, "strict": strict}
-
-
 @pytest.mark.parametrize(
     ("provider", "request_fields", "format", "shown"),
     [
         ("openai-chat", {"tools": TOOLS}, "json_schema", False),
-        ("openai-chat", {"output_schema": {"type": "array"}}, None, True),
+        ("openai-chat", {"output_schema": {"type": "array", "items": {"$ref": "#"}}}, None, True),
         ("deepseek", {}, "json_object", True),
         ("vllm", {}, "json_schema", True),
         ("vllm", {"tools": TOOLS}, None, True),
@@ -229,3 +223,34 @@ def test_a_message_is_encoded_once_and_forgotten_when_it_dies():
     gc.collect()
     assert encoded.count("kept") == 1
     assert len(encode._known) == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "effort", "expected"),
+    [
+        ("openai:gpt-5", "low", {"reasoning": {"effort": "low"}}),
+        ("openai-chat:gpt-5", "low", {"reasoning_effort": "low"}),
+        ("openrouter:x/y", "none", {"reasoning": {"effort": "none"}, "reasoning_effort": None}),
+        ("deepseek:m", "none", {"thinking": {"type": "disabled"}, "reasoning_effort": None}),
+        ("anthropic:claude-opus-4-7", "none", {"thinking": {"type": "disabled"}}),
+        (
+            "anthropic:claude-opus-4-7",
+            "xhigh",
+            {"thinking": {"type": "adaptive"}, "output_config": {"effort": "xhigh"}},
+        ),
+        (
+            "anthropic:claude-sonnet-4-5-20250929",
+            "low",
+            {"thinking": {"type": "enabled", "budget_tokens": 2048}, "max_tokens": 10240},
+        ),
+    ],
+)
+def test_reasoning_effort_takes_each_providers_form(model, effort, expected):
+    settings = ModelSettings(reasoning_effort=effort)
+    body = body_for(model.partition(":")[0], model=model, settings=settings)
+    assert {name: body.get(name) for name in expected} == expected
+
+
+def test_gemini_gets_a_result_with_a_reference_as_text():
+    result = Message("tool", '{"$ref":"#/a"}', tool_call_id="a")
+    assert body_for("gemini", messages=[result])["messages"][0]["content"].startswith("Result: ")

@@ -8,7 +8,7 @@ from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 
 from tests.support import kit
 from tests.support.kit import ANY_OBJECT, call, recorder, reply
-from turnwheel import ModelError, Tool
+from turnwheel import Message, ModelError, ModelResponse, Tool
 from turnwheel.integrations.otel import OpenTelemetry
 
 
@@ -62,3 +62,17 @@ def test_content_is_opt_in_and_names_follow_the_conventions(traced):
     assert [m["parts"][0]["type"] for m in messages] == ["text", "tool_call", "tool_call_response"]
     used = {name for span in spans() for name in span.attributes if name.startswith("gen_ai.")}
     assert used <= {v for v in vars(gen_ai_attributes).values() if isinstance(v, str)}
+
+
+@pytest.mark.parametrize(
+    ("model", "name"), [("gemini:flash", "gcp.gemini"), ("litellm:bedrock/nova", "aws.bedrock")]
+)
+def test_a_request_names_its_provider_and_the_response_its_own_id(model, name, traced, make):
+    provider, spans = traced
+    response = ModelResponse(Message.assistant("Hi"), request_id="req_1", response_id="resp_1")
+    make([response], setup={"tracer": OpenTelemetry(provider)}, model=model).run("Hi")
+    attributes = spans()[0].attributes
+    assert name in {known.value for known in gen_ai_attributes.GenAiProviderNameValues}
+    assert attributes["gen_ai.provider.name"] == name
+    assert attributes["gen_ai.response.id"] == "resp_1"
+    assert attributes["turnwheel.request_id"] == "req_1"

@@ -10,7 +10,7 @@ import msgspec
 from attrs import Factory, define
 
 from turnwheel import ModelDelta, ToolCall
-from turnwheel_clients.formats.wire import Assembler, Json, ReportedFailure, present
+from turnwheel_clients.formats.wire import Assembler, Json, ReportedFailure, dig, present
 
 _TEXT_FIELDS: dict[str, Literal["text", "reasoning"]] = {
     "reasoning_content": "reasoning",
@@ -26,6 +26,11 @@ def content_text(content: Any) -> str:
     if isinstance(content, list):
         return "".join(part["text"] for part in content if part.get("type") == "text")
     return content or ""
+
+
+def thinking_text(content: Any) -> str:
+    parts = content if isinstance(content, list) else ()
+    return "".join(content_text(p["thinking"]) for p in parts if p.get("type") == "thinking")
 
 
 @define
@@ -60,11 +65,14 @@ class ChatAssembler(Assembler):
         self._by_index: dict[int | None, _Call] = {}  # `None` is the latest call
         self._details: dict[object, Json] = {}
         self._extra_content: Any = None
+        self._annotations: list[Json] = []
 
     def feed(self, kind: str, event: Json) -> Iterator[ModelDelta]:
-        for name in ("id", "model", "provider", "usage"):
+        for name in ("id", "model", "provider", "usage", "service_tier"):
             if value := event.get(name):
                 self._reply[name] = value
+        if usage := dig(event, "x_groq", "usage"):
+            self._reply["usage"] = usage
         for choice in event.get("choices") or ():
             if choice.get("error"):
                 raise ReportedFailure(choice)
@@ -73,6 +81,9 @@ class ChatAssembler(Assembler):
                 yield from self._add(choice.get("delta") or {})
 
     def _add(self, delta: Json) -> Iterator[ModelDelta]:
+        if thought := thinking_text(delta.get("content")):
+            self._texts["thinking"].append(thought)
+            yield ModelDelta("reasoning", thought)
         for name, kind in _TEXT_FIELDS.items():
             is_copy = name == "reasoning" and delta.get("reasoning_content")
             if delta.get(name) and not is_copy:
@@ -82,6 +93,7 @@ class ChatAssembler(Assembler):
             yield self._add_to_call(fragment)
         for piece in delta.get("reasoning_details") or ():
             self._add_detail(piece)
+        self._annotations += delta.get("annotations") or ()
         self._extra_content = delta.get("extra_content") or self._extra_content
 
     def _add_to_call(self, fragment: Json) -> ModelDelta:
@@ -118,6 +130,7 @@ class ChatAssembler(Assembler):
             "tool_calls": [call.whole() for call in self._calls],
             "reasoning_details": list(self._details.values()),
             "extra_content": self._extra_content,
+            "annotations": self._annotations,
         }
         choice = present({"message": message, "finish_reason": self._finish_reason})
         return {**self._reply, "choices": [choice]}

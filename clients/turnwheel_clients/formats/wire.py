@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,22 +10,33 @@ from functools import partial
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 import msgspec
+from attrs import evolve
 
 from turnwheel import (
     Message,
     ModelDelta,
+    ModelError,
     ModelRequest,
     ModelResponse,
     ProviderData,
     ToolCall,
     ToolSpec,
-    UsageSummary,
 )
+from turnwheel_clients.formats.output import Output, enforced
+from turnwheel_clients.formats.schemas import tool_schema
+from turnwheel_clients.prices import Charge
 
 Json: TypeAlias = dict[str, Any]
 Record = TypeVar("Record")
 
 TOOL_MODES = ("auto", "none", "required")
+# A model's habits follow it through every gateway, so its name tells them. The first match counts.
+_FAMILIES = {
+    "claude": "claude|^anthropic[/:]",
+    "gemini-2": r"gemini-[12]\b",
+    "gemini": "gemini",
+    "gpt": r"(^|[/:])(gpt-(?!oss)|o\d|chatgpt|codex)",
+}
 
 
 class ReportedFailure(Exception):
@@ -57,17 +69,22 @@ class Wire(ABC):
     path: ClassVar[str]
     headers: ClassVar[Mapping[str, str]] = {}
     assembler: ClassVar[Callable[[], Assembler]]
+    always_streams: ClassVar[bool] = False
 
     def __init__(self, provider: str, model: str) -> None:
         self.provider = provider
         self.model = model
         # A router serves many vendors under one name, so the model is part of who made a reply.
         self.producer = f"{provider}:{model}"
+        names = (name for name, form in _FAMILIES.items() if re.search(form, self.producer.lower()))
+        self.family = next(names, None)
+        self.is_gemini = self.family in ("gemini", "gemini-2")
         self.encode_messages = EncodedOnce(self.message)
+        self.encode_attachments = EncodedOnce(self.attachments_after)
         self.encode_tools = EncodedOnce(self.tool)
 
     @abstractmethod
-    def body(self, request: ModelRequest, streamed: bool) -> Json: ...
+    def body(self, request: ModelRequest, output: Output, streamed: bool) -> Json: ...
 
     @abstractmethod
     def message(self, message: Message) -> list[Json]: ...
@@ -79,6 +96,48 @@ class Wire(ABC):
     def parse(self, reply: Json, sent: Json, request_id: str | None) -> ModelResponse:
         """Read the reply to the body `sent`. `request_id` is the one in the headers, if any."""
 
+    def output(self, request: ModelRequest) -> Output:
+        return enforced(request, self.family)
+
+    def charges(self, reply: Json, response: ModelResponse) -> list[Charge]:
+        """What a reply is billed for, should its cost have to be estimated."""
+        return [Charge(response.model or self.model, response.usage)]
+
+    def recovers_from(self, error: ModelError, sent: Json) -> bool:
+        """Whether the next attempt will leave out what the provider has just refused."""
+        return False
+
+    def attachments_after(self, result: Message) -> list[Json]:
+        """A user message with a result's images and files, for where results are only text."""
+        label = f"The result of {result.name or 'the tool'} (call {result.tool_call_id}) has these."
+        return self.message(Message.user(label, result.images, result.files))
+
+    def with_attachments_after_results(self, messages: Sequence[Message]) -> list[Any]:
+        """The encoded messages. Nothing may come between the results of one turn."""
+        items: list[Any] = []
+        owed: list[Message] = []
+        for message, encoded in zip(messages, self.encode_messages(messages), strict=True):
+            if message.role == "tool":
+                if message.images or message.files:
+                    owed.append(message)
+            elif owed:
+                items += self.encode_attachments(owed)
+                owed = []
+            if encoded:
+                items.append(encoded)
+        return items + self.encode_attachments(owed)
+
+    def parameters_of(self, tool: ToolSpec) -> Json:
+        return tool_schema(tool.parameters, inline=self.is_gemini)
+
+    def result_text(self, message: Message) -> str:
+        """A tool's result for a format that has no error flag."""
+        if message.is_error and '"error"' not in message.content:
+            return f"Error: {message.content}"
+        # Gemini refuses a JSON result that holds a reference, but takes the same as text.
+        has_reference = self.is_gemini and '"$ref"' in message.content
+        return f"Result: {message.content}" if has_reference else message.content
+
     def extra_headers(self, body: Json) -> Sequence[tuple[str, str]]:
         return ()
 
@@ -87,9 +146,9 @@ class Wire(ABC):
         opaque = message.provider_data
         return opaque.data if opaque and opaque.producer == self.producer else None
 
-    def assistant(self, texts: Iterable[str], calls: Sequence[ToolCall], data: Any) -> Message:
+    def assistant(self, text: Message, calls: Sequence[ToolCall], data: Any) -> Message:
         opaque = ProviderData(self.producer, data) if data else None
-        return Message("assistant", "".join(texts), tuple(calls), provider_data=opaque)
+        return evolve(text, tool_calls=calls, provider_data=opaque)
 
 
 class EncodedOnce(Generic[Record]):
@@ -128,8 +187,14 @@ def with_extra(body: Json, extra: Json | None) -> Json:
     return present(merged)
 
 
-def parameters_of(tool: ToolSpec) -> Json:
-    return {"type": "object", "properties": {}, **tool.parameters}
+def cache_key(request: ModelRequest) -> str | None:
+    return request.cache_key if request.settings.prompt_cache else None
+
+
+def cache_control(request: ModelRequest) -> Json | None:
+    """Claude's mark for caching. A write costs extra, so a lone question with no tools has none."""
+    will_grow = request.tools or any(m.role == "assistant" for m in request.messages)
+    return {"type": "ephemeral"} if cache_key(request) and will_grow else None
 
 
 def input_of(call: ToolCall) -> Json:
@@ -141,34 +206,12 @@ def arguments_of(call: ToolCall) -> str:
     return msgspec.json.encode(input_of(call)).decode()
 
 
-def result_text(message: Message) -> str:
-    """A tool's result for a format that has no error flag."""
-    unmarked = message.is_error and '"error"' not in message.content
-    return f"Error: {message.content}" if unmarked else message.content
-
-
-def split_text(text: str, lengths: Sequence[int]) -> Iterator[str]:
-    """Cut a reply's text back into its parts. Text edited since then goes into the last one."""
-    if sum(lengths) != len(text):
-        lengths = [0] * (len(lengths) - 1) + [len(text)]
-    start = 0
-    for length in lengths:
-        yield text[start : start + length]
-        start += length
-
-
 def read_call(id: object, name: object, arguments: object) -> ToolCall:
     if isinstance(arguments, dict):
         return ToolCall(str(id or ""), str(name or ""), arguments)
     if not isinstance(arguments, str):
         arguments = "" if arguments is None else msgspec.json.encode(arguments).decode()
     return ToolCall.parse(str(id or ""), str(name or ""), arguments)
-
-
-def read_usage(input: Any, output: Any, cached: Any, cost: Any = None) -> UsageSummary:
-    input, output = int(input or 0), int(output or 0)
-    dollars = None if cost is None else float(cost)
-    return UsageSummary(input, output, int(cached or 0), input + output, dollars)
 
 
 def dig(value: Any, *path: str) -> Any:

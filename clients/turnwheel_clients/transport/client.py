@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import re
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Mapping
 from contextlib import suppress
@@ -15,12 +14,14 @@ from typing import Any, Self, TypeAlias, cast
 
 import httpx
 
-from turnwheel import ConfigError, ModelDelta, ModelError, ModelRequest, ModelResponse, scrub
+from turnwheel import ConfigError, ModelDelta, ModelError, ModelRequest, ModelResponse
 from turnwheel_clients.formats.wire import Wire
-from turnwheel_clients.providers import PROVIDERS, Provider
-from turnwheel_clients.transport.connections import CallersClients, OwnPools
-from turnwheel_clients.transport.endpoint import find_endpoint
+from turnwheel_clients.prices import PriceList
+from turnwheel_clients.providers import PROVIDERS, Provider, plugin_of
+from turnwheel_clients.transport.connections import Connections
+from turnwheel_clients.transport.endpoint import find_endpoint, maker_of, secrets_in
 from turnwheel_clients.transport.exchange import MALFORMED, Exchange
+from turnwheel_clients.transport.failures import printable
 
 Piece: TypeAlias = ModelDelta | ModelResponse
 
@@ -29,14 +30,14 @@ _DROPPED = (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError)
 _STALE_SECONDS = 1.0
 _DRAIN_SECONDS = 0.25
 _DRAIN_CHUNKS = 8
-_MAX_MESSAGE_CHARS = 2000
 
 
 class HttpClient:
     """A client for a built-in provider, named as its plugin is: `HttpClient("anthropic")`.
 
     `api_key` and `base_url` default to the provider's environment variables; `api_key=""` sends
-    no key. `timeout` is the longest silence, in seconds. `model` serves requests that name none.
+    no key. `auth` takes the place of a key, for credentials that rotate. `timeout` is the longest
+    silence, in seconds. `model` serves requests that name none.
     """
 
     def __init__(
@@ -50,22 +51,29 @@ class HttpClient:
         timeout: float | httpx.Timeout | None = None,
         http_client: httpx.Client | None = None,
         async_http_client: httpx.AsyncClient | None = None,
+        auth: httpx.Auth | None = None,
     ) -> None:
-        _check_options(provider, timeout, http_client, async_http_client)
+        _check_options(provider, timeout, http_client, async_http_client, auth)
         row, limits = PROVIDERS[provider], None if timeout is None else httpx.Timeout(timeout)
-        endpoint = find_endpoint(row, api_key, base_url, headers or {})
+        endpoint = find_endpoint(
+            row, model, (api_key or "") if auth else api_key, base_url, headers or {}
+        )
         self.provider, self.model, self.secrets = provider, model, endpoint.secrets
         self._host = endpoint.url.netloc.decode()
         self._wire_for = lru_cache(maxsize=32)(partial(_open_wire, row))
-        self._connections = (
-            CallersClients(endpoint, limits, http_client, async_http_client)
-            if http_client or async_http_client
-            else OwnPools(endpoint, limits)
-        )
+        self._is_at_maker = bool(row.vendor) and str(endpoint.url).startswith(row.base_url)
+        self._prices = PriceList(row.vendor, str(endpoint.url)) if row.needs_key else PriceList()
+        self._connections = Connections(endpoint, limits, auth, http_client, async_http_client)
         self._has_idle_connection = False
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.provider}:{self.model} at {self._host}>"
+
+    def serves(self, model: str, /) -> bool:
+        """False for a model of another plugin."""
+        if plugin := plugin_of(model):
+            return plugin == self.provider
+        return not (self._is_at_maker and maker_of(model))
 
     def generate(self, request: ModelRequest, /) -> ModelResponse:
         *_, response = self._run(request, streamed=False)
@@ -104,9 +112,9 @@ class HttpClient:
         await self.aclose()
 
     def _run(self, request: ModelRequest, streamed: bool) -> Generator[Piece, None, None]:
-        exchange = None
+        exchange = response = None
         try:
-            exchange = Exchange(self._wire_for(request.model or self.model), request, streamed)
+            exchange = self._exchange(request, streamed)
             response = self._post(exchange)
             chunks = response.iter_bytes()
             try:
@@ -118,12 +126,12 @@ class HttpClient:
             self._has_idle_connection = True
             yield from exchange.finish()
         except _FAILURES as error:
-            raise self._explain(error, exchange) from None
+            raise self._explain(error, exchange, response) from None
 
     async def _arun(self, request: ModelRequest, streamed: bool) -> AsyncGenerator[Piece, None]:
-        exchange = None
+        exchange = response = None
         try:
-            exchange = Exchange(self._wire_for(request.model or self.model), request, streamed)
+            exchange = self._exchange(request, streamed)
             response = await self._apost(exchange)
             chunks = response.aiter_bytes()
             try:
@@ -137,7 +145,11 @@ class HttpClient:
             for piece in exchange.finish():
                 yield piece
         except _FAILURES as error:
-            raise self._explain(error, exchange) from None
+            raise self._explain(error, exchange, response) from None
+
+    def _exchange(self, request: ModelRequest, streamed: bool) -> Exchange:
+        wire = self._wire_for(request.model or self.model)
+        return Exchange(wire, request, streamed, self._prices)
 
     def _post(self, exchange: Exchange) -> httpx.Response:
         started = monotonic()
@@ -162,26 +174,24 @@ class HttpClient:
         was_kept, self._has_idle_connection = self._has_idle_connection, False
         return was_kept and monotonic() - started < _STALE_SECONDS
 
-    def _explain(self, error: Exception, exchange: Exchange | None) -> ModelError:
+    def _explain(
+        self, error: Exception, exchange: Exchange | None, response: httpx.Response | None
+    ) -> ModelError:
         """The error to raise: it names the server, and holds no key and no control character."""
         failure = _as_model_error(error)
+        # Only the request that went out knows the token that `auth` gave it.
+        secrets = (*self.secrets, *(secrets_in(response.request.headers) if response else ()))
         status = failure.status or (exchange.status if exchange else None)
         request_id = failure.request_id or (exchange.request_id if exchange else None)
         where = f"{self.provider} at {self._host}" + (f" (HTTP {status})" if status else "")
         return ModelError(
-            f"{where}: {self._printable(failure.message)}",
+            f"{where}: {printable(failure.message, secrets)}",
             kind=failure.kind,
             status=status,
             retryable=failure.retryable,
             retry_after=failure.retry_after,
-            request_id=request_id and self._printable(request_id),
+            request_id=request_id and printable(request_id, secrets),
         )
-
-    def _printable(self, text: str) -> str:
-        for secret in self.secrets:  # `scrub` leaves short ones, which may be parts of words
-            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "[redacted]", text)
-        line = " ".join(scrub(text, self.secrets).split())[:_MAX_MESSAGE_CHARS]
-        return "".join(filter(str.isprintable, line))
 
 
 class GatewayAgentClient(HttpClient):
@@ -200,7 +210,9 @@ def create_gateway_agent_client(model: str = "", **options: Any) -> GatewayAgent
     return GatewayAgentClient(model, **options)
 
 
-def _check_options(provider: str, timeout: object, client: object, async_client: object) -> None:
+def _check_options(
+    provider: str, timeout: object, client: object, async_client: object, auth: object
+) -> None:
     if provider not in PROVIDERS:
         raise ConfigError(f"No provider is named {provider!r}. Use one of: {', '.join(PROVIDERS)}.")
     is_duration = isinstance(timeout, int | float) and 0 < timeout < 1e9
@@ -210,6 +222,8 @@ def _check_options(provider: str, timeout: object, client: object, async_client:
         raise ConfigError("http_client must be an httpx.Client. See also async_http_client.")
     if not isinstance(async_client, httpx.AsyncClient | None):
         raise ConfigError("async_http_client must be an httpx.AsyncClient.")
+    if not isinstance(auth, httpx.Auth | None):
+        raise ConfigError("auth must be an httpx.Auth. Pass a fixed key as api_key.")
 
 
 def _open_wire(provider: Provider, model: str) -> Wire:

@@ -10,7 +10,7 @@ import httpx
 from attrs import field, frozen
 
 from turnwheel import ConfigError
-from turnwheel_clients.providers import Provider
+from turnwheel_clients.providers import PROVIDERS, Provider
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"([!-~]([ -~]*[!-~])?)?")
@@ -24,16 +24,24 @@ class Endpoint:
 
     @property
     def secrets(self) -> tuple[str, ...]:
-        values = (value for name, value in self.headers.items() if _SECRET_HEADER.search(name))
-        return tuple(value.split()[-1] for value in values if value)
+        return secrets_in(self.headers)
+
+
+def secrets_in(headers: Mapping[str, str]) -> tuple[str, ...]:
+    values = (value for name, value in headers.items() if _SECRET_HEADER.search(name))
+    return tuple(value.split()[-1] for value in values if value.strip())
 
 
 def find_endpoint(
-    provider: Provider, api_key: str | None, base_url: str | None, headers: Mapping[str, str]
+    provider: Provider,
+    model: str,
+    api_key: str | None,
+    base_url: str | None,
+    headers: Mapping[str, str],
 ) -> Endpoint:
     """Arguments win over the environment, and that over the provider's defaults."""
     wire = provider.wire(provider.name, "")
-    key = _find_key(provider, api_key)
+    key = _find_key(provider, model, api_key)
     merged = {
         "content-type": "application/json",
         "accept-encoding": "identity",  # a compressed reply could outgrow the limit unseen
@@ -48,16 +56,26 @@ def find_endpoint(
     return Endpoint(_find_url(provider, base_url, wire.path), merged)
 
 
+def maker_of(model: str) -> Provider | None:
+    """The provider that makes a model with a gateway's name, such as `openai/gpt-5-nano`."""
+    return next((p for p in PROVIDERS.values() if model.startswith(f"{p.vendor}/")), None)
+
+
 def _trimmed(text: str) -> str:
     """Without what an editor or a `.env` file leaves around a value."""
     return text.strip(" \t\r\n\ufeff")
 
 
-def _find_key(provider: Provider, api_key: str | None) -> str:
+def _find_key(provider: Provider, model: str, api_key: str | None) -> str:
     variable = f"{provider.env}_API_KEY"
     key = _trimmed(os.environ.get(variable, "") if api_key is None else api_key)
     if not key and api_key is None and provider.needs_key:
-        raise ConfigError(f"The {provider.name} client needs a key. Set {variable}.")
+        advice = f"The {provider.name} client needs a key. Set {variable}."
+        if provider.vendor is None and (maker := maker_of(model)):
+            name = model.partition("/")[2]
+            name = name.replace(".", "-") if maker.name == "anthropic" else name
+            advice += f" To use {maker.env}_API_KEY instead, name the model {maker.name}:{name}."
+        raise ConfigError(advice)
     if not _HEADER_VALUE.fullmatch(key):
         source = variable if api_key is None else "api_key"
         raise ConfigError(f"{source} holds a line break or a character that no key has.")

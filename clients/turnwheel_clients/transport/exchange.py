@@ -10,7 +10,9 @@ from typing import Any
 import msgspec
 
 from turnwheel import MAX_VALUE_BYTES, ModelDelta, ModelError, ModelRequest, ModelResponse
+from turnwheel_clients.formats.output import Unwrapper
 from turnwheel_clients.formats.wire import Assembler, Json, ReportedFailure, Wire, text_or_none
+from turnwheel_clients.prices import PriceList
 from turnwheel_clients.transport.failures import read_failure
 from turnwheel_clients.transport.sse import EventParser
 
@@ -25,9 +27,13 @@ MALFORMED = (LookupError, TypeError, AttributeError, ValueError, OverflowError, 
 class Exchange:
     """Send `content`, call `begin`, `feed` the reply until it ends or is `done`, then `finish`."""
 
-    def __init__(self, wire: Wire, request: ModelRequest, streamed: bool) -> None:
+    def __init__(
+        self, wire: Wire, request: ModelRequest, streamed: bool, prices: PriceList
+    ) -> None:
+        streamed = streamed or wire.always_streams
         try:
-            self._sent = wire.body(request, streamed)
+            output = self._output = wire.output(request)
+            self._sent = wire.body(request, output, streamed)
             self.content = msgspec.json.encode(self._sent)
         except MALFORMED as error:
             message = f"the request cannot be sent as JSON: {error}"
@@ -36,8 +42,9 @@ class Exchange:
         self.status: int | None = None
         self.request_id: str | None = None
         self.done = False
-        self._wire = wire
-        self._streamed = streamed
+        self._wire, self._prices = wire, prices
+        self._unwrapper = Unwrapper() if output.is_wrapped else None
+        self._streamed, self._is_unlabelled = streamed, False
         self._assembler: Assembler | None = None
         self._chunks: list[bytes] = []
         self._received = self._kept = 0
@@ -50,13 +57,23 @@ class Exchange:
         if status >= 300:
             return
         media = headers.get("content-type", "")
-        if "event-stream" in media or (self._streamed and not ("json" in media or "html" in media)):
-            self._assembler, self._events = type(self._wire).assembler(), EventParser()
-        else:
+        self._is_unlabelled = self._streamed and not ("json" in media or "html" in media)
+        if "event-stream" in media:
+            self._expect_events()
+        elif not self._is_unlabelled:
             _check_size(int(headers.get("content-length", 0)))
+
+    def _expect_events(self) -> None:
+        self._assembler, self._events = type(self._wire).assembler(), EventParser()
+        self._is_unlabelled = False
 
     def feed(self, chunk: bytes) -> Iterator[ModelDelta]:
         self._received += len(chunk)
+        if self._is_unlabelled and not chunk.isspace():
+            # Some servers answer a request for a stream with one whole object.
+            self._is_unlabelled = False
+            if not chunk.lstrip().startswith(b"{"):
+                self._expect_events()
         if self._assembler:
             _check_size(self._received, _MAX_STREAM_BYTES)
             yield from self._feed_events(self._assembler, chunk)
@@ -82,9 +99,13 @@ class Exchange:
         except ReportedFailure as failure:
             self.request_id = self.request_id or text_or_none(reply.get("id"))
             raise self._failure(failure.body) from None
+        response = self._output.unwrapped(response)
+        if self._unwrapper and (rest := self._unwrapper.finish()):
+            yield ModelDelta("text", rest)
         if self._streamed and not self._assembler and response.message.content:
             yield ModelDelta("text", response.message.content)
-        yield response
+        tier = text_or_none(reply.get("service_tier"))
+        yield self._prices.priced(response, self._wire.charges(reply, response), tier)
 
     def _feed_events(self, assembler: Assembler, chunk: bytes) -> Iterator[ModelDelta]:
         for name, data in self._events.feed(chunk):
@@ -111,6 +132,8 @@ class Exchange:
         for delta in deltas:
             self._kept += len(delta.text.encode(errors="replace"))
             _check_size(self._kept)
+            if self._unwrapper and delta.kind == "text":
+                delta = ModelDelta("text", self._unwrapper.feed(delta.text))
             if delta.text:
                 yield delta
         if kind not in _HEARTBEATS:
@@ -139,7 +162,9 @@ class Exchange:
         return reply
 
     def _failure(self, body: Any) -> ModelError:
-        return read_failure(self._status, self._headers, body)
+        failure = read_failure(self._status, self._headers, body)
+        failure.retryable |= self._wire.recovers_from(failure, self._sent)
+        return failure
 
 
 def _cut() -> ModelError:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
-from turnwheel import ModelError
+from turnwheel import ModelError, scrub
 from turnwheel_clients.formats.wire import Json, dig, text_or_none
 
+_MAX_MESSAGE_CHARS = 2000
 _TRANSIENT = ("timeout", "rate_limit", "server")
 _KIND_BY_STATUS = {
     401: "auth",
@@ -47,10 +48,11 @@ _STATUS_BY_CODE = {
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
 }
-_BAD_REQUEST_CODE = re.compile("^invalid_|^validation_|policy")
+_BAD_REQUEST_CODE = re.compile("^invalid_|^validation_|^unsupported_|policy|image|_mismatch$")
 _NO_CREDIT = re.compile("credit balance is too low|API usage limits", re.IGNORECASE)
 _OVERFLOW = re.compile(
-    "prompt is too long|maximum context length|input token count|context size has been exceeded",
+    "(prompt|input) is too long|maximum context length|input token count"
+    "|context size has been exceeded|exceeds? (the )?context (limit|window)",
     re.IGNORECASE,
 )
 
@@ -81,6 +83,14 @@ def read_failure(status: int, headers: Mapping[str, str], body: Any) -> ModelErr
     )
 
 
+def printable(text: str, secrets: Sequence[str]) -> str:
+    """A provider's words as one line, with no key and no control character."""
+    for secret in secrets:  # `scrub` leaves short ones, which may be parts of words
+        text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "[redacted]", text)
+    line = " ".join(scrub(text, secrets).split())[:_MAX_MESSAGE_CHARS]
+    return "".join(filter(str.isprintable, line))
+
+
 def _visible_text(page: str) -> str:
     title = re.search("<title>([^<]+)", page, re.IGNORECASE)
     return title[1] if title else re.sub("<[^<>]*>", " ", page)
@@ -106,7 +116,7 @@ def _listed(value: object) -> list[Any]:
 
 
 def _stated_status(body: Json, error: Json) -> int | None:
-    stated = error.get("code"), body.get("status_code")
+    stated = error.get("code"), error.get("status_code"), body.get("status_code")
     return next((code for code in stated if isinstance(code, int) and 400 <= code < 600), None)
 
 

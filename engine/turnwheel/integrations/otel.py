@@ -29,6 +29,14 @@ except ImportError:
 
 _W3C = TraceContextTextMapPropagator()
 _Attributes = dict[str, Any]
+# The conventions' names, where they differ from a plugin's or from a route of LiteLLM's.
+_PROVIDER_NAMES = {
+    "openai-chat": "openai",
+    "gemini": "gcp.gemini",
+    "vertex_ai": "gcp.vertex_ai",
+    "bedrock": "aws.bedrock",
+    "azure": "azure.ai.openai",
+}
 
 
 @define
@@ -65,7 +73,7 @@ class OpenTelemetry:
     def model(self, request: ModelRequest) -> AbstractContextManager[_Span]:
         (plugin, model), settings = split_model(request.model), request.settings
         attributes: _Attributes = {
-            "gen_ai.provider.name": plugin.removesuffix("-chat"),
+            "gen_ai.provider.name": _provider_name(plugin, model),
             "gen_ai.request.model": model,
             "gen_ai.request.temperature": settings.temperature,
             "gen_ai.request.top_p": settings.top_p,
@@ -90,7 +98,8 @@ class OpenTelemetry:
         reason = response.finish_reason
         output = {**_message(response.message), "finish_reason": reason or "stop"}
         return {
-            "gen_ai.response.id": response.request_id,
+            "gen_ai.response.id": response.response_id,
+            "turnwheel.request_id": response.request_id,
             "gen_ai.response.model": response.model,
             "gen_ai.response.finish_reasons": [reason] if reason else None,
             "gen_ai.output.messages": _json([output]) if self._content else None,
@@ -133,6 +142,11 @@ class OpenTelemetry:
                 raise
 
 
+def _provider_name(plugin: str, model: str) -> str:
+    name = model.partition("/")[0] if plugin == "litellm" else plugin
+    return _PROVIDER_NAMES.get(name, name)
+
+
 def _ended(result: RunResult[Any]) -> _Attributes:
     run = result.run
     return {
@@ -148,7 +162,10 @@ def _usage(usage: UsageSummary) -> _Attributes:
         "gen_ai.usage.input_tokens": usage.input_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+        "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
+        "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
         "turnwheel.cost": usage.cost,
+        "turnwheel.cost_is_estimated": usage.estimated or None,
     }
 
 

@@ -1,0 +1,122 @@
+"""Bedrock, Vertex AI, Azure and other services, through LiteLLM and its Chat Completions format."""
+
+from __future__ import annotations
+
+import os
+import re
+from contextlib import suppress
+from functools import cache, lru_cache
+from importlib import import_module
+from typing import Any
+
+import msgspec
+from attrs import evolve
+
+from turnwheel import ConfigError, ModelError, ModelRequest, ModelResponse
+from turnwheel_clients.formats.chat import Chat, Dialect
+from turnwheel_clients.formats.output import Output, unenforced
+from turnwheel_clients.formats.wire import Json, ReportedFailure, cache_control
+from turnwheel_clients.providers import plugin_of
+from turnwheel_clients.transport.exchange import MALFORMED
+from turnwheel_clients.transport.failures import printable, read_failure
+
+# LiteLLM would download an attachment's URL from this machine, so none is passed on.
+_DIALECT = Dialect(pdf_part="file", fetches=())
+_SECRET_NAME = re.compile("(key|token|secret|credentials)$", re.IGNORECASE)
+_CACHE_MARKS: list[Json] = [
+    {"location": "message", "role": "system"},
+    {"location": "message", "index": -1},
+]
+
+
+class LiteLLMClient:
+    """Serves models such as `litellm:bedrock/MODEL`. `options` go to `litellm.completion`.
+
+    It does not stream, because LiteLLM ends a stream that was cut as if it were whole.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self._litellm = _load()
+        self._options = {"timeout": 600, "max_retries": 0, **options}
+        self._wire_for = lru_cache(maxsize=32)(_open_wire)
+        given = (value for name, value in options.items() if _SECRET_NAME.search(name))
+        self.secrets = tuple(value for value in given if value and isinstance(value, str))
+
+    def serves(self, model: str, /) -> bool:
+        return plugin_of(model) in (None, "litellm")
+
+    def generate(self, request: ModelRequest, /) -> ModelResponse:
+        wire = self._wire_for(request.model)
+        output = wire.output(request)
+        if request.tools and wire.family != "gpt":
+            output = unenforced(request)  # LiteLLM enforces it by forcing a call to its own tool
+        body = self._body(wire, request, output)
+        try:
+            reply = self._litellm.completion(**{**self._options, **body})
+        except Exception as error:
+            raise self._explain(wire, error) from None
+        try:
+            response = output.unwrapped(wire.parse(_as_chat_reply(reply.model_dump()), body, None))
+        except (ReportedFailure, *MALFORMED) as error:
+            problem = printable(f"LiteLLM's reply cannot be read: {error!r}", self.secrets)
+            raise ModelError(problem, kind="bad_reply") from None
+        with suppress(Exception):  # it raises a bare Exception for a model with no price
+            if response.usage.cost is None and (cost := self._litellm.completion_cost(reply)):
+                return evolve(response, usage=evolve(response.usage, cost=cost, estimated=True))
+        return response
+
+    def _body(self, wire: Chat, request: ModelRequest, output: Output) -> Json:
+        body: Json = msgspec.json.decode(msgspec.json.encode(wire.body(request, output, False)))
+        for message in body["messages"]:
+            for call in message.get("tool_calls", ()):
+                if "extra_content" in call:
+                    call["provider_specific_fields"] = call.pop("extra_content")
+        wants_marks = wire.family == "claude" and cache_control(request)
+        if wants_marks and self._litellm.utils.supports_prompt_caching(wire.model):
+            body.setdefault("cache_control_injection_points", [dict(m) for m in _CACHE_MARKS])
+        return body
+
+    def _explain(self, wire: Chat, error: Exception) -> ModelError:
+        status = getattr(error, "status_code", 500)
+        headers = getattr(error, "litellm_response_headers", None)
+        headers = headers or getattr(getattr(error, "response", None), "headers", {})
+        failure = read_failure(status, headers, {"message": str(error)})
+        if isinstance(error, self._litellm.ContextWindowExceededError):
+            failure.kind, failure.retryable = "context_overflow", False
+        return ModelError(
+            printable(f"{wire.producer}: {failure.message}", self.secrets),
+            kind=failure.kind,
+            status=status,
+            retryable=failure.retryable,
+            retry_after=failure.retry_after,
+        )
+
+
+def open_client(name: str) -> LiteLLMClient:
+    return LiteLLMClient()
+
+
+def _open_wire(model: str) -> Chat:
+    return Chat("litellm", model.removeprefix("litellm:"), _DIALECT)
+
+
+def _as_chat_reply(reply: Json) -> Json:
+    """LiteLLM has its own field for Gemini's signature on a call, and repeats it in the id."""
+    for call in reply["choices"][0]["message"].get("tool_calls") or ():
+        call["extra_content"] = call.get("provider_specific_fields")
+        call["id"] = call["id"].partition("__thought__")[0]
+    return reply
+
+
+@cache
+def _load() -> Any:
+    # Without these, LiteLLM downloads two tables and loads the nearest .env file.
+    os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
+    os.environ.setdefault("LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS", "True")
+    os.environ.setdefault("LITELLM_MODE", "PRODUCTION")
+    try:
+        litellm: Any = import_module("litellm")
+    except ImportError:
+        raise ConfigError("A litellm: model needs LiteLLM. Install turnwheel[litellm].") from None
+    litellm.suppress_debug_info = True  # it would print advice to stdout at every error
+    return litellm
