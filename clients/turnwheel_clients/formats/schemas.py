@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from copy import deepcopy
 from graphlib import CycleError, TopologicalSorter
 from itertools import count
 from typing import Any, TypeAlias
@@ -29,9 +28,14 @@ def as_text(schema: Json) -> str:
     return msgspec.json.encode(schema).decode()
 
 
+def _copy(schema: Json) -> Json:
+    """Unlike `deepcopy`, this separates a part that is used in two places."""
+    return msgspec.json.decode(msgspec.json.encode(schema), type=dict)
+
+
 def tool_schema(parameters: Json, *, inline: bool) -> Json:
     """A tool's parameters as one plain object, which is all that providers take at the root."""
-    schema = deepcopy(parameters)
+    schema = _copy(parameters)
     if inline or not schema.keys().isdisjoint(("$ref", *_UNIONS)):
         schema = inlined(schema)
     _describe(schema, {name: schema.pop(name) for name in ("not", "enum") if name in schema})
@@ -76,12 +80,12 @@ def inlined(schema: Json) -> Json:
             target = _resolve(schema, reference)
             if reference in inside or next(written) >= _MAX_INLINED:
                 target = {"type": target.get("type", "object")}
-            node.update(deepcopy(_without_definitions(target)) | node)
+            node.update(_copy(_without_definitions(target)) | node)
             inside = (*inside, reference)
         for child in _children(node):
             expand(child, inside)
 
-    copy = deepcopy(_without_definitions(schema))
+    copy = _copy(_without_definitions(schema))
     expand(copy, ("#",))
     return copy
 
@@ -151,7 +155,7 @@ def _closed(schema: Json, keywords: Collection[str]) -> Json | None:
     """A copy whose objects take no other properties. Other keywords move into descriptions."""
     if not _refers_only_to_definitions(schema):
         return None
-    schema = deepcopy(schema)
+    schema = _copy(schema)
     schema.pop("$schema", None)
     for node in _nodes(schema):
         _simplify(node)
