@@ -7,7 +7,7 @@ from pathlib import Path
 import httpx
 
 from tests.clients.server import KEY, SSE, respond, stream
-from turnwheel import Message, ModelRequest, ModelResponse, UsageSummary
+from turnwheel import Message, ModelRequest, ModelResponse, ToolCall, UsageSummary
 from turnwheel_clients import HttpClient
 
 RECORDED = Path(__file__).with_name("recorded")
@@ -54,36 +54,46 @@ def halves(text):
     return text[: len(text) // 2], text[len(text) // 2 :]
 
 
+def arguments(call):
+    return call.input if isinstance(call.input, str) else json.dumps(call.input)
+
+
 def as_responses(reply):
     message, output, events = reply.message, [], []
     if message.content:
-        output.append(
-            {"type": "message", "content": [{"type": "output_text", "text": message.content}]}
-        )
+        part = {"type": "output_text", "text": message.content}
+        if reply.finish_reason == "refusal":
+            part = {"type": "refusal", "refusal": message.content}
+        output.append({"type": "message", "content": [part]})
         events += [
             {"type": "response.output_text.delta", "delta": t} for t in halves(message.content)
         ]
     for call in message.tool_calls:
-        fields = {"call_id": call.id, "name": call.name, "arguments": json.dumps(call.input)}
+        fields = {"call_id": call.id, "name": call.name, "arguments": arguments(call)}
         output.append({"type": "function_call", **fields})
     usage = {"input_tokens": reply.usage.input_tokens, "output_tokens": reply.usage.output_tokens}
-    status = "incomplete" if reply.finish_reason == "length" else "completed"
+    usage["input_tokens_details"] = {"cached_tokens": reply.usage.cached_tokens}
+    status = "incomplete" if reply.finish_reason in ("length", "content_filter") else "completed"
     body = {"status": status, "output": output, "usage": usage}
+    if reply.finish_reason == "content_filter":
+        body["incomplete_details"] = {"reason": "content_filter"}
     return body, sse(*events, {"type": f"response.{status}", "response": body})
 
 
 def as_chat(reply):
     calls = [
-        {"index": i, "id": c.id, "function": {"name": c.name, "arguments": json.dumps(c.input)}}
+        {"index": i, "id": c.id, "function": {"name": c.name, "arguments": arguments(c)}}
         for i, c in enumerate(reply.message.tool_calls)
     ]
     usage = {
         "prompt_tokens": reply.usage.input_tokens,
         "completion_tokens": reply.usage.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": reply.usage.cached_tokens},
     }
-    message = {"content": reply.message.content or None, "tool_calls": calls}
+    field = "refusal" if reply.finish_reason == "refusal" else "content"
+    message = {field: reply.message.content or None, "tool_calls": calls}
     body = {"choices": [{"message": message, "finish_reason": reply.finish_reason}], "usage": usage}
-    events = [delta(content=text) for text in halves(reply.message.content)]
+    events = [delta(**{field: text}) for text in halves(reply.message.content)]
     events += [delta(tool_calls=calls), delta(reply.finish_reason or "stop")]
     return body, sse(*events, {"choices": [], "usage": usage}, "[DONE]")
 
@@ -95,8 +105,13 @@ def as_messages(reply):
         {"type": "tool_use", "id": c.id, "name": c.name, "input": c.input}
         for c in message.tool_calls
     ]
-    usage = {"input_tokens": reply.usage.input_tokens, "output_tokens": reply.usage.output_tokens}
-    reason = "max_tokens" if reply.finish_reason == "length" else "end_turn"
+    usage = {
+        "input_tokens": reply.usage.input_tokens - reply.usage.cached_tokens,
+        "cache_read_input_tokens": reply.usage.cached_tokens,
+        "output_tokens": reply.usage.output_tokens,
+    }
+    reasons = {"length": "max_tokens", "refusal": "refusal", "pause_turn": "pause_turn"}
+    reason = reasons.get(reply.finish_reason, "end_turn")
     body = {"content": blocks, "stop_reason": reason, "usage": usage}
     return body, messages_stream(body)
 
@@ -111,7 +126,7 @@ def messages_stream(body):
         if "input" in block:
             start["input"], pieces = (
                 {},
-                halves(json.dumps(block["input"]) if block["input"] else ""),
+                halves(arguments(ToolCall("", "", block["input"] or ""))),
             )
             deltas += [{"type": "input_json_delta", "partial_json": text} for text in pieces]
         events.append({"type": "content_block_start", "index": index, "content_block": start})

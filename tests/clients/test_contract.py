@@ -1,80 +1,70 @@
+"""Every built-in client passes the contract."""
+
 import json
 
+import httpx
 import pytest
 
-from tests.clients.replies import answer
-from tests.clients.server import respond
-from turnwheel import ModelError, ModelResponse
+from tests.clients.server import KEY, stream
+from tests.clients.stand_in import first_words, respond_with
 from turnwheel.testing import ClientContract
-from turnwheel_clients import ScriptedClient
-from turnwheel_clients.providers import PROVIDERS
+from turnwheel.testing.client_contract.replies import ReplyChecks
+from turnwheel_clients import HttpClient, ScriptedClient
 
 
-class TestProviders(ClientContract):
-    @pytest.fixture(autouse=True, params=PROVIDERS)
-    def provider(self, request, server, connect):
-        self.model, self.server = f"{request.param}:model", server
-        self.connect = lambda: connect(request.param)
+def transport_for(reply, bodies):
+    def handle(request):
+        bodies.append(request.content.decode())
+        return respond_with(reply, request)
 
+    return httpx.MockTransport(handle)
+
+
+class ProviderContract(ClientContract):
     def make_client(self, reply):
-        if isinstance(reply, ModelError):
-            self.server.will(respond({"error": {"message": reply.message}}, reply.status))
-        else:
-            self.server.will(answer(reply))
-        return self.connect()
-
-    def sent(self):
-        return json.dumps(self.server.requests)
-
-
-class TestScripted(ClientContract):
-    def make_client(self, reply):
-        self.client = ScriptedClient(lambda _: reply)
-        return self.client
-
-    def sent(self):
-        """A script has no provider, so this is what it can read of the conversation."""
-        return repr(
-            [
-                (r.instructions, r.tools, [m.content for m in r.messages])
-                for r in self.client.requests
-            ]
+        self.bodies = []
+        transport = transport_for(reply, self.bodies)
+        return HttpClient(
+            self.model.partition(":")[0],
+            api_key=KEY,
+            base_url="http://127.0.0.1/v1",
+            http_client=httpx.Client(transport=transport, trust_env=False),
+            async_http_client=httpx.AsyncClient(transport=transport, trust_env=False),
         )
 
-
-class Careless:
-    """Breaks the contract in every way that it can while still answering."""
-
-    def __init__(self, reply):
-        self.reply, self.seen = reply, ""
-
-    def generate(self, request):
-        self.seen += repr(request)
-        request.tools[0].parameters["additionalProperties"] = False
-        if isinstance(self.reply, ModelError):
-            raise ModelError(self.reply.message)
-        return ModelResponse(self.reply.message)
-
-
-class CarelessContract(ClientContract):
-    def make_client(self, reply):
-        self.client = Careless(reply)
-        return self.client
-
     def sent(self):
-        return self.client.seen
+        return "".join(self.bodies)
+
+    def make_stalling_client(self, hung_up):
+        def stall(sock, received):
+            request = httpx.Request("POST", received.path, content=json.dumps(received.body))
+            try:
+                stream(first_words(request)[0], then=lambda *_: sock.recv(1))(sock, received)
+            finally:
+                hung_up.set()
+
+        self.server.will(stall)
+        return HttpClient(self.model.partition(":")[0], api_key=KEY, base_url=self.server.url)
+
+    @pytest.fixture(autouse=True)
+    def server_for_streams(self, request):
+        if "hangs_up" in request.node.name:
+            self.server = request.getfixturevalue("server")
 
 
-@pytest.mark.parametrize(
-    ("check", "arguments"),
-    [
-        ("test_returns_text_and_usage", ()),
-        ("test_reports_a_cut_off_reply_as_length", ()),
-        ("test_sends_neither_context_nor_the_data_of_another_client", ()),
-        ("test_leaves_the_request_as_it_was", ()),
-        ("test_raises_model_error_without_secrets", (401, False)),
-    ],
-)
-def test_the_contract_catches_a_careless_client(check, arguments):
-    with pytest.raises(AssertionError):
-        getattr(CarelessContract(), check)(Careless.generate, *arguments)
+class TestProviders(ProviderContract):
+    """The plugins that are left out differ from these only in rows with tests of their own."""
+
+    @pytest.fixture(
+        autouse=True, params=["phaseo", "openai", "anthropic", "openrouter", "llamacpp"]
+    )
+    def provider(self, request):
+        self.model = f"{request.param}:some-model"
+        self.unsupported = ["content_filter" if request.param == "anthropic" else "pause_turn"]
+
+
+class TestScripted(ReplyChecks):
+    """A script has no provider, so only the checks of replies apply."""
+
+    def make_client(self, reply):
+        return ScriptedClient(lambda _: reply)

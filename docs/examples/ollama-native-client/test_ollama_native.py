@@ -7,6 +7,7 @@ from turnwheel.testing import ClientContract
 
 class TestOllamaNative(ClientContract):
     model = "ollama-native:llama3:8b"
+    unsupported = ("refusal", "content_filter", "pause_turn", "cached_tokens", "broken_arguments")
 
     def make_client(self, reply):
         self.bodies = []
@@ -14,7 +15,7 @@ class TestOllamaNative(ClientContract):
         def handle(request):
             self.bodies.append(request.content.decode())
             if isinstance(reply, ModelError):
-                return httpx.Response(reply.status, json={"error": reply.message})
+                return fail(reply)
             return httpx.Response(200, json=as_ollama_reply(reply))
 
         http = httpx.Client(base_url="http://localhost", transport=httpx.MockTransport(handle))
@@ -22,6 +23,15 @@ class TestOllamaNative(ClientContract):
 
     def sent(self):
         return "".join(self.bodies)
+
+
+def fail(error):
+    if error.status:
+        headers = {"retry-after": str(error.retry_after)} if error.retry_after else {}
+        return httpx.Response(error.status, json={"error": error.message}, headers=headers)
+    if error.kind in ("bad_reply", "cut"):
+        return httpx.Response(200, text='{"message": {' if error.kind == "cut" else "<html>")
+    raise (httpx.ReadTimeout if error.kind == "timeout" else httpx.ReadError)(error.message)
 
 
 def as_ollama_reply(reply):

@@ -7,6 +7,8 @@ import httpx
 
 from turnwheel import Message, ModelError, ModelRequest, ModelResponse, ToolCall, UsageSummary
 
+KINDS = {401: "auth", 403: "auth", 429: "rate_limit"}
+
 
 class OllamaNativeClient:
     def __init__(self, http: httpx.Client) -> None:
@@ -15,17 +17,12 @@ class OllamaNativeClient:
     def generate(self, request: ModelRequest, /) -> ModelResponse:
         try:
             response = self._http.post("/api/chat", json=to_body(request))
+        except httpx.TimeoutException as error:
+            raise ModelError("Ollama did not answer in time.", kind="timeout") from error
         except httpx.TransportError as error:
             raise ModelError(f"Cannot reach Ollama: {error}", kind="connection") from error
         if not response.is_success:
-            status = response.status_code
-            is_transient = status == 429 or status >= 500
-            raise ModelError(
-                f"Ollama answered {status}: {response.text[:500]}",
-                kind="server" if is_transient else "bad_request",
-                status=status,
-                retryable=is_transient,
-            )
+            raise to_error(response)
         try:
             return to_response(response.json())
         except (ValueError, LookupError, TypeError) as error:
@@ -43,6 +40,9 @@ def open_client(name: str) -> OllamaNativeClient:
 
 def to_body(request: ModelRequest) -> dict[str, Any]:
     settings = request.settings
+    if settings.tool_choice not in (None, "auto"):
+        raise refusal("Ollama has no tool_choice.")
+    effort = settings.reasoning_effort
     options = {
         "temperature": settings.temperature,
         "top_p": settings.top_p,
@@ -60,13 +60,14 @@ def to_body(request: ModelRequest) -> dict[str, Any]:
         "tools": [{"type": "function", "function": function} for function in functions],
         "options": {name: value for name, value in options.items() if value is not None},
         "stream": False,
+        **({"think": False if effort == "none" else effort} if effort else {}),
         **({"format": request.output_schema} if request.output_schema else {}),
     }
 
 
 def to_message(message: Message) -> dict[str, Any]:
-    if not all(image.url.startswith("data:") for image in message.images):
-        raise ModelError("Ollama takes images only as data.", kind="bad_request", retryable=False)
+    if message.files or not all(image.url.startswith("data:") for image in message.images):
+        raise refusal("Ollama takes no files, and images only as data.")
     functions = [
         # The input of a broken call is text, which the server would refuse.
         {"name": call.name, "arguments": call.input if isinstance(call.input, dict) else {}}
@@ -74,11 +75,27 @@ def to_message(message: Message) -> dict[str, Any]:
     ]
     return {
         "role": message.role,
-        "content": message.content,
+        "content": f"Error: {message.content}" if message.is_error else message.content,
         "images": [image.url.partition(",")[2] for image in message.images],
         "tool_calls": [{"function": function} for function in functions],
         "tool_name": message.name or "",
     }
+
+
+def refusal(why: str) -> ModelError:
+    return ModelError(why, kind="bad_request", retryable=False)
+
+
+def to_error(response: httpx.Response) -> ModelError:
+    status, wait = response.status_code, response.headers.get("retry-after", "")
+    kind = KINDS.get(status, "server" if status >= 500 else "bad_request")
+    return ModelError(
+        f"Ollama answered {status}: {response.text[:500]}",
+        kind=kind,
+        status=status,
+        retryable=kind in ("rate_limit", "server"),
+        retry_after=int(wait) if wait.isdecimal() else None,
+    )
 
 
 def to_response(reply: dict[str, Any]) -> ModelResponse:
