@@ -95,7 +95,8 @@ class Server:
                     name, _, value = line.partition(": ")
                     earlier = headers.get(name.lower())
                     headers[name.lower()] = f"{earlier},{value}" if earlier else value
-                body = json.loads(reader.read(int(headers["content-length"])))
+                data = reader.read(int(headers["content-length"]))
+                body = data if "form" in headers.get("content-type", "") else json.loads(data)
                 request = Received(start.split()[1].decode(), headers, body, number)
                 self.requests.append(request)
                 action = self._actions.popleft() if len(self._actions) > 1 else self._actions[0]

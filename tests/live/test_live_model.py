@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.live import orders
-from turnwheel import create_agent
+from turnwheel import AgentDefinition, create_agent
 
 
 async def start_or_continue(agent, how, **arguments):
@@ -56,3 +56,10 @@ def test_a_second_process_approves_by_id(tmp_path):
     second = process(first["run"], first["pending"][0][0])
     assert (second["status"], second["looked_up"]) == ("completed", ["A-1042"])
     assert "Reykjavik" in second["output"]
+
+
+def test_a_list_is_enforced_and_streams_without_its_wrapper():
+    definition = AgentDefinition("counter", f"llamacpp:{orders.MODEL}", output_type=list[int])
+    *events, result = create_agent(definition, store="memory:").stream("List 1, 2 and 3.")
+    texts = [e.details["text"] for e in events if e.event_type == "model.text.delta"]
+    assert result.output == json.loads("".join(texts)) == [1, 2, 3]
