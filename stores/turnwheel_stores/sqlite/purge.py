@@ -14,7 +14,7 @@ from __future__ import annotations
 import os
 import sqlite3
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from time import monotonic, sleep
@@ -23,6 +23,7 @@ _PATIENCE = 0.25  # the seconds for which writers are kept waiting for a reader 
 _HEADER_SIZES = {2: 12, 5: 12, 10: 8, 13: 8}  # by the first byte of a b-tree page
 # Other pages start with a page number, which below this cannot be taken for such a byte.
 _MOST_PAGES = 2 << 24
+_PAGES_AT_ONCE = 256
 _LOG_HEADER_SIZE, _FRAME_HEADER_SIZE = 32, 24
 
 # Closing any descriptor drops all of the process's locks on that file, so these stay open for as
@@ -67,30 +68,33 @@ def _wipe_file(path: Path, writer: sqlite3.Connection, reader: sqlite3.Connectio
             "SELECT * FROM pragma_page_size, pragma_page_count, pragma_user_version"
         ).fetchall()[0]
         reader.execute("SELECT count(*) FROM sqlite_master").fetchall()  # holds the file still
-    _wipe_pages(descriptor, size, range(1, count + 1))
+    for first in range(1, count + 1, _PAGES_AT_ONCE):
+        _wipe_pages(descriptor, size, first, _PAGES_AT_ONCE)
+    os.fsync(descriptor)
     with writer:
         writer.execute("BEGIN IMMEDIATE")
         reader.rollback()
         if not copy_log():
             return False
-        _wipe_pages(descriptor, size, _logged_pages(path, size))
+        for number in _logged_pages(path, size):
+            _wipe_pages(descriptor, size, number, 1)
+        os.fsync(descriptor)
         # Any commit makes the other connections drop the pages that they have cached.
         writer.execute(f"PRAGMA user_version = {version}")
     return True
 
 
-def _wipe_pages(descriptor: int, size: int, numbers: Iterable[int]) -> None:
-    for number in numbers:
-        offset = (number - 1) * size
-        page = os.pread(descriptor, size, offset)
+def _wipe_pages(descriptor: int, size: int, first: int, count: int) -> None:
+    offset, zeros = (first - 1) * size, bytes(size)
+    pages = os.pread(descriptor, count * size, offset)
+    for page in range(0, len(pages), size):
         # The first page starts with the file's header, so it is passed over. It holds no runs.
-        if page and (header_size := _HEADER_SIZES.get(page[0])):
-            rows, rows_start = struct.unpack_from(">HH", page, 3)
-            gap_start = header_size + 2 * rows
-            gap = page[gap_start : rows_start or size]
-            if gap != (zeros := bytes(len(gap))):
-                os.pwrite(descriptor, zeros, offset + gap_start)
-    os.fsync(descriptor)
+        if header_size := _HEADER_SIZES.get(pages[page]):
+            rows, rows_start = struct.unpack_from(">HH", pages, page + 3)
+            gap_start = page + header_size + 2 * rows
+            gap = pages[gap_start : page + min(rows_start or size, size)]
+            if not zeros.startswith(gap):
+                os.pwrite(descriptor, zeros[: len(gap)], offset + gap_start)
 
 
 def _logged_pages(path: Path, size: int) -> set[int]:
