@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import queue
 import sys
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -22,27 +22,32 @@ class Connections:
 
     def __init__(self, conninfo: str, size: int) -> None:
         self._conninfo = conninfo
-        self._slots = threading.Semaphore(max(size, 1))
+        self._slots: queue.SimpleQueue[None] = queue.SimpleQueue()  # one item for each free slot
+        for _ in range(max(size, 1)):
+            self._slots.put(None)
         self._idle: list[psycopg.Connection] = []
         self._closed = False
 
     def rows(self, statement: str, values: Values, prepare: bool) -> list[Any]:
         # A short timeout leaves the waiting to the caller's retries, which have a deadline.
-        if not self._slots.acquire(timeout=1):
-            raise psycopg.OperationalError("every connection is busy")
+        try:
+            self._slots.get(timeout=1)
+        except queue.Empty:
+            raise psycopg.OperationalError("every connection is busy") from None
         try:
             return self._run(self._take(), statement, values, prepare)
         finally:
-            self._slots.release()
+            self._slots.put(None)
 
     def close(self) -> None:
         self._closed = True
         self._close_idle()
 
     def _take(self) -> psycopg.Connection:
-        with suppress(IndexError):
+        try:
             return self._idle.pop()
-        connection = psycopg.connect(self._conninfo, autocommit=True)
+        except IndexError:
+            connection = psycopg.connect(self._conninfo, autocommit=True)
         # Prepared statements are allowed only where the session is ours.
         connection.prepare_threshold = sys.maxsize if is_direct(connection) else None
         return connection

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from time import monotonic, sleep
 from typing import TypeVar, TypeVarTuple
@@ -76,7 +77,8 @@ class File:
         """Wipe what was deleted, on connections of its own so that other threads can go on."""
         with _purge_lock:
             try:
-                return purge(self.path, lambda: self._connect(create=False), self._timeout)
+                connect = partial(self._connect, create=False)
+                return purge(self.path, connect, self._lock, self._timeout)
             except (sqlite3.Error, OSError) as error:
                 raise self._failure(error) from error
 

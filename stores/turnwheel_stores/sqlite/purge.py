@@ -17,6 +17,7 @@ import struct
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from threading import Lock
 from time import monotonic, sleep
 
 _PATIENCE = 0.25  # the seconds for which writers are kept waiting for a reader to finish
@@ -31,16 +32,27 @@ _LOG_HEADER_SIZE, _FRAME_HEADER_SIZE = 32, 24
 _descriptors: dict[tuple[int, int], int] = {}
 
 
-def purge(path: Path, connect: Callable[[], sqlite3.Connection], timeout: float) -> bool:
-    """Return whether it is done. A reader that stays for `timeout` seconds prevents that."""
+def purge(
+    path: Path, connect: Callable[[], sqlite3.Connection], turn: Lock, timeout: float
+) -> bool:
+    """Return whether it is done. A reader that stays for `timeout` seconds prevents that.
+
+    `turn` is the lock that this process's writers take. Without it, they could starve the purge.
+    """
+
+    def empty_log() -> bool:
+        with turn:
+            return _checkpoint(reader, "TRUNCATE")
+
     with closing(connect()) as writer, closing(connect()) as reader:
         reader.execute(f"PRAGMA busy_timeout = {_PATIENCE * 1000:.0f}")
         if _needs_rewrite(writer):
-            writer.execute("VACUUM")
-            writer.execute("DELETE FROM chores WHERE name = 'vacuum'")
-        elif not _retry(lambda: _wipe_file(path, writer, reader), timeout, _PATIENCE):
+            with turn:
+                writer.execute("VACUUM")
+                writer.execute("DELETE FROM chores WHERE name = 'vacuum'")
+        elif not _retry(lambda: _wipe_file(path, writer, reader, turn), timeout, _PATIENCE):
             return False
-        return _retry(lambda: _checkpoint(reader, "TRUNCATE"), timeout, _PATIENCE)
+        return _retry(empty_log, timeout, _PATIENCE)
 
 
 def _needs_rewrite(db: sqlite3.Connection) -> bool:
@@ -52,14 +64,16 @@ def _needs_rewrite(db: sqlite3.Connection) -> bool:
     return bool(unwiped or has_pointer_maps or pages >= _MOST_PAGES or os.name != "posix")
 
 
-def _wipe_file(path: Path, writer: sqlite3.Connection, reader: sqlite3.Connection) -> bool:
+def _wipe_file(
+    path: Path, writer: sqlite3.Connection, reader: sqlite3.Connection, turn: Lock
+) -> bool:
     """Wipe every page while writers use the log, then stop them to wipe what they changed."""
 
     def copy_log() -> bool:
         return _retry(lambda: _checkpoint(reader, "PASSIVE"), _PATIENCE, 0.002)
 
     descriptor = _descriptor(path)
-    with writer:
+    with turn, writer:
         writer.execute("BEGIN IMMEDIATE")
         if not copy_log():
             return False
@@ -71,7 +85,7 @@ def _wipe_file(path: Path, writer: sqlite3.Connection, reader: sqlite3.Connectio
     for first in range(1, count + 1, _PAGES_AT_ONCE):
         _wipe_pages(descriptor, size, first, _PAGES_AT_ONCE)
     os.fsync(descriptor)
-    with writer:
+    with turn, writer:
         writer.execute("BEGIN IMMEDIATE")
         reader.rollback()
         if not copy_log():
