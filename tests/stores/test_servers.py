@@ -174,6 +174,20 @@ def test_batches_in_opposite_orders_do_not_deadlock(postgres_url):
         assert list(pool.map(send, [firsts, firsts[::-1]])) == [[[()] * 20] * 10] * 2
 
 
+def test_renewals_and_appends_in_opposite_orders_do_not_deadlock(postgres_url):
+    firsts = [commit(f"run {number}", 0, b"0") for number in range(200)]
+    leases = [(each.run_id, each.token, 60) for each in reversed(firsts)]
+    with (
+        closing(PostgresStore(postgres_url, retry_seconds=0)) as store,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        store.append_many(firsts)
+        appends = pool.submit(lambda: [store.append_many(firsts) for _ in range(10)])
+        while not appends.done():
+            assert store.renew_many(leases) == [()] * 200
+        assert appends.result() == [[()] * 200] * 10
+
+
 def test_a_read_only_database_fails_at_once(postgres_url):
     open_store(postgres_url).close()
     read_only = f"{postgres_url}?options=-cdefault_transaction_read_only%3Don"
