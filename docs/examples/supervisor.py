@@ -8,7 +8,7 @@ from turnwheel_clients import ScriptedClient
 MODEL = "openai/gpt-5-nano"
 
 
-@define_tool(idempotent=True)
+@define_tool(read_only=True)
 async def stock(sku: str) -> int:
     """Count the items in the warehouse."""
     return 2

@@ -17,6 +17,7 @@ from turnwheel.errors import (
     InvalidAnswer,
     InvalidValue,
     ModelError,
+    NotRun,
     OutcomeUnknown,
     RunConflict,
     RunNotFound,
@@ -54,6 +55,7 @@ from turnwheel.records.runs import (
 )
 from turnwheel.records.secrets import scrub
 from turnwheel.records.storage import Commit, Page, Query, RunSummary, Signal, Store
+from turnwheel.records.times import Sleep
 from turnwheel.records.values import MAX_VALUE_BYTES
 from turnwheel.runtime.plugins import open_store
 
@@ -86,6 +88,7 @@ __all__ = [
     "ModelRequest",
     "ModelResponse",
     "ModelSettings",
+    "NotRun",
     "OutcomeUnknown",
     "Page",
     "PendingToolCall",
@@ -106,6 +109,7 @@ __all__ = [
     "Runs",
     "RuntimeContext",
     "Signal",
+    "Sleep",
     "Store",
     "StoreError",
     "Tool",

@@ -54,6 +54,13 @@ class OutcomeUnknown(AgentError):
     """Raise this from a tool that cannot tell whether its effect happened. It acts as a timeout."""
 
 
+class NotRun(AgentError):
+    """Raise this from `reconcile` if the effect surely did not happen, and cannot any more."""
+
+    def __init__(self, message: str = "The call did not run.") -> None:
+        super().__init__(message)
+
+
 class ModelError(AgentError):
     """A model request failed. A client raises it with `retryable=False` to rule out a retry.
 

@@ -99,7 +99,7 @@ def test_a_limit_fails_the_run_until_it_is_raised(cli):
 def test_a_model_failure_is_a_failed_run(cli):
     assert "No credit left." in cli("run @broken hi", code=4).stderr
     assert cli("run @broken hi --json", code=4).data["run"]["error"]["message"] == "No credit left."
-    cli("recover @broken --retry-failed", code=4)
+    assert "No run was driven" in cli("recover @broken --retry-failed").output
 
 
 def test_a_sweep_that_passes_over_a_run_is_an_error(cli):
@@ -111,11 +111,11 @@ def test_send_follow_up_and_cancel(cli):
     assert cli("run @parrot hi --id a --submit").stdout == "a\n"
     cli("send a 'one more thing'")
     assert cli("continue @parrot a").stdout == "Heard: one more thing\n"
-    assert "`turnwheel follow-up`" in cli("send a late", code=1).stderr
     for _ in range(2):
         assert cli("follow-up @parrot a again --key k --json").data["run"]["step_count"] == 2
     cli("run @shop hi --id b", code=3)
     assert cli("cancel b --json").data["run"]["stop_reason"] == "cancelled"
+    assert "`turnwheel follow-up`" in cli("send b late", code=1).stderr
 
 
 def test_a_typed_output_prints_as_json(cli):

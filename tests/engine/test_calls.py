@@ -64,8 +64,8 @@ def slow(request):
     over.set()
 
 
-def test_a_timed_out_idempotent_call_is_an_error_result(make, slow):
-    done = make([call("pay"), "done"], slow[1](idempotent=True)).run("go")
+def test_a_timed_out_read_only_call_is_an_error_result(make, slow):
+    done = make([call("pay"), "done"], slow[1](read_only=True)).run("go")
     assert "timed out after 0.25 seconds" in results(done)["c1"]
 
 
@@ -108,7 +108,7 @@ def test_an_unknown_outcome_is_met_again_after_a_cancel_and_a_follow_up(make, sl
 def test_keys_differ_between_calls_runs_and_forks(make):
     keys = []
     tool = Tool(
-        "t", "", ANY_OBJECT, lambda input, ctx: keys.append(ctx.idempotency_key), idempotent=True
+        "t", "", ANY_OBJECT, lambda input, ctx: keys.append(ctx.idempotency_key), read_only=True
     )
     agent = make(kit.by_step([call("t"), call("t", "c2")], "done"), tool)
     agent.run("go", run_id="r")

@@ -71,14 +71,12 @@ def test_a_message_sent_during_the_final_answer_is_not_lost(make):
 
     agent = make([answer, "second"], max_steps=1)
     assert agent.run("go", run_id="r").output == "second"
-    with pytest.raises(RunConflict, match="follow_up"):
-        agent.runs.send("r", "late")
 
 
 def test_a_message_sent_to_a_pause_waits_for_the_results(make):
     agent = make([call("pay"), "done"], recorder("pay", [], require_approval=True))
     paused = agent.run("go")
-    assert agent.runs.send(paused, "thanks").run.pause == paused.run.pause
+    assert agent.runs.send(paused, "thanks").run.pause.id == paused.run.pause.id
     done = agent.continue_run(paused, approvals=["c1"])
     assert [m.role for m in done.messages] == ["user", "assistant", "tool", "user", "assistant"]
 
@@ -135,7 +133,7 @@ def test_a_stop_condition_is_checked_after_tool_turns(make):
     assert (stopped.run.stop_reason, len(stopped.messages)) == ("stop_when:saw_enough", 5)
 
 
-def test_a_kept_conversation_yields_to_the_store_and_to_a_callers_mutation(make):
+def test_a_turn_starts_from_the_store_whatever_a_caller_has_mutated(make):
     def model(request):
         return call("look", "", items=[]) if request.messages[-1].role == "user" else "done"
 
@@ -148,12 +146,6 @@ def test_a_kept_conversation_yields_to_the_store_and_to_a_callers_mutation(make)
     other.follow_up(result, "4")
     result = agent.follow_up(result.run.id, "5")
     assert said(result) == list("12345")
-    starts, read = [], agent.runs.store.read
-    agent.runs.store.read = lambda id, start=0, stop=None: (
-        starts.append(start) or read(id, start, stop)
-    )
-    assert agent.follow_up(result, "6") == agent.runs.get(result.run.id)
-    assert starts == [result.seq, 0]
 
 
 def test_a_childs_own_budget_ends_it_under_a_parent_with_none(make):

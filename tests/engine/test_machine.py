@@ -4,8 +4,10 @@ from types import SimpleNamespace
 import pytest
 
 from turnwheel import IllegalTransition, RunStatus
-from turnwheel.core.machine import GUARDS, ROWS, move
+from turnwheel.core.machine import CALL_TABLE, RUN_TABLE, Phase
 from turnwheel.core.snapshots import CHANGES
+
+TABLES = {"run": (RUN_TABLE, RunStatus), "call": (CALL_TABLE, Phase)}
 
 
 def test_there_are_exactly_six_states_and_one_record_for_each_trigger():
@@ -17,21 +19,30 @@ def test_there_are_exactly_six_states_and_one_record_for_each_trigger():
         "completed",
         "failed",
     ]
-    assert {row.trigger for row in ROWS} == set(CHANGES)
-    assert {row.guard for row in ROWS} == {None, *GUARDS}
+    assert {row.trigger for row in RUN_TABLE.rows} == set(CHANGES)
 
 
-@pytest.mark.parametrize("trigger", CHANGES)
-def test_each_state_follows_the_first_row_whose_guard_holds_or_refuses(trigger):
-    for status, truths in product(RunStatus, product([False, True], repeat=len(GUARDS))):
-        guards, applied = dict(zip(GUARDS, truths, strict=True)), []
-        state = SimpleNamespace(id="run_7", status=status, **guards)
-        rows = [row for row in ROWS if (row.source, row.trigger) == (status, trigger)]
-        if rows:
-            move(state, trigger, applied.append)
-            assert state.status is next(row.dest for row in rows if guards.get(row.guard, True))
-        else:
-            with pytest.raises(IllegalTransition, match=f"'run_7' is {status}.*'{trigger}'"):
-                move(state, trigger, applied.append)
-            assert state.status is status
-        assert len(applied) == bool(rows)
+@pytest.mark.parametrize("name", TABLES)
+def test_each_state_follows_the_first_row_whose_guard_holds_or_refuses(name):
+    table, states = TABLES[name]
+    assert list(table.states) == list(states)
+    assert {row.guard for row in table.rows} == {None, *table.guards}
+    for state, trigger in product(states, {row.trigger for row in table.rows}):
+        rows = [row for row in table.rows if (row.source, row.trigger) == (state, trigger)]
+        if not rows:
+            with pytest.raises(IllegalTransition, match=f"'id_7' is {state}.*'{trigger}'"):
+                table.route("id_7", state, trigger)
+            continue
+        for truths in product([False, True], repeat=len(table.guards)):
+            guards = dict(zip(table.guards, truths, strict=True))
+            expected = next((row.dest for row in rows if guards.get(row.guard, True)), state)
+            assert table.route("id_7", state, trigger).follow(SimpleNamespace(**guards)) is expected
+
+
+def test_a_call_leaves_doubt_only_by_a_new_try_a_finding_or_a_result():
+    unguarded = [row for row in CALL_TABLE.rows if row.source is Phase.RECONCILING]
+    assert {row.trigger for row in unguarded if row.dest is Phase.READY} == {"rule_out"}
+    assert not [r for r in CALL_TABLE.rows if (r.source, r.dest) == (Phase.UNCERTAIN, Phase.READY)]
+    assert not [
+        r for r in CALL_TABLE.rows if (r.source, r.dest) == (Phase.INTERRUPTED, Phase.RUNNING)
+    ]

@@ -148,7 +148,7 @@ def test_parallel_children_stream_their_events():
     child = kit.make(lambda request: request.messages[0].content.upper(), id="shout")
     calls = [call("shout", id, input=id) for id in "abc"]
     agent = kit.make([calls, "done"], child.as_tool(), max_parallel_tools=3)
-    *events, done = agent.stream("go")
+    *events, done = agent.stream("go", sub_agent_deltas=True)
     deltas = [
         e.details["text"]
         for e in events

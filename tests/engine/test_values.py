@@ -171,7 +171,7 @@ class Stubborn(Exception):
 
 
 @pytest.mark.parametrize(
-    "error", [Stubborn(code=1), StopIteration(), TimeoutError()], ids=lambda e: type(e).__name__
+    "error", [Stubborn(code=1), StopIteration(), LookupError()], ids=lambda e: type(e).__name__
 )
 @pytest.mark.parametrize("timeout", [None, 30])
 def test_any_exception_becomes_an_error_result(make, error, timeout):

@@ -82,7 +82,7 @@ def test_a_deadly_sub_agent_is_an_error_result(sqlite, ledger, via, place):
         def crash(_):
             store.crash()
 
-        tool = ledger.tool("work", then=crash, idempotent=True)
+        tool = ledger.tool("work", then=crash, read_only=True)
         return via(supervising(store, tool, 1, instructions=crash if place == "hook" else ""))
 
     make(sqlite).submit("Help.", run_id="run")

@@ -185,11 +185,11 @@ def test_a_store_failure_comes_before_any_further_effect(ledger, via, parallel):
     def fail():
         raise OSError("No space left on device")
 
-    store = open_store("memory:")
+    store, brief = open_store("memory:"), {"lease_seconds": 0.03}
     agent = via(desk(store, ledger))
     for moment in itertools.count():
         failing, run_id = Mortal(store, moment, fail), f"run-{moment}"
-        doomed = via(desk(failing, ledger, max_parallel_tools=parallel))
+        doomed = via(desk(failing, ledger, max_parallel_tools=parallel, setup=brief))
         try:
             paused = doomed.run("Help.", run_id=run_id)
             doomed.continue_run(paused, **decide(ledger, paused))

@@ -12,7 +12,7 @@ import click
 
 import turnwheel
 import turnwheel.cli
-from turnwheel.core.machine import diagram
+from turnwheel.core.machine import CALL_TABLE, RUN_TABLE
 from turnwheel.debug.schema import export_schema
 
 ROOT = Path(__file__).parents[2]
@@ -118,17 +118,21 @@ def cli_reference():
     return "\n\n".join(parts) + "\n"
 
 
-def architecture():
-    block = f"<!-- diagram -->\n```mermaid\n{diagram()}\n```\n<!-- /diagram -->"
-    page = (ROOT / "docs/architecture.md").read_text()
-    return re.sub(r"<!-- diagram -->.*<!-- /diagram -->", block, page, flags=re.DOTALL)
+def with_diagrams(path):
+    page = (ROOT / path).read_text()
+    for name, table in (("run", RUN_TABLE), ("call", CALL_TABLE)):
+        rows = "".join(f"| `{state}` | {text} |\n" for state, text in table.states.items())
+        start, end = f"<!-- {name} diagram -->", f"<!-- /{name} diagram -->"
+        block = f"```mermaid\n{table.diagram()}\n```\n\n| Name | Meaning |\n| --- | --- |\n{rows}"
+        page = re.sub(f"{start}.*{end}", f"{start}\n{block}{end}", page, flags=re.DOTALL)
+    return page
 
 
 GENERATED = {
     "specs/turnwheel_specs/snapshot.schema.json": lambda: (
         json.dumps(export_schema(), indent=1) + "\n"
     ),
-    "docs/architecture.md": architecture,
+    "docs/concepts.md": lambda: with_diagrams("docs/concepts.md"),
     "docs/api.md": api_reference,
     "docs/commands.md": cli_reference,
 }

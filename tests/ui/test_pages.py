@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.kit import call, make, recorder, reply
 from turnwheel import Interval, RunStatus, open_runs
-from turnwheel.core.machine import edges
+from turnwheel.core.machine import RUN_TABLE
 from turnwheel.ui import display, drawings, pages
 
 
@@ -67,7 +67,7 @@ def test_every_tab_draws_every_snapshot(connect, agent):
         for tab in ("conversation", "timeline", "request"):
             page = client.get(f"/run?id=r1&seq={each.seq}&tab={tab}").text
             assert re.findall(r'<g [^>]*class="(\w+) lit"', page) == [each.status]
-    assert page.count("<g ") == len(RunStatus) and page.count("<path ") == len(edges())
+    assert page.count("<g ") == len(RunStatus) and page.count("<path ") == len(RUN_TABLE.edges())
     assert "Result of" in page and page.count("All done.") == 1  # in the change, not the request
 
 

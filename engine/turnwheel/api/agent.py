@@ -1,41 +1,65 @@
 """An agent: a definition bound to a store and to model clients."""
 
-from __future__ import annotations
-
-from collections.abc import AsyncGenerator, Callable, Collection, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Generator, Mapping
 from functools import partial
+from threading import Lock
 from typing import Any, Generic, Self, Unpack
 
 from attrs import evolve
 
-from turnwheel.api.options import StreamOptions, overrides_of, user_turn
+from turnwheel.api.answers import answers_of, outputs_of
+from turnwheel.api.inputs import checked_history, context_keys, user_turn
+from turnwheel.api.options import (
+    ContinueOptions,
+    DriveOptions,
+    FollowUpOptions,
+    ForkOptions,
+    NewRunOptions,
+    RunOptions,
+    StreamOptions,
+    SubmitOptions,
+    check_keywords,
+    overrides_of,
+)
 from turnwheel.api.recovery import Sweep
 from turnwheel.api.runs import RunRef, Runs, announce, id_of, load_root
-from turnwheel.api.twins import async_stream, awaitable, blocking, sync_stream
-from turnwheel.core.answers import Decisions, gather, gather_outputs
+from turnwheel.api.streams import async_stream, sync_stream
+from turnwheel.api.twins import awaitable, blocking, keywords_of
+from turnwheel.core.answers import check_in_time
 from turnwheel.core.changes import FollowedUp
-from turnwheel.core.decide import HOOK_ERROR
+from turnwheel.core.reports import result_of
 from turnwheel.core.results import close_unstarted
-from turnwheel.core.state import CANCELLED, NO_OVERRIDES, Answers, Overrides, RunState
+from turnwheel.core.state.calls import Answers
+from turnwheel.core.state.run import NO_OVERRIDES, RunState
+from turnwheel.core.state.stops import HOOK_ERROR
 from turnwheel.debug.replay import Replay, ReplayReport
 from turnwheel.definition.agent import AgentDefinition
-from turnwheel.definition.delegates import Delegate
 from turnwheel.definition.tools import Gate, Tool
 from turnwheel.errors import AgentError, ConfigError, ModelError, RunConflict
-from turnwheel.records.budget import Budget
 from turnwheel.records.model import ModelClient
-from turnwheel.records.runs import FINISHED, AgentEvent, Output, RunResult, ToolOutput
+from turnwheel.records.runs import FINISHED, PAUSED, AgentEvent, Output, RunResult
 from turnwheel.records.storage import RunSummary, Store
+from turnwheel.records.times import check_moment, unix_ms
 from turnwheel.records.values import check_labels, check_name, to_json
 from turnwheel.runtime.children import check_forwarded
-from turnwheel.runtime.conversations import Conversations
-from turnwheel.runtime.driver import Driver
+from turnwheel.runtime.clock import Clock, now_ms, random_id
+from turnwheel.runtime.drive import Drive, Inputs
+from turnwheel.runtime.driver import drive_run
 from turnwheel.runtime.forks import fork_journal
-from turnwheel.runtime.io import IO, Operation
-from turnwheel.runtime.journal import Clock, Journal, load, now_ms, random_id, read
+from turnwheel.runtime.host import DEFAULT_LEASE_SECONDS, Host
+from turnwheel.runtime.io import IO, Consumer, Operation
+from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.observers import Audience, OnEvent, Tracer
-from turnwheel.runtime.plugins import open_store
-from turnwheel.runtime.setting import Setting, check_live_tools
+from turnwheel.runtime.parts import (
+    AgentParts,
+    ClientFactory,
+    SubAgent,
+    check_client,
+    check_live_tools,
+)
+from turnwheel.runtime.plugins import default_store, open_store
+from turnwheel.runtime.reading import load, read
+from turnwheel.runtime.signals import commit_and_release
 
 _NO_INPUT: Any = object()
 _TASK = {
@@ -53,120 +77,85 @@ class Agent(Generic[Output]):
     `max_steps` and `budget` override the definition for the rest of the run.
     """
 
-    def __init__(self, setting: Setting, owns_store: bool) -> None:
-        self.definition: AgentDefinition[Output] = setting.definition
-        self.runs = Runs(setting.store, setting.clock)
-        self._setting, self._owns_store = setting, owns_store
-        self._conversations = Conversations()
+    def __init__(
+        self, parts: AgentParts, runs: Runs | Callable[[], Runs], owns_store: bool
+    ) -> None:
+        self.definition: AgentDefinition[Output] = parts.definition
+        self._parts, self._runs, self._owns_store = parts, runs, owns_store
+        self._opening = Lock()
 
-    async def _run(
-        self,
-        io: IO,
-        /,
-        input: Any,
-        *,
-        context: Any = None,
-        model: str | None = None,
-        max_steps: int | None = None,
-        budget: Budget | None = None,
-        run_id: str | None = None,
-        labels: Mapping[str, str] | None = None,
-        deps: Any = None,
-        on_event: OnEvent | None = None,
-    ) -> RunResult[Output]:
+    @property
+    def runs(self) -> Runs:
+        """The agent's stored runs. The default store opens on first use: a sub-agent needs none."""
+        if not isinstance(self._runs, Runs):
+            with self._opening:
+                self._runs = self._runs if isinstance(self._runs, Runs) else self._runs()
+        return self._runs
+
+    async def _run(self, io: IO, /, input: Any, **options: Unpack[RunOptions]) -> RunResult[Output]:
         """Start a run, and drive it until it pauses or ends. An id that exists is a conflict."""
-        overrides = overrides_of(model, max_steps, budget)
-        journal = self._create(input, context, overrides, run_id, labels)
-        return await self._drive(io, journal, None, deps, on_event)
+        journal = self._create(input, options)
+        return await self._drive(io, journal, Inputs(deps=options.get("deps")), options)
 
     async def _submit(
-        self,
-        io: IO,
-        /,
-        input: Any,
-        *,
-        context: Any = None,
-        model: str | None = None,
-        max_steps: int | None = None,
-        budget: Budget | None = None,
-        run_id: str | None = None,
-        labels: Mapping[str, str] | None = None,
+        self, io: IO, /, input: Any, **options: Unpack[SubmitOptions]
     ) -> RunResult[Output]:
-        """Save a run for `recover` to start. The same id and input again returns that run."""
-        overrides = overrides_of(model, max_steps, budget)
-        journal = self._create(input, context, overrides, run_id, labels)
-        state = new = journal.state
+        """Save a run for a worker to start. The same id and request again returns that run."""
+        host, start_at = self.runs.host, options.get("start_at")
+        start_ms = None
+        if start_at is not None:
+            host.check_keeps_time("Nothing was saved.")
+            start_ms = unix_ms(check_moment(start_at), host.clock())
+        journal = self._create(input, options, start_at_ms=start_ms)
+        state, asked = journal.state, _what_was_asked(journal.state)
         try:
-            await journal.settle(io)
+            await commit_and_release(io, journal)
         except RunConflict:
-            state = await io.offload(load, self._setting.store, new.id)
-            held, asked = ((run.agent_id, run.labels, run.messages[0]) for run in (state, new))
-            if held != asked:
+            held = _what_was_asked(await io.offload(load, host.store, state.id, 0))
+            if different := [name for name in asked if asked[name] != held[name]]:
                 raise RunConflict(
-                    f"Run {new.id!r} exists with another agent, input or labels. Use another id."
+                    f"Run {state.id!r} exists with another {different[0]}. Use another id."
                 ) from None
-        if self.runs.on_due:
-            await io.offload(announce, self.runs, state)
+            state = await io.offload(load, host.store, state.id)
+        await io.offload(announce, self.runs, state)
         return self._result(state)
 
     async def _continue_run(
-        self,
-        io: IO,
-        /,
-        run: RunRef,
-        *,
-        human_input: str | None = None,
-        accept: bool = False,
-        approvals: Decisions = (),
-        rejections: Decisions = (),
-        tool_outputs: Iterable[ToolOutput] = (),
-        pause_id: str | None = None,
-        model: str | None = None,
-        max_steps: int | None = None,
-        budget: Budget | None = None,
-        deps: Any = None,
-        on_event: OnEvent | None = None,
+        self, io: IO, /, run: RunRef, **options: Unpack[ContinueOptions]
     ) -> RunResult[Output]:
         """Answer a pause, retry a failed run or take over an abandoned one.
 
-        With no answers, a paused run only takes the overrides, and a completed one is returned.
+        With no answers, a waiting run only takes the overrides and the context, and a completed
+        one is returned.
         """
-        answers = gather(run, human_input, accept, approvals, rejections, tool_outputs, pause_id)
-        overrides = overrides_of(model, max_steps, budget)
-        journal = await self._open(io, run)
-        state = journal.state
-        if state.stop_reason == CANCELLED and not answers:
-            raise RunConflict(f"Run {state.id!r} was cancelled. Follow it up, or fork it.")
+        answers, journal = answers_of(run, options), await self._open(io, run)
+        state, now_ms = journal.state, journal.clock()
+        inputs = _inputs(state, options, options.get("context"), answers)
+        has_news = state.status is PAUSED and (inputs.overrides or inputs.context)
         if answers:
-            await io.offload(check_forwarded, self._setting.store, state, answers)
-        elif not (state.has_work or state.has_stopped or (overrides and state.pause())):
+            check_in_time(state, answers, now_ms)
+            await io.offload(check_forwarded, self.runs.store, state, answers)
+        elif state.is_cancelled:
+            raise RunConflict(f"Run {state.id!r} was cancelled. Follow it up, or fork it.")
+        elif not (state.is_due(now_ms) or state.has_stopped or has_news):
             return self._result(state)
-        return await self._drive(io, journal, overrides, deps, on_event, answers)
+        return await self._drive(io, journal, inputs, options)
 
     async def _follow_up(
-        self,
-        io: IO,
-        /,
-        run: RunRef,
-        input: Any,
-        *,
-        key: str | None = None,
-        model: str | None = None,
-        max_steps: int | None = None,
-        budget: Budget | None = None,
-        deps: Any = None,
-        on_event: OnEvent | None = None,
+        self, io: IO, /, run: RunRef, input: Any, **options: Unpack[FollowUpOptions]
     ) -> RunResult[Output]:
         """Give a finished run its next user turn, with a fresh step allowance.
 
         A repeated `key` returns the run, after finishing that turn if a crash cut it short.
         """
-        message, overrides = user_turn(input)[0], overrides_of(model, max_steps, budget)
+        message, key = user_turn(input)[0], options.get("key")
         journal = await self._open(io, run)
         state = journal.state
-        if key is not None and check_name(key, "A key") in state.keys:
+        inputs = _inputs(state, options, options.get("context"))
+        if key is not None and check_name(key, "A key") in state.conversation.keys:
             if not state.has_work:
                 return self._result(state)
+            inputs = evolve(inputs, context=None)  # The first request set it.
         elif isinstance(run, RunResult) and run.seq != state.seq:
             raise RunConflict(f"Run {state.id!r} has moved on since this RunResult. Read it again.")
         elif state.status not in FINISHED:
@@ -175,7 +164,7 @@ class Agent(Generic[Output]):
             )
         else:
             journal.record(FollowedUp(message, key, close_unstarted(state, "a new turn began")))
-        return await self._drive(io, journal, overrides, deps, on_event)
+        return await self._drive(io, journal, inputs, options)
 
     async def _recover(
         self,
@@ -189,14 +178,14 @@ class Agent(Generic[Output]):
         retry_failed: bool = False,
         on_event: OnEvent | None = None,
     ) -> list[RunSummary]:
-        """Drive this agent's runs that have work and no live owner, and return their summaries.
+        """Drive this agent's due runs, oldest first, and return their summaries.
 
-        `retry_failed` adds the runs that a model or a hook failed. In a sweep, a run that cannot
-        be driven is logged and passed over.
+        `retry_failed` adds the runs that a hook or a retryable model error failed. In a sweep, a
+        run that cannot be driven is logged and passed over.
         """
         if concurrency < 1:
             raise ConfigError(f"concurrency must be 1 or more, not {concurrency}.")
-        sweep = Sweep(io, self._setting, retry_failed, on_event)
+        sweep = Sweep(Audience(io, on_event), self.runs.host, self._parts, retry_failed)
         if run_id is None:
             most = float("inf") if limit is None else limit
             await sweep.all(check_labels(labels or {}), concurrency, most)
@@ -206,41 +195,33 @@ class Agent(Generic[Output]):
         return sweep.driven
 
     async def _fork(
-        self,
-        io: IO,
-        /,
-        run: RunRef,
-        seq: int | None = None,
-        *,
-        tool_outputs: Iterable[ToolOutput] = (),
-        message: Any = None,
-        live_tools: Collection[str] = (),
-        model: str | None = None,
-        max_steps: int | None = None,
-        budget: Budget | None = None,
-        run_id: str | None = None,
-        deps: Any = None,
-        on_event: OnEvent | None = None,
+        self, io: IO, /, run: RunRef, seq: int | None = None, **options: Unpack[ForkOptions]
     ) -> RunResult[Output]:
         """Start and drive a new run from a snapshot, with results replaced or a message added.
 
-        It asks before every tool that is not idempotent, unless `live_tools` names it.
+        It asks before every tool that is not read-only, unless `live_tools` names it.
         """
-        overrides = overrides_of(model, max_steps, budget)
-        outputs = gather_outputs(tool_outputs)
-        added = None if message is None else user_turn(message)[0]
-        live = check_live_tools(self.definition, live_tools)
+        outputs, message = outputs_of(options.get("tool_outputs", ())), options.get("message")
         journal = await io.offload(
-            fork_journal, self._setting, id_of(run), seq, self._id(run_id), outputs, added, live
+            fork_journal,
+            self.runs.host,
+            id_of(run),
+            seq,
+            self._id(options.get("run_id")),
+            outputs,
+            None if message is None else user_turn(message)[0],
+            check_live_tools(self.definition, options.get("live_tools", ())),
         )
+        self._parts.check_owns(journal.state, id_of(run))
+        inputs = _inputs(journal.state, options)
         if journal.state.status not in FINISHED:
-            return await self._drive(io, journal, overrides, deps, on_event)
-        if outputs or overrides:
+            return await self._drive(io, journal, inputs, options)
+        if outputs or inputs.overrides:
             raise ConfigError(
                 "The run is complete at that snapshot, so the model would not see the change. "
                 "Fork from an earlier snapshot, or add a message."
             )
-        await journal.settle(io)
+        await commit_and_release(io, journal)
         return self._result(journal.state)
 
     run, arun = blocking(_run), awaitable(_run)
@@ -251,20 +232,30 @@ class Agent(Generic[Output]):
     fork, afork = blocking(_fork), awaitable(_fork)
 
     def stream(
-        self, input: Any = _NO_INPUT, *, run: RunRef | None = None, **options: Unpack[StreamOptions]
+        self,
+        input: Any = _NO_INPUT,
+        *,
+        run: RunRef | None = None,
+        sub_agent_deltas: bool = False,
+        **options: Unpack[StreamOptions],
     ) -> Generator[AgentEvent | RunResult[Output], None, None]:
         """Yield a drive's events and deltas, and last its result.
 
         `input` alone starts a run, `run` alone continues one, and both follow it up. Leaving the
         loop early leaves a continuable run.
         """
-        return sync_stream(*self._streamed(input, run, options))
+        return sync_stream(self._streamed(input, run, options), Consumer(sub_agent_deltas))
 
     def astream(
-        self, input: Any = _NO_INPUT, *, run: RunRef | None = None, **options: Unpack[StreamOptions]
+        self,
+        input: Any = _NO_INPUT,
+        *,
+        run: RunRef | None = None,
+        sub_agent_deltas: bool = False,
+        **options: Unpack[StreamOptions],
     ) -> AsyncGenerator[AgentEvent | RunResult[Output], None]:
         """The async twin of `stream`."""
-        return async_stream(*self._streamed(input, run, options))
+        return async_stream(self._streamed(input, run, options), Consumer(sub_agent_deltas))
 
     def replay(
         self, run: RunRef, *, live_tools: Collection[str] = (), deps: Any = None
@@ -279,11 +270,8 @@ class Agent(Generic[Output]):
         self, run: RunRef, *, live_tools: Collection[str] = (), deps: Any = None
     ) -> Replay:
         """`replay` as an iterator of transitions."""
-        reader = partial(read, self._setting.store)
-        if deps is None:
-            deps = self._setting.offline_deps(id_of(run), reader, None)
         live = check_live_tools(self.definition, live_tools)
-        return Replay(self.definition, id_of(run), reader, live, deps)
+        return Replay(self._parts, id_of(run), partial(read, self.runs.store), live, deps)
 
     def as_tool(
         self,
@@ -295,22 +283,22 @@ class Agent(Generic[Output]):
         """This agent as another's tool. Each call is a child run, kept in the parent's store."""
         name = self.definition.id
         description = description or f"Give a task to the agent {name!r}, and get its answer."
-        execute = Delegate(self._setting)
+        execute = SubAgent(self._parts)
         return Tool(id or name, description, _TASK, execute, require_approval=require_approval)
 
     def close(self) -> None:
         """Close the clients and the store that this agent opened itself."""
-        while self._setting.opened:
-            if close := getattr(self._setting.opened.popitem()[1], "close", None):
+        while self._parts.opened:
+            if close := getattr(self._parts.opened.popitem()[1], "close", None):
                 close()
-        if self._owns_store:
-            self.runs.close()
+        if self._owns_store and isinstance(self._runs, Runs):
+            self._runs.close()
 
     async def aclose(self) -> None:
         """`close`, with the clients' async connections too."""
         import asyncio
 
-        for client in list(self._setting.opened.values()):
+        for client in list(self._parts.opened.values()):
             if aclose := getattr(client, "aclose", None):
                 await aclose()
         await asyncio.to_thread(self.close)
@@ -328,89 +316,95 @@ class Agent(Generic[Output]):
         await self.aclose()
 
     def _id(self, run_id: str | None) -> str:
-        return f"run_{self._setting.new_id()}" if run_id is None else check_name(run_id, "A run id")
+        return (
+            f"run_{self.runs.host.new_id()}" if run_id is None else check_name(run_id, "A run id")
+        )
 
-    def _create(
-        self,
-        input: Any,
-        context: Any,
-        overrides: Overrides | None,
-        run_id: str | None,
-        labels: Mapping[str, str] | None,
-    ) -> Journal:
-        message, value = user_turn(input)
-        return self._setting.create(
-            self._id(run_id),
+    def _create(self, input: Any, options: NewRunOptions, **fields: Any) -> Journal:
+        (message, value), labels = user_turn(input), options.get("labels")
+        return self._parts.create(
+            self.runs.host,
+            self._id(options.get("run_id")),
             message,
-            overrides or NO_OVERRIDES,
+            overrides_of(options) or NO_OVERRIDES,
             input=value,
-            context=to_json(context, "The context"),
+            context=to_json(options.get("context"), "The context"),
             labels=check_labels(labels) if labels else {},
+            history=checked_history(options.get("history")),
+            **fields,
         )
 
     async def _open(self, io: IO, run: RunRef) -> Journal:
         await io.after_streams(id_of(run))
-        return self._setting.journal(await io.offload(self._load, id_of(run)))
-
-    def _load(self, run_id: str) -> RunState:
-        store = self._setting.store
-        return self._conversations.take(store, run_id) or load_root(store, run_id)
+        state = await io.offload(load_root, self.runs.store, run)
+        self._parts.check_owns(state)
+        return Journal(self.runs.host, state)
 
     def _streamed(
-        self, input: Any, run: RunRef | None, options: StreamOptions
-    ) -> tuple[Callable[[IO], Operation[RunResult[Output]]], Audience]:
-        args = [
-            value for value in (_NO_INPUT if run is None else run, input) if value is not _NO_INPUT
-        ]
-        if not args:
+        self, input: Any, run: RunRef | None, options: Mapping[str, Any]
+    ) -> Callable[[IO], Operation[RunResult[Output]]]:
+        operation: Callable[..., Operation[RunResult[Output]]]
+        if run is None and input is _NO_INPUT:
             raise ConfigError("A stream needs an input, a run to continue, or both.")
-        operation: Any = self._run if run is None else self._continue_run
-        operation = self._follow_up if len(args) == 2 else operation
-        audience = Audience(streaming=True)
-        return lambda io: operation(io, *args, on_event=audience, **options), audience
+        if run is None:
+            operation, args = Agent._run, [input]
+        elif input is _NO_INPUT:
+            operation, args = Agent._continue_run, [run]
+        else:
+            operation, args = Agent._follow_up, [run, input]
+        check_keywords("stream", options, keywords_of(operation))
+        return lambda io: operation(self, io, *args, **options)
 
     async def _drive(
-        self,
-        io: IO,
-        journal: Journal,
-        overrides: Overrides | None,
-        deps: Any,
-        on_event: OnEvent | Audience | None,
-        answers: Answers | None = None,
+        self, io: IO, journal: Journal, inputs: Inputs, options: DriveOptions
     ) -> RunResult[Output]:
-        audience = on_event if isinstance(on_event, Audience) else Audience(on_event)
-        driver = Driver(io, self._setting, journal, audience)
-        await driver.drive(overrides, [answers] if answers else (), deps)
+        drive = Drive(self._parts, journal, Audience(io, options.get("on_event")))
+        cause = await drive_run(drive, inputs)
         result = self._result(journal.state)
-        if journal.state.turn:
-            self._conversations.keep(journal.state, journal.latest)
         if not (error := result.run.error):
             return result
         failure = AgentError(error.message)
         if error.kind != HOOK_ERROR:
             failure = ModelError(**to_json(error, "The error"))
         failure.result = result
-        raise failure from driver.asker.safe_cause()
+        raise failure from cause
 
     def _result(self, state: RunState) -> RunResult[Output]:
-        result, shape = state.result(), self.definition.output_shape
-        if (
-            result.output is not None
-            and shape
-            and shape.convert
-            and not shape.problem(result.output)
-        ):
-            return evolve(result, output=shape.convert(result.output))
-        return result
+        result, shape = result_of(state), self.definition.output_shape
+        if result.output is None or not (shape and shape.convert) or shape.problem(result.output):
+            return result
+        return evolve(result, output=shape.convert(result.output))
+
+
+def _inputs(
+    state: RunState, options: DriveOptions, context: Any = None, answers: Answers | None = None
+) -> Inputs:
+    return Inputs(
+        overrides=overrides_of(options),
+        answers=[answers] if answers else (),
+        context=context_keys(state, context),
+        deps=options.get("deps"),
+    )
+
+
+def _what_was_asked(new: RunState) -> dict[str, object]:
+    """What must match for a second `submit` to be the same request."""
+    return {
+        "agent": new.origin.agent_id,
+        "input or history": list(new.conversation.messages),
+        "set of labels": new.origin.labels,
+        "context": new.context,
+        "model, max_steps or budget": new.driving.overrides,
+    }
 
 
 def create_agent(
     definition: AgentDefinition[Output],
     *,
     store: str | Store | None = None,
-    client: ModelClient | None = None,
+    client: ModelClient | ClientFactory | None = None,
     deps: Any = None,
-    lease_seconds: float = 30,
+    lease_seconds: float = DEFAULT_LEASE_SECONDS,
     tracer: Tracer | None = None,
     clock: Clock = now_ms,
     new_id: Callable[[], str] = random_id,
@@ -418,26 +412,27 @@ def create_agent(
     """Bind a definition to a store, given as a URL or an object.
 
     The default store is `$TURNWHEEL_STORE`, else SQLite in `.turnwheel/runs.db`. `client` takes
-    the place of the plugin that the model names. `deps` is never stored, and may be a function
-    of the `RunRecord`. `clock` gives Unix milliseconds, and `new_id` unique short strings.
+    the place of the plugin that the model names, and may be a function `(run_record, model)` that
+    returns one. `deps` is never stored, and may be a function of the `RunRecord`. `clock` gives
+    Unix milliseconds, and `new_id` unique short strings.
     """
     if not isinstance(definition, AgentDefinition):
         raise ConfigError(
             f"create_agent takes an AgentDefinition, not {type(definition).__name__}."
         )
-    if client is not None and not hasattr(client, "generate"):
-        raise ConfigError("A client needs a method generate(request) that returns a ModelResponse.")
     if not lease_seconds > 0:
         raise ConfigError(f"lease_seconds must be above 0, not {lease_seconds}.")
-    opened = open_store(store)
-    setting = Setting(
-        definition=definition,
-        store=opened,
-        client=client,
-        deps=deps,
-        lease_seconds=lease_seconds,
-        clock=clock,
-        new_id=new_id,
-        tracer=tracer,
-    )
-    return Agent(setting, owns_store=opened is not store)
+    parts = AgentParts(definition=definition, deps=deps, tracer=tracer)
+    if callable(client) and not hasattr(client, "generate"):
+        parts.make_client = client
+    elif client is not None:
+        parts.client = check_client(client)
+
+    def runs_in(opened: Store) -> Runs:
+        return Runs(Host(opened, clock, lease_seconds, new_id))
+
+    if store is None:
+        open_default = default_store()
+        return Agent(parts, lambda: runs_in(open_default()), owns_store=True)
+    runs = runs_in(open_store(store))
+    return Agent(parts, runs, owns_store=runs.store is not store)

@@ -1,42 +1,81 @@
-"""Turns a caller's arguments into what a run stores."""
+"""The options of the calls that make and drive runs. Each is declared here, once."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
-from turnwheel.core.answers import Decisions
-from turnwheel.core.state import Overrides
+from turnwheel.core.state.run import Overrides
 from turnwheel.definition.agent import check_model, clamp_steps
-from turnwheel.errors import ConfigError, InvalidValue
+from turnwheel.errors import ConfigError
 from turnwheel.records.budget import Budget
-from turnwheel.records.model import Image, Message
-from turnwheel.records.runs import ToolOutput
-from turnwheel.records.values import to_json, to_text
+from turnwheel.records.model import Message
+from turnwheel.records.runs import ToolDecision, ToolOutput
+from turnwheel.records.times import Moment
+from turnwheel.runtime.observers import OnEvent
 
 
-class StreamOptions(TypedDict, total=False):
-    """The keyword arguments of `run`, `continue_run` and `follow_up`."""
+class OverrideOptions(TypedDict, total=False):
+    """These take the place of the definition's for the rest of the run."""
 
-    context: Any
-    run_id: str | None
-    labels: Mapping[str, str] | None
-    human_input: str | None
-    accept: bool
-    approvals: Decisions
-    rejections: Decisions
-    tool_outputs: Iterable[ToolOutput]
-    pause_id: str | None
-    key: str | None
     model: str | None
     max_steps: int | None
     budget: Budget | None
+
+
+class DriveOptions(OverrideOptions, total=False):
     deps: Any
+    on_event: OnEvent | None
 
 
-def overrides_of(
-    model: str | None, max_steps: int | None, budget: Budget | None
-) -> Overrides | None:
+class NewRunOptions(OverrideOptions, total=False):
+    context: Any
+    run_id: str | None
+    labels: Mapping[str, str] | None
+    history: Sequence[Message] | None
+
+
+class AnswerOptions(TypedDict, total=False):
+    human_input: str | None
+    accept: bool
+    approvals: Iterable[str | ToolDecision]
+    rejections: Iterable[str | ToolDecision]
+    tool_outputs: Iterable[ToolOutput]
+    pause_id: str | None
+
+
+class RunOptions(NewRunOptions, DriveOptions, total=False): ...
+
+
+class SubmitOptions(NewRunOptions, total=False):
+    start_at: Moment | None
+
+
+class ContinueOptions(AnswerOptions, DriveOptions, total=False):
+    context: Any
+
+
+class FollowUpOptions(DriveOptions, total=False):
+    key: str | None
+    context: Any
+
+
+class ForkOptions(DriveOptions, total=False):
+    tool_outputs: Iterable[ToolOutput]
+    message: Any
+    live_tools: Collection[str]
+    run_id: str | None
+
+
+class StreamOptions(RunOptions, ContinueOptions, FollowUpOptions, total=False): ...
+
+
+def check_keywords(name: str, given: Collection[str], known: Collection[str]) -> None:
+    for keyword in given:
+        if keyword not in known:
+            raise TypeError(f"{name}() has no argument {keyword!r}. It takes {', '.join(known)}.")
+
+
+def overrides_of(options: OverrideOptions) -> Overrides | None:
+    model, max_steps, budget = options.get("model"), options.get("max_steps"), options.get("budget")
     if model is None and max_steps is None and budget is None:
         return None
     if not isinstance(budget, Budget | None):
@@ -46,18 +85,3 @@ def overrides_of(
         None if max_steps is None else clamp_steps(max_steps),
         budget,
     )
-
-
-def user_turn(input: Any) -> tuple[Message, tuple[Any, ...]]:
-    """The message that the model reads, and the input as JSON unless it is that message's text."""
-    if isinstance(input, str):
-        return Message("user", to_text(input, "The input")), ()
-    if isinstance(input, list | tuple) and any(isinstance(item, Message) for item in input):
-        raise InvalidValue("The input is one user turn, not a list of Messages. See follow_up.")
-    if not isinstance(input, Message):
-        value = to_json(input, "The input")
-        return Message("user", to_text(value, "The input")), (value,)
-    if input.role != "user" or not all(isinstance(image, Image) for image in input.images):
-        raise InvalidValue("A Message as input must be Message.user(text, images=[Image(...)]).")
-    images = [Image(to_text(image.url, "An image")) for image in input.images]
-    return Message.user(to_text(input.content, "The input"), images), ()

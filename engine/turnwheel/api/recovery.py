@@ -8,16 +8,21 @@ from collections.abc import Mapping
 
 from attrs import evolve
 
-from turnwheel.core.state import RunState
+from turnwheel.api.upkeep import list_page
+from turnwheel.core.reports import summary_of
+from turnwheel.core.state.run import RunState
+from turnwheel.core.state.stops import HOOK_ERROR
 from turnwheel.errors import RunConflict, RunNotFound
 from turnwheel.records.runs import RunStatus
 from turnwheel.records.secrets import describe
 from turnwheel.records.storage import Query, RunSummary
-from turnwheel.runtime.driver import Driver
-from turnwheel.runtime.io import IO, on_store
-from turnwheel.runtime.journal import load
-from turnwheel.runtime.observers import Audience, OnEvent
-from turnwheel.runtime.setting import Setting
+from turnwheel.runtime.drive import Drive, Inputs
+from turnwheel.runtime.driver import drive_run
+from turnwheel.runtime.host import Host
+from turnwheel.runtime.journal import Journal
+from turnwheel.runtime.observers import Audience
+from turnwheel.runtime.parts import AgentParts
+from turnwheel.runtime.reading import load
 
 log = logging.getLogger("turnwheel")
 
@@ -26,33 +31,36 @@ class Sweep:
     """One call of `recover`."""
 
     def __init__(
-        self, io: IO, setting: Setting, retry_failed: bool, on_event: OnEvent | None
+        self, audience: Audience, host: Host, agent: AgentParts, retry_failed: bool
     ) -> None:
-        self.io, self.setting, self.retry_failed = io, setting, retry_failed
-        self.audience = Audience(on_event)
+        self.audience, self.io, self.host, self.agent = audience, audience.io, host, agent
+        self.retry_failed = retry_failed
         self.driven: list[RunSummary] = []
         self.suspects: list[str] = []
 
     async def one(self, run_id: str, alone: bool = True) -> None:
-        state = await self.io.offload(load, self.setting.store, run_id)
-        journal = self.setting.journal(state)
+        state = await self.io.offload(load, self.host.store, run_id)
+        self.agent.check_owns(state)
         if not self._wanted(state):
             return
-        if state.owned and state.crashes and not alone:
-            self.suspects.append(run_id)  # it may be what kills the process, and its neighbours
+        if state.driving.is_owned and state.driving.crashes and not alone:
+            self.suspects.append(run_id)  # It may be what kills the process, and its neighbours.
             return
         try:
-            await Driver(self.io, self.setting, journal, self.audience).drive(None)
+            await drive_run(Drive(self.agent, Journal(self.host, state), self.audience), Inputs())
         except RunConflict:
             return
-        self.driven.append(state.summary())
+        self.driven.append(summary_of(state))
 
     def _wanted(self, state: RunState) -> bool:
-        retry = self.retry_failed and state.status is RunStatus.FAILED and state.error is not None
-        return state.parent_id is None and (state.has_work or retry)
+        if state.origin.parent_id is not None:
+            return False
+        error = state.stop.error if state.stop else None
+        may_pass = error is not None and (error.retryable or error.kind == HOOK_ERROR)
+        return state.is_due(self.host.clock()) or (self.retry_failed and may_pass)
 
     async def all(self, labels: Mapping[str, str], concurrency: int, limit: float) -> None:
-        mine = Query(agent_id=self.setting.definition.id, labels=labels)
+        mine = Query(agent_id=self.agent.definition.id, labels=labels)
         # Failed runs first, so that one which fails in this sweep is not tried again in it.
         queries = [evolve(mine, status=[RunStatus.FAILED])] if self.retry_failed else []
         for query in (*queries, evolve(mine, due=True)):
@@ -70,7 +78,7 @@ class Sweep:
                     await group.next()
                     running -= 1
                 elif not waiting and query:
-                    page = await self.io.offload(on_store, self.setting.store.list, query)
+                    page = await self.io.offload(list_page, self.host, query)
                     waiting += page
                     query = evolve(query, cursor=page.cursor) if page.cursor else None
                 elif concurrency == 1:
@@ -79,7 +87,7 @@ class Sweep:
                     group.spawn(self._guarded(waiting.popleft().id, alone=False))
                     running += 1
         except BaseException:
-            self.audience.left = True  # runs in other threads stop at their next commit
+            self.audience.is_closing = True  # Runs in other threads stop at their next commit.
             await group.abort()
             raise
 

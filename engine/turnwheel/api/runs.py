@@ -10,24 +10,30 @@ from typing import Any, Self, TypedDict, Unpack
 
 from attrs import evolve
 
-from turnwheel.api import upkeep
+from turnwheel.api import copying, upkeep
+from turnwheel.api.answers import answers_of
+from turnwheel.api.copying import Copied
+from turnwheel.api.inputs import user_turn
+from turnwheel.api.options import AnswerOptions, check_keywords
 from turnwheel.api.upkeep import Progress
-from turnwheel.core.answers import Decisions, answer, gather
-from turnwheel.core.snapshots import fold
-from turnwheel.core.state import CANCELLED, RunState
+from turnwheel.core.answers import answer, check_in_time
+from turnwheel.core.reports import result_of, summary_of
+from turnwheel.core.state.run import RunState
 from turnwheel.debug import history
 from turnwheel.debug.diffs import diff
 from turnwheel.debug.history import Interval, Transition
 from turnwheel.errors import ConfigError, InvalidAnswer, InvalidValue, RunConflict, RunNotFound
-from turnwheel.records.model import ModelRequest
-from turnwheel.records.runs import FINISHED, RunResult, RunStatus, ToolOutput
+from turnwheel.records.model import Message, ModelRequest
+from turnwheel.records.runs import FAILED, FINISHED, RunResult, RunStatus
 from turnwheel.records.storage import Page, Query, RunSummary, Store
-from turnwheel.records.values import check_labels, check_name, to_text
+from turnwheel.records.values import check_labels, check_name
 from turnwheel.runtime import signals
 from turnwheel.runtime.children import check_forwarded
-from turnwheel.runtime.io import BLOCKING, finish, on_store
-from turnwheel.runtime.journal import Clock, Journal, Note, load, now_ms, read
+from turnwheel.runtime.host import Host
+from turnwheel.runtime.io import BLOCKING, finish
+from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.plugins import open_store
+from turnwheel.runtime.reading import load, on_store, read
 
 RunRef = str | RunResult[Any] | RunSummary
 Statuses = str | Iterable[str] | None
@@ -55,9 +61,9 @@ def id_of(run: RunRef) -> str:
 
 def load_root(store: Store, run: RunRef) -> RunState:
     state = load(store, id_of(run))
-    if state.parent_id is not None:
+    if state.origin.parent_id is not None:
         raise RunConflict(
-            f"Run {state.id!r} is a sub-agent's. Go through its parent, {state.parent_id!r}."
+            f"Run {state.id!r} is a sub-agent's. Go through its parent, {state.origin.parent_id!r}."
         )
     return state
 
@@ -87,25 +93,28 @@ class Runs:
     worker, which is the moment to put its id on a queue.
     """
 
-    def __init__(self, store: Store, clock: Clock = now_ms) -> None:
-        self.store = store
+    def __init__(self, store: Store | Host) -> None:
+        self.host = store if isinstance(store, Host) else Host(store)
+        self.store = self.host.store
         self.on_due: builtins.list[Callable[[RunSummary], object]] = []
-        self._clock = clock
 
     def list(
         self, *, limit: int | None = None, cursor: str | None = None, **filters: Unpack[Filters]
     ) -> Page:
-        """Summaries, newest first. With `limit`, pass the page's `.cursor` to get the next."""
+        """Summaries, newest first, or oldest first if `due`.
+
+        With `limit`, pass the page's `.cursor` to get the next.
+        """
         query = evolve(_query(filters), cursor=cursor)
         if limit is None:
-            return Page(upkeep.scan(self.store, query))
+            return Page(upkeep.scan(self.host, query))
         if limit < 1:
             raise ConfigError(f"limit must be 1 or more, not {limit}.")
-        return on_store(self.store.list, evolve(query, limit=limit))
+        return upkeep.list_page(self.host, evolve(query, limit=limit))
 
     def scan(self, **filters: Unpack[Filters]) -> Iterator[RunSummary]:
         """Every matching summary, fetched a page at a time."""
-        return upkeep.scan(self.store, _query(filters))
+        return upkeep.scan(self.host, _query(filters))
 
     def resolve(self, prefix: str) -> str:
         """The id of the one run that `prefix` is, or begins."""
@@ -113,7 +122,7 @@ class Runs:
         if len(found) == 1:
             return found[0].id
         try:
-            return fold(prefix, read(self.store, prefix, 0)).id
+            return load(self.store, prefix, 0).id
         except RunNotFound:
             if not found:
                 raise
@@ -122,11 +131,7 @@ class Runs:
 
     def get(self, run: RunRef, seq: int | None = None) -> RunResult[Any]:
         """The whole run as of snapshot `seq`, by default the latest."""
-        run_id = id_of(run)
-        state = (
-            load(self.store, run_id) if seq is None else fold(run_id, read(self.store, run_id, seq))
-        )
-        return state.result()
+        return result_of(load(self.store, id_of(run), seq))
 
     def history(self, run: RunRef, start: int = 0) -> builtins.list[Transition]:
         """The transitions from snapshot `start` on."""
@@ -149,54 +154,44 @@ class Runs:
         a, b = (run if isinstance(run, RunResult) else self.get(run) for run in (before, after))
         return diff(a, b, (f"{a.run.id}@{a.seq}", f"{b.run.id}@{b.seq}"))
 
-    def answer(
-        self,
-        run: RunRef,
-        *,
-        human_input: str | None = None,
-        accept: bool = False,
-        approvals: Decisions = (),
-        rejections: Decisions = (),
-        tool_outputs: Iterable[ToolOutput] = (),
-        pause_id: str | None = None,
-    ) -> RunResult[Any]:
-        """Save answers as `continue_run` would, and leave the run for `recover`."""
-        answers = gather(run, human_input, accept, approvals, rejections, tool_outputs, pause_id)
-        if not answers:
+    def answer(self, run: RunRef, **options: Unpack[AnswerOptions]) -> RunResult[Any]:
+        """Save the answers that `continue_run` takes, and leave the run for a worker."""
+        check_keywords("answer", options, AnswerOptions.__annotations__)
+        if not (answers := answers_of(run, options)):
             raise InvalidAnswer("No answer was given.")
-        journal = Journal(self.store, load_root(self.store, run), self._clock)
+        journal = Journal(self.host, load_root(self.store, run))
+        check_in_time(journal.state, answers, journal.clock())
         check_forwarded(self.store, journal.state, answers)
         journal.record(answer(journal.state, answers))
-        finish(journal.settle(BLOCKING))
+        finish(signals.commit_and_release(BLOCKING, journal))
         return announce(self, journal.state)
 
-    def send(self, run: RunRef, text: str, *, key: str | None = None) -> RunResult[Any]:
-        """Add a user message before an open run's next model request, once for each `key`."""
-        if not isinstance(text, str) or not text.strip():
-            raise InvalidValue("The message must be text that is not blank.")
-        note = Note(to_text(text, "The message"), key if key is None else check_name(key, "A key"))
+    def send(self, run: RunRef, text: str | Message, *, key: str | None = None) -> RunResult[Any]:
+        """Add a user message before the run's next model request, once for each `key`.
+
+        On a completed run, it begins the next turn, which a worker then drives.
+        """
+        message = user_turn(text)[0] if isinstance(text, str | Message) else Message.user("")
+        if not (message.content.strip() or message.images or message.files):
+            raise InvalidValue("The message must be text that is not blank, or a Message.user.")
         state = load_root(self.store, run)
-        if key in state.keys:
-            return state.result()
-        if state.status in FINISHED:
+        if key is not None and check_name(key, "A key") in state.conversation.keys:
+            return result_of(state)
+        if state.status is FAILED:
             raise RunConflict(f"Run {state.id!r} is {state.status}. Use follow_up for a new turn.")
-        return announce(self, signals.leave(self.store, state.id, note, self._clock))
+        body = signals.SignalBody(message.content, key, None, message.images, message.files)
+        return announce(self, signals.send(self.host, state.id, body))
 
     def cancel(self, run: RunRef) -> RunResult[Any]:
-        """Cancel an open run and its sub-agents. A live owner ends it at its next commit."""
-        state = load_root(self.store, run)
-        if state.status not in FINISHED:
-            state = signals.cancel(self.store, state, self._clock)
-        elif state.stop_reason == CANCELLED:  # a crash may have cut that cancel short
-            signals.cancel_children(self.store, state, self._clock)
-        return state.result()
+        """Cancel a run that has not completed, and its sub-agents."""
+        return result_of(signals.cancel(self.host, load_root(self.store, run)))
 
     def export(self, run: RunRef) -> str:
         """The run and its sub-agents' runs, with every snapshot, as JSON text."""
         from turnwheel.debug.exports import write_export
 
         ids = [load(self.store, id_of(run)).id]
-        ids += [child.id for child in upkeep.descendants(self.store, ids[0])]
+        ids += [child.id for child in upkeep.descendants(self.host, ids[0])]
         return write_export({run_id: read(self.store, run_id) for run_id in ids})
 
     def load(self, text: str | bytes) -> RunResult[Any]:
@@ -204,29 +199,27 @@ class Runs:
         from turnwheel.debug.exports import read_export
 
         histories = read_export(text)
-        upkeep.bring_in(self.store, histories, self._clock)
+        copying.bring_in(self.host, histories)
         return announce(self, load(self.store, next(iter(histories))))
 
-    def copy_to(
-        self, target: str | Store | Runs, *, progress: Progress = iter
-    ) -> builtins.list[str]:
-        """Load every run into another store, and return their ids. It is safe to repeat."""
-        ids = [run.id for run in self.scan()]
+    def copy_to(self, target: str | Store | Runs, *, progress: Progress = iter) -> Copied:
+        """Load every run into another store, and return their ids. It is safe to repeat.
+
+        The list's `skipped` names each run that could not be copied safely, with the reason.
+        """
         store = open_store(target.store if isinstance(target, Runs) else target)
         with closing(store) if isinstance(target, str) else nullcontext():
-            for run_id in progress(ids):
-                upkeep.bring_in(store, {run_id: read(self.store, run_id)}, self._clock)
-        return ids
+            return copying.copy_all(self.host, Host(store, self.host.clock), progress)
 
     def delete(self, run: RunRef) -> builtins.list[str]:
         """Delete a run, open or not, with its sub-agents' runs, and return their ids."""
-        return upkeep.delete(self.store, id_of(run))
+        return upkeep.delete(self.host, id_of(run))
 
     def erase(self, labels: Mapping[str, str], *, progress: Progress = iter) -> builtins.list[str]:
         """Delete and wipe every run under `labels`, open ones, children and forks too."""
         if not labels:
             raise ConfigError("erase needs at least one label.")
-        return upkeep.erase(self.store, _query({"labels": labels}), progress)
+        return upkeep.erase(self.host, _query({"labels": labels}), progress)
 
     def prune(
         self,
@@ -249,8 +242,8 @@ class Runs:
             raise ConfigError(
                 "prune takes a timedelta or seconds, and only completed or failed runs."
             )
-        query = evolve(query, updated_before_ms=self._clock() - int(seconds * 1000) + 1)
-        return upkeep.prune(self.store, query, dry_run, progress)
+        query = evolve(query, updated_before_ms=self.host.clock() - int(seconds * 1000) + 1)
+        return upkeep.prune(self.host, query, dry_run, progress)
 
     def close(self) -> None:
         """Close the store."""
@@ -265,10 +258,10 @@ class Runs:
 
 def announce(runs: Runs, state: RunState) -> RunResult[Any]:
     """Tell `on_due` of a run that was just left with work to do."""
-    if (summary := state.summary()).needs_worker:
+    if (summary := summary_of(state)).needs_worker:
         for notify in runs.on_due:
             notify(summary)
-    return state.result()
+    return result_of(state)
 
 
 def open_runs(store: str | Store | None = None, *, create: bool = True) -> Runs:

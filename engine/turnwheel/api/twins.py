@@ -1,116 +1,72 @@
-"""Makes the sync and async methods, and the two streams, from one operation."""
+"""Makes the sync and the async method from one operation."""
 
 from __future__ import annotations
 
 import inspect
-import weakref
-from collections.abc import AsyncGenerator, Callable, Generator
-from contextlib import suppress
-from contextvars import copy_context
+from collections.abc import Callable
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, get_args
 
-from turnwheel.errors import AgentError
-from turnwheel.records.runs import AgentEvent
+from turnwheel.api.options import check_keywords
 from turnwheel.runtime.io import BLOCKING, IO, Operation, finish
-from turnwheel.runtime.observers import Audience
+from turnwheel.runtime.loops import user_loops
 
 Owner = TypeVar("Owner")
 P = ParamSpec("P")
 T = TypeVar("T")
+_DEFAULTS: dict[str, object] = {"accept": False} | dict.fromkeys(
+    ("approvals", "rejections", "tool_outputs", "live_tools"), ()
+)
 
 
 def blocking(
     operation: Callable[Concatenate[Owner, IO, P], Operation[T]],
 ) -> Callable[Concatenate[Owner, P], T]:
-    def method(self: Owner, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return finish(operation(self, BLOCKING, *args, **kwargs))
+    name, known = operation.__name__.lstrip("_"), keywords_of(operation)
 
-    return _like(operation, method, "")
+    def method(self: Owner, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        check_keywords(name, kwargs, known)
+        with user_loops().stepping_aside():
+            return finish(operation(self, BLOCKING, *args, **kwargs))
+
+    return _named(name, operation, method)
 
 
 def awaitable(
     operation: Callable[Concatenate[Owner, IO, P], Operation[T]],
 ) -> Callable[Concatenate[Owner, P], Operation[T]]:
+    name, known = "a" + operation.__name__.lstrip("_"), keywords_of(operation)
+
     async def method(self: Owner, /, *args: P.args, **kwargs: P.kwargs) -> T:
         from turnwheel.runtime.aio import AsyncIO
 
+        check_keywords(name, kwargs, known)
         return await operation(self, AsyncIO(), *args, **kwargs)
 
-    return _like(operation, method, "a")
+    return _named(name, operation, method)
 
 
-def _like(operation: Callable[..., Any], method: T, prefix: str) -> T:
-    """Give `method` the operation's docstring, and its signature less the `IO`."""
+def keywords_of(operation: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """An operation's parameters after its `IO`, with those of its `**options` spelled out."""
+    found = {}
+    for each in list(inspect.signature(operation).parameters.values())[2:]:
+        if each.kind is not each.VAR_KEYWORD:
+            found[each.name] = each
+            continue
+        (options,) = get_args(each.annotation)
+        for name, annotation in options.__annotations__.items():
+            default = _DEFAULTS.get(name)
+            found[name] = inspect.Parameter(
+                name, each.KEYWORD_ONLY, default=default, annotation=annotation
+            )
+    return found
+
+
+def _named(name: str, operation: Callable[..., Any], method: T) -> T:
+    """Give `method` the operation's docstring and signature. Python's own errors use the name."""
+    operation.__qualname__ = operation.__qualname__.replace("._", ".")
     wrapper: Any = wraps(operation)(method)  # type: ignore[arg-type]
     signature = inspect.signature(operation)
-    owner, _, *parameters = signature.parameters.values()
-    wrapper.__signature__ = signature.replace(parameters=[owner, *parameters])
-    wrapper.__name__ = prefix + operation.__name__.lstrip("_")
+    parameters = [signature.parameters["self"], *keywords_of(operation).values()]
+    wrapper.__signature__, wrapper.__name__ = signature.replace(parameters=parameters), name
     return method
-
-
-def sync_stream(
-    start: Callable[[IO], Operation[T]], audience: Audience
-) -> Generator[AgentEvent | T, None, None]:
-    """The operation runs only while the consumer waits for its next event."""
-    operation, context = start(BLOCKING), copy_context()
-    while True:
-        try:
-            event = context.run(operation.send, None)
-        except StopIteration as end:
-            result = end.value
-            break
-        try:
-            yield event
-        except BaseException:
-            audience.left = True
-            with suppress(AgentError):  # it is saved with the run, and nobody is left to tell
-                context.run(finish, operation)
-            raise
-    yield result
-
-
-def async_stream(
-    start: Callable[[IO], Operation[T]], audience: Audience
-) -> AsyncGenerator[AgentEvent | T, None]:
-    """As `sync_stream`: the operation, a task, waits at each event until the next is asked for."""
-    import asyncio
-
-    from turnwheel.runtime.aio import AsyncIO, dropped_streams
-
-    queue: asyncio.Queue[AgentEvent | None] = asyncio.Queue()
-    running: dict[str, asyncio.Task[T]] = {}
-
-    async def publish(event: AgentEvent) -> None:
-        queue.put_nowait(event)
-        await queue.join()
-
-    async def events() -> AsyncGenerator[AgentEvent | T, None]:
-        task = asyncio.create_task(start(AsyncIO(publish)))
-        task.add_done_callback(lambda _: queue.put_nowait(None))
-        try:
-            while event := await queue.get():
-                running[event.run_id] = task
-                try:
-                    yield event
-                finally:
-                    queue.task_done()
-        except BaseException as error:
-            audience.left = True
-            if not isinstance(error, GeneratorExit):
-                task.cancel()
-            while not queue.empty():
-                queue.get_nowait()
-                queue.task_done()
-            await asyncio.gather(task, return_exceptions=True)
-            raise
-        finally:
-            for run_id in running:
-                dropped_streams.pop(run_id, None)
-            running.clear()
-        yield task.result()
-
-    stream = events()
-    weakref.finalize(stream, dropped_streams.update, running)
-    return stream

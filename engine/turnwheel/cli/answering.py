@@ -97,7 +97,7 @@ def answer(**given: Any) -> int:
 @click.option("--key", help="Make the command safe to repeat: one key gives one message.")
 @options.common
 def send(screen: Screen, store: str, run: str, text: str, key: str | None) -> int:
-    """Add a user message to an open run.
+    """Add a user message to a run.
 
     The model reads it with the run's next request. A TEXT of - is read from standard input.
     """

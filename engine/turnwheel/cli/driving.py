@@ -114,7 +114,7 @@ def recover(screen: Screen, store: str, target: str, run: str | None, **given: A
 def fork(screen: Screen, store: str, target: str, run: str, **given: Any) -> int:
     """Start a new run from any snapshot of another.
 
-    The original is untouched. The fork asks before every tool that is not idempotent, unless
+    The original is untouched. The fork asks before every tool that is not read-only, unless
     --live names it.
     """
     agent, narrator = agent_in(store, target), live.Narrator(screen)

@@ -136,6 +136,7 @@ def conclude(narrator: Narrator, agent: Agent[Any], result: Result) -> int:
 def ask(screen: Screen, result: Result) -> dict[str, Any]:
     """A person's answers to a pause, as arguments of `continue_run`. None are given for later."""
     assert result.run.pause
+    views.warnings(screen, result.run.pause)
     if not result.run.pause.pending_tool_calls:
         views.review(screen, result)
         choice = screen.choose("accept", "reply", "later")
@@ -145,7 +146,7 @@ def ask(screen: Screen, result: Result) -> dict[str, Any]:
     answers: dict[str, Any] = {}
     for waiting in result.run.pause.pending_tool_calls:
         views.pending(screen, waiting)
-        if answer := _ask_about(screen, waiting):
+        if waiting.kind != "timer" and (answer := _ask_about(screen, waiting)):
             answers.setdefault(answer[0], []).append(answer[1])
     return answers
 

@@ -16,9 +16,9 @@ from turnwheel.cli.options import DIFFERENT, EXIT_CODES, agent_in, parsed, runs_
 from turnwheel.cli.screen import Screen
 from turnwheel.cli.upkeep import read_export
 from turnwheel.cli.words import count, plain
-from turnwheel.core import machine as table
+from turnwheel.core.machine import CALL_TABLE, RUN_TABLE, Table
 from turnwheel.records.runs import FINISHED
-from turnwheel.runtime.journal import now_ms
+from turnwheel.runtime.clock import now_ms
 from turnwheel.runtime.plugins import CLIENTS, STORES, installed
 
 _POLL_SECONDS = 0.2
@@ -216,21 +216,23 @@ def plugins(screen: Screen) -> None:
 
 
 @click.command()
+@click.option("--calls", is_flag=True, help="Print the life of a tool call.")
 @click.option("--mermaid", is_flag=True, help="Print a Mermaid diagram instead.")
 @options.screen
-def machine(screen: Screen, mermaid: bool) -> None:
-    """Print the state machine's table."""
+def machine(screen: Screen, mermaid: bool, calls: bool) -> None:
+    """Print the table of a run's states, or of a call's phases."""
+    table: Table[Any] = CALL_TABLE if calls else RUN_TABLE
     if screen.as_json:
-        screen.json({"initial": table.INITIAL, "transitions": table.ROWS, "guards": table.GUARDS})
+        screen.json({"initial": table.initial, "transitions": table.rows, "guards": table.guards})
     elif mermaid:
         screen.block(table.diagram(), indent=0)
     else:
         rows = [
-            (r.trigger, *map(views.status, (r.source, r.dest)), r.guard or "") for r in table.ROWS
+            (r.trigger, *map(views.status, (r.source, r.dest)), r.guard or "") for r in table.rows
         ]
         screen.table(("trigger", "from", "to", "guard"), rows)
         screen.line()
-        screen.table(("guard", "holds when"), table.GUARDS.items())
+        screen.table(("guard", "holds when"), table.guards.items())
 
 
 COMMANDS = [list_runs, show, watch, diff, replay, ui, plugins, machine]

@@ -10,7 +10,7 @@ ORDERS = {"A-1042": {"item": "Copper kettle", "total": 49.0, "status": "delivere
 REFUNDS: dict[str, float] = {}
 
 
-@define_tool(idempotent=True)
+@define_tool(read_only=True)
 def lookup_order(order_id: str) -> dict[str, Any]:
     """Look up an order's item, total and status."""
     if order_id not in ORDERS:

@@ -73,7 +73,11 @@ def import_(screen: Screen, store: str, file: str) -> None:
 def copy(screen: Screen, source: str, destination: str) -> None:
     """Copy every run from one store URL to another. It is safe to repeat."""
     runs, progress = runs_in(source), partial(screen.progress, "Copying")
-    _report(screen, "Copied", runs.copy_to(runs_in(destination, create=True), progress=progress))
+    copied = runs.copy_to(runs_in(destination, create=True), progress=progress)
+    _report(screen, "Copied", list(copied))
+    if copied.skipped:
+        reasons = "".join(f"\n{run_id}: {reason}" for run_id, reason in copied.skipped.items())
+        raise click.ClickException(safe(f"Skipped {count(len(copied.skipped), 'run')}.{reasons}"))
 
 
 @click.command()

@@ -11,6 +11,7 @@ import msgspec
 from click.core import ParameterSource
 
 from turnwheel import (
+    HumanPause,
     Interval,
     Message,
     ModelRequest,
@@ -32,6 +33,7 @@ _NEEDS = {
     "approval": "needs approval",
     "external_output": "needs an output",
     "interrupted": "was interrupted",
+    "timer": "sleeps",
 }
 
 
@@ -52,7 +54,10 @@ def standing(screen: Screen, result: RunResult[Any], asked: bool = False) -> Non
     run = result.run
     if run.error:
         screen.block(run.error.message, "red")
+    if run.due_at_ms and not run.pause:
+        screen.line(f"  It starts at {moment(run.due_at_ms)}.")
     if run.pause and not asked:
+        warnings(screen, run.pause)
         if not run.pause.pending_tool_calls:
             review(screen, result)
         for each in run.pause.pending_tool_calls:
@@ -62,12 +67,28 @@ def standing(screen: Screen, result: RunResult[Any], asked: bool = False) -> Non
             screen.line(("  $ ", "dim"), command)
 
 
+def warnings(screen: Screen, pause: HumanPause) -> None:
+    """What anyone should know before they answer."""
+    if origin := pause.forked_from:
+        text = f"This run is a fork of {origin.run_id}@{origin.seq}, but its tools run for real."
+        screen.line(("! ", "yellow"), (text, "bold"))
+    for message in pause.waiting_messages:
+        screen.line(("! ", "yellow"), ("The user has since written:", "bold"))
+        _body(screen, message)
+
+
+def _deadline(screen: Screen, due_at_ms: int | None) -> None:
+    if due_at_ms is not None:
+        screen.line((f"  With no answer by {moment(due_at_ms)}, it counts as refused.", "dim"))
+
+
 def review(screen: Screen, result: RunResult[Any]) -> None:
     assert result.run.pause
     screen.line(("? ", "yellow"), ("The response needs review: ", "bold"), result.run.pause.reason)
     _body(screen, next(each for each in reversed(result.messages) if each.role == "assistant"))
     if result.run.pause.payload is not None:
         screen.block(plain(result.run.pause.payload, 2), "dim")
+    _deadline(screen, result.run.pause.due_at_ms)
 
 
 def pending(screen: Screen, waiting: PendingToolCall) -> None:
@@ -78,6 +99,8 @@ def pending(screen: Screen, waiting: PendingToolCall) -> None:
     screen.block(plain(call.input, 2))
     if waiting.payload is not None:
         screen.block(plain(waiting.payload, 2), "dim")
+    if waiting.kind != "timer":
+        _deadline(screen, waiting.due_at_ms)
 
 
 def _next_commands(run: RunRecord) -> Iterator[str]:
@@ -101,11 +124,12 @@ def _next_commands(run: RunRecord) -> Iterator[str]:
     if not run.pause.pending_tool_calls:
         yield from (command(f"answer {how}", run.id) for how in ("--accept", "--reply TEXT"))
     for each in run.pause.pending_tool_calls:
-        if each.kind != "external_output":
+        if each.kind in ("approval", "interrupted"):
             yield command("approve", run.id, each.call.id)
         if each.kind != "approval":
             yield command(f"answer --output {each.call.id} TEXT", run.id)
-        yield command("reject", run.id, each.call.id)
+        if each.kind != "timer":
+            yield command("reject", run.id, each.call.id)
 
 
 def summaries(screen: Screen, runs: Iterable[RunSummary]) -> None:
@@ -183,6 +207,8 @@ def _body(screen: Screen, message: Message) -> None:
         screen.block(message.content)
     for image in message.images:
         screen.line((f"  image {brief(image.url, 80)}", "dim"))
+    for file in message.files:
+        screen.line((f"  file {file.name or brief(file.url, 80)}", "dim"))
     for call in message.tool_calls:
         screen.line(("  → ", "cyan"), f"{call.name} {plain(call.input)}", (f"  {call.id}", "dim"))
 

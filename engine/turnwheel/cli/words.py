@@ -10,6 +10,8 @@ from typing import Any
 import msgspec
 
 from turnwheel import Transition, UsageSummary
+from turnwheel.core.snapshots import converter
+from turnwheel.core.state.stops import Stop
 
 
 def plain(value: Any, indent: int | None = None) -> str:
@@ -106,7 +108,10 @@ _TELLERS: dict[str, Callable[[dict[str, Any]], str]] = {
     **dict.fromkeys(("finish_call", "refuse_call"), lambda d: _result(d["result"])),
     "drive": lambda d: f"version {d['version']}" if d.get("version") else "",
     "hold_call": lambda d: f"{d['pending']['call']['name']}: {d['pending']['reason']}",
-    "stop": lambda d: _error(d) or d["reason"],
+    "stop": lambda d: _error(d["stop"]) or converter.structure(d["stop"], Stop).reason,
+    "lose_call": lambda d: f"{d['call_id']}: {d['reason']}",
+    "sleep_call": lambda d: d["reason"],
+    "wake": lambda d: ", ".join(d["ended"]),
     "reply": _reply,
     "answer": _answer,
     "fork": _fork,

@@ -3,97 +3,42 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import TypeVar
 
 from attrs import evolve
 
 from turnwheel.core.changes import Answered
-from turnwheel.core.results import close_unstarted, refusal_of, result_of
-from turnwheel.core.state import Answers, RunState
+from turnwheel.core.changes.pauses import ended_key
+from turnwheel.core.reports import pause_of
+from turnwheel.core.results import close_unstarted, refusal, result
+from turnwheel.core.state.calls import Answers, OpenCall, SuppliedOutput
+from turnwheel.core.state.run import RunState
+from turnwheel.core.timers import wake
 from turnwheel.definition.schemas import Shape
-from turnwheel.errors import InvalidAnswer, InvalidValue, RunConflict
+from turnwheel.errors import InvalidAnswer, RunConflict
 from turnwheel.records.model import Message, ToolCall
-from turnwheel.records.runs import (
-    ACTIVE,
-    HumanPause,
-    PendingToolCall,
-    RunResult,
-    ToolDecision,
-    ToolOutput,
-)
-from turnwheel.records.values import to_json, to_text
+from turnwheel.records.runs import ACTIVE, HumanPause, PendingToolCall, ToolDecision
+from turnwheel.records.values import copy_json
 
-Decisions = Iterable[str | ToolDecision]
-_Answer = TypeVar("_Answer", ToolDecision, ToolOutput)
+_Answer = TypeVar("_Answer", ToolDecision, SuppliedOutput)
 _NAME_IT = "Pass the paused RunResult, or pause_id="
 
 
-def gather(
-    run: object,
-    human_input: str | None,
-    accept: bool,
-    approvals: Decisions,
-    rejections: Decisions,
-    tool_outputs: Iterable[ToolOutput],
-    pause_id: str | None,
-) -> Answers:
-    """A caller's arguments as plain data. A `RunResult` names the pause that it shows."""
-    if human_input is not None and not (isinstance(human_input, str) and human_input.strip()):
-        raise InvalidAnswer("human_input must be text that is not blank.")
-    if not isinstance(accept, bool):
-        raise InvalidAnswer(f"accept must be True or False, not {accept!r}.")
-    if pause_id is None and isinstance(run, RunResult):
-        pause_id = run.run.pause.id if run.run.pause else f"none at snapshot {run.seq}"
-    try:
-        return Answers(
-            tuple(map(_decision, _listed(approvals, "approvals"))),
-            tuple(map(_decision, _listed(rejections, "rejections"))),
-            gather_outputs(tool_outputs),
-            human_input and to_text(human_input, "human_input"),
-            accept,
-            pause_id,
-        )
-    except InvalidValue as error:
-        raise InvalidAnswer(error.message) from None
+def check_in_time(state: RunState, answers: Answers, now_ms: int) -> None:
+    """Refuse an answer that comes after its deadline, whether or not a worker has come by."""
+    woken = wake(state, now_ms)
+    review_id = answers.pause_id or state.pause_id or ""
+    for id in [review_id] if answers.for_review else _ids(answers):
+        if (woken and id in woken.ended) or ended_key(id) in state.conversation.keys:
+            raise InvalidAnswer(
+                f"The time for {id!r} of run {state.id!r} has passed, so it takes no answer."
+            )
 
 
-def gather_outputs(tool_outputs: Iterable[ToolOutput]) -> tuple[ToolOutput, ...]:
-    try:
-        return tuple(map(_output, _listed(tool_outputs, "tool_outputs")))
-    except InvalidValue as error:
-        raise InvalidAnswer(error.message) from None
-
-
-def _listed(items: Iterable[Any], name: str) -> Iterable[Any]:
-    if isinstance(items, str | dict) or not isinstance(items, Iterable):
-        raise InvalidAnswer(f"{name} must be a list, not {type(items).__name__}.")
-    return items
-
-
-def _decision(item: object) -> ToolDecision:
-    if isinstance(item, str):
-        return ToolDecision(item)
-    if not isinstance(item, ToolDecision) or not isinstance(item.tool_call_id, str):
-        raise InvalidAnswer(f"A decision is a call's id or a ToolDecision(id), not {item!r:.80}.")
-    if not isinstance(item.reason, str | None) or not isinstance(item.by, str | None):
-        raise InvalidAnswer(
-            "A ToolDecision's reason and by must be text. Edited arguments go in input=, and a "
-            "refusal in rejections=."
-        )
-    reason, by = (None if x is None else to_text(x, "A decision") for x in (item.reason, item.by))
-    return ToolDecision(item.tool_call_id, reason, to_json(item.input, "An edited input"), by)
-
-
-def _output(item: object) -> ToolOutput:
-    if not isinstance(item, ToolOutput) or not isinstance(item.tool_call_id, str):
-        raise InvalidAnswer(f"An output is a ToolOutput(tool_call_id, output), not {item!r:.80}.")
-    return ToolOutput(item.tool_call_id, to_json(item.output, "A tool output"))
-
-
-def open_pause(state: RunState, answers: Answers) -> HumanPause:
+def _open_pause(state: RunState, answers: Answers) -> HumanPause:
     """The pause that `answers` are for."""
-    pause = state.pause()
+    pause = pause_of(state)
     if pause is None:
         if state.status in ACTIVE:
             raise RunConflict(
@@ -111,7 +56,7 @@ def open_pause(state: RunState, answers: Answers) -> HumanPause:
 
 def answer(state: RunState, answers: Answers) -> Answered:
     """The change that `answers` make. Raises `InvalidAnswer` if any of them does not fit."""
-    pause = open_pause(state, answers)
+    pause = _open_pause(state, answers)
     if state.review:
         return _answer_review(state, answers)
     if answers.for_review:
@@ -124,9 +69,8 @@ def answer(state: RunState, answers: Answers) -> Answered:
     edits = {d.tool_call_id: _edited(state, d) for d in approvals if d.input is not None}
     results = [_rejection(state, decision) for decision in rejections]
     for output in _under(answers.tool_outputs, ""):
-        open_call = state.calls[output.tool_call_id]
-        call = edits.get(output.tool_call_id, open_call.call)
-        results.append(result_of(evolve(open_call, call=call), output.output))
+        call = edits.get(output.tool_call_id) or state.calls[output.tool_call_id]
+        results.append(result(call, output))
     settled = tuple(dict.fromkeys(id for id in _ids(answers) if "/" in id))
     parents = dict.fromkeys(id.partition("/")[0] for id in settled)
     forwarded = {parent: _forward(state, parent, answers) for parent in parents}
@@ -143,7 +87,7 @@ def _answer_review(state: RunState, answers: Answers) -> Answered:
         if answers.pause_id is None:
             raise InvalidAnswer(f"accept=True must name the pause that it accepts. {_NAME_IT}.")
         return Answered(key=answers.key)
-    if answers.pause_id is None and text == state.last_human_input:
+    if answers.pause_id is None and text == state.conversation.last_human_input:
         raise InvalidAnswer(
             f"This input already answered an earlier review. To give it again: {_NAME_IT}."
         )
@@ -167,6 +111,7 @@ def _check_calls(pending: dict[str, PendingToolCall], answers: Answers) -> None:
         for wrong, problem in (
             (count > 1 + both, "is answered more than once"),
             (kind == "approval" and id in supplied and not both, "needs a decision, not an output"),
+            (kind == "timer" and id not in supplied, "sleeps. An output or a cancel ends that"),
             (kind == "external_output" and id in approved, "needs an output, not an approval"),
             (
                 kind == "interrupted" and id in approved and answers.pause_id is None,
@@ -177,28 +122,27 @@ def _check_calls(pending: dict[str, PendingToolCall], answers: Answers) -> None:
                 raise InvalidAnswer(f"Call {id!r} {problem}.")
 
 
-def _edited(state: RunState, decision: ToolDecision) -> ToolCall:
-    call = state.calls[decision.tool_call_id].call
-    schema = next((spec.parameters for spec in state.setup.tools if spec.id == call.name), {})
-    check_edit(Shape({**schema, "type": "object"}, f"Tool {call.name!r}"), decision)
-    return evolve(call, input=decision.input)
-
-
-def check_edit(shape: Shape, decision: ToolDecision) -> None:
-    if problem := shape.problem(decision.input):
+def _edited(state: RunState, decision: ToolDecision) -> OpenCall:
+    """The call after an edit, which must fit the schema that the model saw."""
+    call = state.calls[decision.tool_call_id]
+    arguments, specs = call.arguments.edited(decision.input), state.request.options.tools
+    schema = next((spec.parameters for spec in specs if spec.id == call.name), {})
+    shape = Shape({**schema, "type": "object"}, f"Tool {call.name!r}")
+    if problem := shape.mismatch(arguments.given):
         raise InvalidAnswer(f"The edited input of {decision.tool_call_id!r} is invalid: {problem}")
+    return evolve(call, arguments=arguments)
 
 
 def _rejection(state: RunState, decision: ToolDecision) -> Message:
-    open_call = state.calls[decision.tool_call_id]
+    call = state.calls[decision.tool_call_id]
     text = (
         "This call was interrupted and may or may not have run. A person rejected a second try"
-        if open_call.started
+        if call.may_have_run
         else "A person rejected this call"
     )
-    return refusal_of(
-        open_call.call, f"{text}: {decision.reason}" if decision.reason else f"{text}."
-    )
+    if decision.reason and decision.reason.strip():
+        return refusal(call, f"{text}: {decision.reason}")
+    return refusal(call, f"{text}. Do not try it again; tell the user that it was not approved.")
 
 
 def _under(items: Sequence[_Answer], parent: str) -> tuple[_Answer, ...]:
@@ -218,7 +162,7 @@ def _forward(state: RunState, parent: str, answers: Answers) -> Answers:
     approvals, rejections = _under(answers.approvals, parent), _under(answers.rejections, parent)
     named = Answers(pause_id=child.pause_id, key=f"answer {state.seq}")
     for decision in (*approvals, *rejections):
-        if decision.tool_call_id == child.pause_id:  # see `surface`
+        if decision.tool_call_id == child.pause_id:  # `surface` showed a review as this call.
             text = decision.reason or "A person rejected this response."
             return evolve(named, accept=True) if approvals else evolve(named, human_input=text)
     outputs = _under(answers.tool_outputs, parent)
@@ -227,10 +171,12 @@ def _forward(state: RunState, parent: str, answers: Answers) -> Answers:
 
 def surface(call_id: str, child: RunState) -> tuple[PendingToolCall, ...]:
     """A child's questions under its parent's call. A review becomes a call to approve or reject."""
-    pending = child.pending
-    if child.review and child.pause_id:
-        reply = child.messages[-1]
-        shown = to_json({"text": reply.content, "tool_calls": reply.tool_calls}, "The response")
+    pending = child.questions
+    if (review := child.review) and child.pause_id:
+        reply, asked = child.conversation.messages[-1], review.request
+        shown = {"text": reply.content, "tool_calls": [*map(copy_json, reply.tool_calls)]}
         call = ToolCall(child.pause_id, "human_review", shown)
-        pending = (PendingToolCall(call, "approval", child.review.reason, child.review.payload),)
+        pending = [
+            PendingToolCall(call, "approval", asked.reason, asked.payload, False, review.due_at_ms)
+        ]
     return tuple(evolve(p, call=evolve(p.call, id=f"{call_id}/{p.call.id}")) for p in pending)

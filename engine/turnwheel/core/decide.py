@@ -1,43 +1,56 @@
 """The core's one question: with no new fact, what does the run do next?"""
 
 from turnwheel.core import limits
-from turnwheel.core.calls import screen
-from turnwheel.core.changes import Change, Paused, Proceeded, Stopped
-from turnwheel.core.hooks import Hooks
+from turnwheel.core.changes import Paused, Proceeded, Stopped
+from turnwheel.core.effects import AskModel, Deciding, Decision
+from turnwheel.core.facts import Facts
 from turnwheel.core.requests import next_request
-from turnwheel.core.state import RunState
-from turnwheel.records.runs import AWAITING_TOOLS, PAUSED, RUNNING, RunError
+from turnwheel.core.screening import screen
+from turnwheel.core.state.calls import UNDECIDED
+from turnwheel.core.state.run import RunState
+from turnwheel.core.state.stops import HOOK_ERROR, Stop
+from turnwheel.records.runs import AWAITING_MODEL, AWAITING_TOOLS, PAUSED, RUNNING, RunError
 
-HOOK_ERROR = "hook_error"
+_ASK_MODEL = Decision(None, AskModel())
 
 
-def decide(state: RunState, hooks: Hooks, in_flight: int, slots: int) -> Change | None:
-    """The next change, or `None` if the run waits for a model, a tool or a person, or is over.
+def decide(state: RunState, facts: Facts, slots: int) -> Deciding[Decision | None]:
+    """The next decision, or `None` if the run waits for a call, an answer or a time, or is over.
 
-    `in_flight` calls are running, of at most `slots`.
+    At most `slots` calls may be in flight at once.
     """
-    if state.cancelling:
-        return None if in_flight else limits.cancelled(state)
-    if state.crashes > limits.MAX_RECOVERIES:
-        return Stopped(f"max_recoveries:{limits.MAX_RECOVERIES}")
+    if state.is_cancelling:
+        return _once_calls_are_back(state, limits.cancellation(state))
+    if state.driving.crashes > limits.MAX_RECOVERIES:
+        return Decision(Stopped(Stop("max_recoveries", limits.MAX_RECOVERIES)))
     status = state.status
     try:
         if status is RUNNING:
-            return limits.before_request(state, hooks) or next_request(state, hooks)
+            stop = yield from limits.before_request(state, facts)
+            return Decision(Stopped(stop) if stop else (yield from next_request(state, facts)))
         if status is AWAITING_TOOLS:
-            return None if in_flight >= slots else _next_call(state, hooks, in_flight)
+            return (yield from _next_call(state, facts, slots))
     except Exception as error:
-        if in_flight:  # their results come first; the hook is then asked again
-            return None
-        problem = f"A hook of agent {state.agent_id!r} failed: {hooks.describe(error)}"
-        return Stopped(HOOK_ERROR, RunError(HOOK_ERROR, problem))
-    return Proceeded() if status is PAUSED and state.has_work else None
+        problem = f"A hook of agent {state.origin.agent_id!r} failed: {facts.describe(error)}"
+        return _once_calls_are_back(state, Stopped(Stop.failure(RunError(HOOK_ERROR, problem))))
+    if status is AWAITING_MODEL:
+        stop = limits.before_retry(state, facts)
+        return Decision(Stopped(stop)) if stop else _ASK_MODEL
+    return Decision(Proceeded()) if status is PAUSED and state.has_work else None
 
 
-def _next_call(state: RunState, hooks: Hooks, in_flight: int) -> Change | None:
-    for open_call in state.calls.values():
-        if open_call.is_ready:
-            if stop := limits.over_budget(state, hooks.budget(state)):
-                return None if in_flight else stop
-            return screen(state, hooks, open_call)
-    return None if in_flight else Paused()
+def _next_call(state: RunState, facts: Facts, slots: int) -> Deciding[Decision | None]:
+    if len(state.calls_in_flight) >= slots:
+        return None
+    for call in state.calls.values():
+        if call.phase in UNDECIDED:
+            outage = call.child and call.child.outage
+            if stop := Stop.failure(outage) if outage else limits.over_budget(state, facts):
+                return _once_calls_are_back(state, Stopped(stop))
+            return (yield from screen(state, facts, call))
+    return _once_calls_are_back(state, Paused())
+
+
+def _once_calls_are_back(state: RunState, change: Stopped | Paused) -> Decision | None:
+    """The results in flight are saved first. The same decision is then reached again."""
+    return None if state.calls_in_flight else Decision(change)

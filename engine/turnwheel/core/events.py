@@ -4,24 +4,29 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from turnwheel.core import changes
-from turnwheel.core.state import RunState
+from turnwheel.core.reports import pause_of
+from turnwheel.core.state.run import RunState
 from turnwheel.records.model import Message
-from turnwheel.records.runs import COMPLETED, FAILED, AgentEvent, RunError
+from turnwheel.records.runs import COMPLETED, AgentEvent, RunError
 from turnwheel.records.values import copy_json
 
-Told = tuple[str, dict[str, Any]]
+Described = tuple[str, dict[str, Any]]
 
 
-def _driven(change: changes.Driven, state: RunState) -> Told:
-    return "run.started" if state.drives == 1 else "run.resumed", {"model": state.model}
+def _driven(change: changes.Driven, state: RunState) -> Described:
+    driving = state.driving
+    return "run.started" if driving.drives == 1 else "run.resumed", {"model": driving.model}
 
 
-def _requested(change: changes.Requested, state: RunState) -> Told:
-    return "model.request.started", {"step_index": state.step_count, "model": state.setup.model}
+def _requested(change: changes.Requested, state: RunState) -> Described:
+    return "model.request.started", {
+        "step_index": state.conversation.step_count,
+        "model": state.request.options.model,
+    }
 
 
-def _replied(change: changes.Replied, state: RunState) -> Told:
-    step = state.steps[-1]
+def _replied(change: changes.Replied, state: RunState) -> Described:
+    step = state.conversation.steps[-1]
     return "model.response.completed", {
         "step_index": step.index,
         "attempts": step.model_attempts,
@@ -32,30 +37,35 @@ def _replied(change: changes.Replied, state: RunState) -> Told:
     }
 
 
-def _retried(change: changes.Retried | changes.FellBack, state: RunState) -> Told:
+def _retried(change: changes.Retried | changes.FellBack, state: RunState) -> Described:
     return "model.request.retrying", {
-        "step_index": state.step_count,
-        "attempt": state.failed_attempts,
+        "step_index": state.conversation.step_count,
+        "attempt": state.request.attempts.failed,
         "delay": getattr(change, "delay", 0),
         **_error(change.error),
     }
 
 
-def _started(change: changes.CallStarted, state: RunState) -> Told:
+def _started(change: changes.CallStarted, state: RunState) -> Described:
     call = state.calls[change.call_id].call
     return "tool.started", {**_call(state, call.id, call.name), "input": copy_json(call.input)}
 
 
-def _finished(change: changes.CallFinished, state: RunState) -> Told:
+def _finished(change: changes.CallFinished, state: RunState) -> Described:
     return "tool.completed", _result(state, change.result)
 
 
-def _refused(change: changes.CallRefused, state: RunState) -> Told:
+def _lost(change: changes.CallLost, state: RunState) -> Described:
+    call = state.calls[change.call_id]
+    return "tool.outcome_unknown", {**_call(state, call.id, call.name), "reason": change.reason}
+
+
+def _refused(change: changes.CallRefused, state: RunState) -> Described:
     return "tool.refused", _result(state, change.result)
 
 
 def _call(state: RunState, id: str | None, name: str | None) -> dict[str, Any]:
-    return {"step_index": state.step_count - 1, "tool_call_id": id, "name": name}
+    return {"step_index": state.conversation.step_count - 1, "tool_call_id": id, "name": name}
 
 
 def _result(state: RunState, result: Message) -> dict[str, Any]:
@@ -67,7 +77,7 @@ def _error(error: RunError | None) -> dict[str, Any]:
     return {"error": copy_json(error)} if error else {}
 
 
-_BY_TRIGGER: dict[str, Callable[[Any, RunState], Told]] = {
+_BY_TRIGGER: dict[str, Callable[[Any, RunState], Described]] = {
     "drive": _driven,
     "request": _requested,
     "reply": _replied,
@@ -75,32 +85,40 @@ _BY_TRIGGER: dict[str, Callable[[Any, RunState], Told]] = {
     "fall_back": _retried,
     "start_call": _started,
     "finish_call": _finished,
+    "lose_call": _lost,
     "refuse_call": _refused,
 }
 
 
-def _ending(state: RunState) -> Told | None:
-    if pause := state.pause():
-        return "run.paused", {"pause_id": pause.id, "kind": pause.kind, "reason": pause.reason}
+def _ending(state: RunState) -> Described | None:
+    if pause := pause_of(state):
+        return "run.paused", {
+            "pause_id": pause.id,
+            "kind": pause.kind,
+            "reason": pause.reason,
+            "waiting_messages": [message.content for message in pause.waiting_messages],
+            "forked_from": copy_json(pause.forked_from),
+            "due_at_ms": pause.due_at_ms,
+        }
     if state.status is COMPLETED:
         return "run.completed", {"output": copy_json(state.output)}
-    if state.status is FAILED:
-        details = {"reason": state.stop_reason, **_error(state.error)}
-        return "run.failed" if state.error else "run.stopped", details
+    if stop := state.stop:
+        details = {"reason": stop.reason, **_error(stop.error)}
+        return "run.failed" if stop.error else "run.stopped", details
     return None
 
 
 def event(state: RunState, at: int, event_type: str, details: dict[str, Any]) -> AgentEvent:
-    return AgentEvent(event_type, state.id, state.agent_id, at, details, state.seq)
+    return AgentEvent(event_type, state.id, state.origin.agent_id, at, details, state.seq)
 
 
 def events_of(change: changes.Change, state: RunState) -> Iterator[AgentEvent]:
     """The events of a change that was just applied."""
-    if tell := _BY_TRIGGER.get(change.trigger):
-        yield event(state, change.at, *tell(change, state))
+    if describe := _BY_TRIGGER.get(change.trigger):
+        yield event(state, change.at, *describe(change, state))
 
 
 def ending_of(state: RunState) -> Iterator[AgentEvent]:
     """The last event of a drive, which says how it ended."""
-    if told := _ending(state):
-        yield event(state, state.updated_at_ms, *told)
+    if ending := _ending(state):
+        yield event(state, state.updated_at_ms, *ending)

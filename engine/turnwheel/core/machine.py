@@ -1,14 +1,13 @@
-"""Loads the state table into `transitions`. It is the only source of a run's status."""
+"""The two tables in `specs/`. They are the only source of a run's status and a call's phase."""
 
 from __future__ import annotations
 
 import tomllib
-from collections.abc import Callable
-from functools import cache
-from operator import attrgetter
+from enum import StrEnum
+from itertools import product
 from pkgutil import get_data
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Generic, TypeVar
 
 from attrs import frozen
 from transitions import Machine
@@ -16,84 +15,113 @@ from transitions import Machine
 from turnwheel.errors import IllegalTransition
 from turnwheel.records.runs import RunStatus
 
-if TYPE_CHECKING:
-    from turnwheel.core.state import RunState
+State = TypeVar("State", bound=StrEnum)
+
+
+class Phase(StrEnum):
+    """Where a call stands. `calls.toml` says what each phase means."""
+
+    READY = "ready"
+    AWAITING_APPROVAL = "awaiting_approval"
+    APPROVED = "approved"
+    AWAITING_OUTPUT = "awaiting_output"
+    RUNNING = "running"
+    SLEEPING = "sleeping"
+    UNCERTAIN = "uncertain"
+    RECONCILING = "reconciling"
+    INTERRUPTED = "interrupted"
+    AWAITING_SUB_AGENT = "awaiting_sub_agent"
+    CLOSED = "closed"
 
 
 @frozen
-class Row:
-    """One transition of the table."""
+class Row(Generic[State]):
+    """One transition of a table."""
 
     trigger: str
-    source: RunStatus
-    dest: RunStatus
+    source: State
+    dest: State
     guard: str | None
 
 
-_SPEC = tomllib.loads((get_data("turnwheel_specs", "machine.toml") or b"").decode())
-INITIAL = RunStatus(_SPEC["initial"])
-GUARDS: dict[str, str] = _SPEC["guards"]
-ROWS = tuple(
-    Row(row["trigger"], source, RunStatus(row["dest"].replace("=", source)), row.get("guard"))
-    for row in _SPEC["transitions"]
-    for source in map(RunStatus, row["source"])
-)
+@frozen
+class Route(Generic[State]):
+    """Where one trigger leads from one state, for each way that its guards can come out."""
 
-_MACHINE = Machine(
-    model=None,
-    states=_SPEC["states"],
-    initial=INITIAL.value,
-    auto_transitions=False,
-    transitions=[[row.trigger, row.source.value, row.dest.value, row.guard] for row in ROWS],
-)
+    guards: tuple[str, ...]
+    destinations: dict[tuple[bool, ...], State]
+
+    def follow(self, subject: object) -> State:
+        """The destination for `subject`, which has an attribute for each guard."""
+        if not self.guards:
+            return self.destinations[()]
+        return self.destinations[tuple([getattr(subject, guard) for guard in self.guards])]
 
 
-def _guards_of(status: RunStatus, trigger: str) -> list[str]:
-    return [r.guard for r in ROWS if r.guard and (r.source, r.trigger) == (status, trigger)]
+class Table(Generic[State]):
+    """A declared machine. `transitions` works out every route once, when it is loaded."""
 
-
-@cache
-def _fire(trigger: str, reading: tuple[RunStatus, ...]) -> RunStatus:
-    """The machine is a pure function of these arguments, so each case goes through it once."""
-    status, *truths = reading
-    guards = dict(zip(_guards_of(status, trigger), truths, strict=True))
-    model = SimpleNamespace(state=status.value, **guards)
-    _MACHINE.events[trigger].trigger(model)
-    return RunStatus(model.state)
-
-
-@cache
-def _route(trigger: str, status: RunStatus) -> RunStatus | attrgetter[Any] | None:
-    """Where the trigger leads, or a reader of the guards that decide it. `None` if illegal."""
-    if trigger not in _MACHINE.get_triggers(status.value):
-        return None
-    guards = _guards_of(status, trigger)
-    return attrgetter("status", *guards) if guards else _fire(trigger, (status,))
-
-
-def move(state: RunState, trigger: str, change: Callable[[RunState], None]) -> None:
-    """Apply `change`, then set the status that the table gives for `trigger`."""
-    route = _route(trigger, state.status)
-    if route is None:
-        legal = ", ".join(sorted(_MACHINE.get_triggers(state.status.value)))
-        raise IllegalTransition(
-            f"Run {state.id!r} is {state.status}, where the trigger {trigger!r} is illegal. "
-            f"Legal triggers there: {legal}."
+    def __init__(self, file: str, subject: str, states: type[State]) -> None:
+        spec = tomllib.loads((get_data("turnwheel_specs", file) or b"").decode())
+        self.initial = states(spec["initial"])
+        self.states: dict[str, str] = spec["states"]
+        self.guards: dict[str, str] = spec["guards"]
+        self.rows = tuple(
+            Row(row["trigger"], source, states(row["dest"].replace("=", source)), row.get("guard"))
+            for row in spec["transitions"]
+            for source in map(states, row["source"])
         )
-    change(state)
-    state.status = _fire(trigger, route(state)) if isinstance(route, attrgetter) else route
+        self._subject = subject
+        self._routes = self._work_out_routes(states)
+
+    def _work_out_routes(self, states: type[State]) -> dict[tuple[State, str], Route[State]]:
+        model = SimpleNamespace()
+        machine = Machine(
+            model,
+            states=list(self.states),
+            initial=self.initial.value,
+            transitions=[[r.trigger, r.source.value, r.dest.value, r.guard] for r in self.rows],
+            auto_transitions=False,
+        )
+        guards_by_case: dict[tuple[State, str], list[str]] = {}
+        for row in self.rows:
+            guards_by_case.setdefault((row.source, row.trigger), []).extend(
+                [row.guard] if row.guard else []
+            )
+        routes = {}
+        for (source, trigger), guards in guards_by_case.items():
+            destinations = {}
+            for truths in product([False, True], repeat=len(guards)):
+                vars(model).update(zip(guards, truths, strict=True))
+                machine.set_state(source.value)
+                model.trigger(trigger)
+                destinations[truths] = states(model.state)
+            routes[source, trigger] = Route(tuple(guards), destinations)
+        return routes
+
+    def route(self, id: str, source: State, trigger: str) -> Route[State]:
+        """Where `trigger` takes the run or call `id` from `source`, if the table allows it."""
+        if route := self._routes.get((source, trigger)):
+            return route
+        legal = sorted(each for state, each in self._routes if state is source)
+        raise IllegalTransition(
+            f"{self._subject} {id!r} is {source}, where the trigger {trigger!r} is illegal. "
+            f"Legal triggers there: {', '.join(legal)}."
+        )
+
+    def edges(self) -> dict[tuple[State, State], list[str]]:
+        """The triggers that lead from each state to each other state."""
+        found: dict[tuple[State, State], list[str]] = {}
+        for row in self.rows:
+            if row.source is not row.dest:
+                found.setdefault((row.source, row.dest), []).append(row.trigger)
+        return found
+
+    def diagram(self) -> str:
+        """The table as a Mermaid state diagram, without the transitions that keep their state."""
+        arrows = [f"{a} --> {b}: {', '.join(names)}" for (a, b), names in self.edges().items()]
+        return "\n    ".join(["stateDiagram-v2", f"[*] --> {self.initial}", *arrows])
 
 
-def edges() -> dict[tuple[RunStatus, RunStatus], list[str]]:
-    """The triggers that lead from each state to each other state."""
-    found: dict[tuple[RunStatus, RunStatus], list[str]] = {}
-    for row in ROWS:
-        if row.source is not row.dest:
-            found.setdefault((row.source, row.dest), []).append(row.trigger)
-    return found
-
-
-def diagram() -> str:
-    """The table as a Mermaid state diagram, without the transitions that keep their state."""
-    arrows = [f"{a} --> {b}: {', '.join(triggers)}" for (a, b), triggers in edges().items()]
-    return "\n    ".join(["stateDiagram-v2", f"[*] --> {INITIAL}", *arrows])
+RUN_TABLE = Table("machine.toml", "Run", RunStatus)
+CALL_TABLE = Table("calls.toml", "Call", Phase)

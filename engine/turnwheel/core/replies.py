@@ -8,12 +8,14 @@ import msgspec
 from attrs import evolve
 
 from turnwheel.core.changes import FellBack, GaveUp, Replied, Retried
-from turnwheel.core.hooks import Hooks
+from turnwheel.core.effects import Deciding
+from turnwheel.core.facts import Facts
 from turnwheel.core.limits import cost_unknown
-from turnwheel.core.state import RunState
+from turnwheel.core.state.run import RunState
 from turnwheel.definition.contexts import History, HumanReviewContext, copy_message
 from turnwheel.definition.schemas import Shape
-from turnwheel.errors import AgentError, ModelError
+from turnwheel.errors import ConfigError, InvalidValue, ModelError
+from turnwheel.records.budget import Price
 from turnwheel.records.model import Message, ModelResponse
 from turnwheel.records.runs import HumanReviewRequest, RunError
 from turnwheel.records.values import to_json
@@ -25,14 +27,13 @@ _TRUNCATED = RunError("truncated", "The answer was cut off at the token limit. R
 _EMPTY = RunError("empty_reply", "The model's reply was empty.", retryable=True)
 
 
-def judge(state: RunState, hooks: Hooks, response: ModelResponse) -> Replied:
+def judge(state: RunState, facts: Facts, response: ModelResponse) -> Deciding[Replied]:
     """The change that an admitted reply makes."""
-    definition, message = hooks.definition, response.message
-    if (budget := hooks.budget(state)) and response.usage.cost is None:
-        if response.usage.total_tokens and (price := budget.prices.get(state.setup.model)):
-            response = evolve(response, usage=evolve(response.usage, cost=price.of(response.usage)))
-        elif budget.cost is not None:
-            return Replied(response, error=cost_unknown(state.setup.model))
+    definition, message = facts.definition, response.message
+    if budget := facts.budget(state):
+        response = _priced(response, budget.prices.get(state.request.options.model))
+        if response.usage.cost is None and budget.cost is not None:
+            return Replied(response, error=cost_unknown(state.request.options.model))
     if response.finish_reason in ("refusal", "content_filter"):
         said = f"{_REFUSED.message} {message.content[:500]}".strip()
         return Replied(response, error=evolve(_REFUSED, message=said))
@@ -43,13 +44,21 @@ def judge(state: RunState, hooks: Hooks, response: ModelResponse) -> Replied:
     elif not message.content.strip():
         return Replied(response, error=_EMPTY)
     elif definition.output_shape:
-        last_try = state.invalid_outputs >= definition.output_retries
+        last_try = state.request.invalid_outputs >= definition.output_retries
         change = _typed_answer(response, definition.output_shape, last_try)
     else:
         change = Replied(response, final=True)
     if definition.human_review and not change.error:
-        change.review = _review(state, hooks, response)
+        change.review = yield from _review(state, facts, response)
     return change
+
+
+def _priced(response: ModelResponse, price: Price | None) -> ModelResponse:
+    """A user's own price takes the place of an estimate, but not of what the provider charged."""
+    usage = response.usage
+    if price and usage.total_tokens and (usage.cost is None or usage.estimated):
+        return evolve(response, usage=evolve(usage, cost=price.of(usage), estimated=False))
+    return response
 
 
 def _typed_answer(response: ModelResponse, shape: Shape, last_try: bool) -> Replied:
@@ -69,37 +78,47 @@ def _typed_answer(response: ModelResponse, shape: Shape, last_try: bool) -> Repl
     return Replied(response, feedback=Message.user(feedback))
 
 
-def _review(state: RunState, hooks: Hooks, response: ModelResponse) -> HumanReviewRequest | None:
-    assert hooks.definition.human_review
+def _review(
+    state: RunState, facts: Facts, response: ModelResponse
+) -> Deciding[HumanReviewRequest | None]:
+    hook, conversation = facts.definition.human_review, state.conversation
+    assert hook
     context = HumanReviewContext(
         state.id,
-        state.agent_id,
-        state.step_count,
+        state.origin.agent_id,
+        conversation.step_count,
         state.context,
-        History(state.messages, len(state.messages), response.message),
+        History(conversation.messages, len(conversation.messages), response.message),
         evolve(response, message=copy_message(response.message)),
+        facts.deps,
     )
-    verdict = hooks.ask("The review callback", hooks.definition.human_review, context)
+    verdict = yield from facts.verdict("The review callback", hook, context)
     return HumanReviewRequest("Review requested") if verdict is True else verdict or None
 
 
-def as_data(hooks: Hooks, cause: Exception) -> RunError:
-    text = hooks.describe(cause)
+def as_data(facts: Facts, cause: Exception) -> RunError:
+    text = facts.describe(cause)
     if not isinstance(cause, ModelError):
-        return RunError("model_error", text, retryable=not isinstance(cause, AgentError))
+        is_callers_fault = isinstance(cause, ConfigError | InvalidValue)
+        return RunError("model_error", text, retryable=not is_callers_fault)
     return RunError(
         cause.kind, text, cause.status, cause.retryable, cause.request_id, cause.retry_after
     )
 
 
 def after_failure(
-    state: RunState, hooks: Hooks, error: RunError, jitter: float
+    state: RunState, facts: Facts, error: RunError, jitter: float
 ) -> Retried | FellBack | GaveUp:
     """Retry, fall back or give up. `jitter` is a random number from 0 to 1."""
-    definition, hint = hooks.definition, error.retry_after or 0.0
-    if error.retryable and state.retries < definition.model_retries and hint <= MAX_RETRY_AFTER:
+    definition, hint = facts.definition, error.retry_after or 0.0
+    attempts = state.request.attempts
+    if error.retryable and attempts.retries < definition.model_retries and hint <= MAX_RETRY_AFTER:
         delay = definition.retry_backoff
         if delay is None:
-            delay = 0.0 if hint > 0 else min(0.5 * 2 ** min(state.retries, 4), 8) * (1 - jitter / 4)
+            delay = (
+                0.0 if hint > 0 else min(0.5 * 2 ** min(attempts.retries, 4), 8) * (1 - jitter / 4)
+            )
         return Retried(error, round(max(hint, delay), 3))
-    return FellBack(error) if state.fallbacks < len(definition.fallback_models) else GaveUp(error)
+    return (
+        FellBack(error) if attempts.fallbacks < len(definition.fallback_models) else GaveUp(error)
+    )

@@ -3,73 +3,85 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
+from attrs import evolve
+
 from turnwheel.core.changes import Requested
-from turnwheel.core.changes.steps import View, ViewPart
-from turnwheel.core.hooks import Hooks
+from turnwheel.core.changes.steps import View
+from turnwheel.core.effects import CallHook, Deciding
+from turnwheel.core.facts import Facts
 from turnwheel.core.snapshots import converter
-from turnwheel.core.state import RunState
+from turnwheel.core.state.requests import ViewPart
+from turnwheel.core.state.run import RunState
 from turnwheel.definition.agent import CHOICES
 from turnwheel.definition.contexts import History
 from turnwheel.errors import ConfigError
-from turnwheel.records.model import Message
+from turnwheel.records.model import Message, ModelSettings
 from turnwheel.records.values import to_json
 
 
-def next_request(state: RunState, hooks: Hooks) -> Requested:
-    definition = hooks.definition
-    varies = definition.has_choices or state.fallbacks
-    if not varies and state.setup is hooks.fixed_setup:
-        change = Requested()
-    else:
-        change = _setup_difference(state, hooks)
-        hooks.fixed_setup = state.setup if not varies and change == Requested() else None
+def next_request(state: RunState, facts: Facts) -> Deciding[Requested]:
+    definition, before = facts.definition, state.request.options
+    chosen: dict[str, Any] = {}
+    for name, check in CHOICES.items():
+        value = (name == "model" and state.driving.overrides.model) or getattr(definition, name)
+        if callable(value):
+            value = check((yield CallHook(value, (facts.view(state),))))
+        chosen[name] = value
+    if callable(definition.tools):
+        facts.chosen_tools = chosen["tools"]
+    models = (chosen["model"], *definition.fallback_models)
+    today = {
+        "model": models[min(state.request.attempts.fallbacks, len(models) - 1)],
+        "instructions": chosen["instructions"],
+        "tools": (yield from facts.toolbox(state)).specs,
+        "settings": _without_spent_forcing(state, chosen["settings"]),
+        "output_schema": definition.output_shape.schema if definition.output_shape else {},
+    }
+    change = Requested(**{k: value for k, value in today.items() if value != getattr(before, k)})
     if definition.shape_messages:
-        change.view = _shape(state, hooks)
+        change.view = _as_view(state, (yield from _shape(state, facts)))
     return change
 
 
-def _setup_difference(state: RunState, hooks: Hooks) -> Requested:
-    definition = hooks.definition
-    model = state.overrides.model or _choose("model", state, hooks)
-    if callable(definition.tools):
-        hooks.chosen_tools = _choose("tools", state, hooks)
-    today: dict[str, Any] = {
-        "model": (model, *definition.fallback_models)[: state.fallbacks + 1][-1],
-        "instructions": _choose("instructions", state, hooks),
-        "tools": hooks.toolbox(state).specs,
-        "settings": _choose("settings", state, hooks),
-        "output_schema": definition.output_shape.schema if definition.output_shape else {},
-    }
-    return Requested(**{k: v for k, v in today.items() if v != getattr(state.setup, k)})
+def _without_spent_forcing(state: RunState, settings: ModelSettings) -> ModelSettings:
+    """A forced call is made once in a user turn. Otherwise the model could never answer."""
+    choice, called = settings.tool_choice, state.conversation.turn.tools
+    if choice in called or (choice == "required" and called):
+        return evolve(settings, tool_choice=None)
+    return settings
 
 
-def _choose(name: str, state: RunState, hooks: Hooks) -> Any:
-    value = getattr(hooks.definition, name)
-    return CHOICES[name](hooks.call(value, hooks.view(state))) if callable(value) else value
-
-
-def _shape(state: RunState, hooks: Hooks) -> View:
-    """Store the hook's choice by reference, so that no message is written a second time."""
-    view = hooks.view(state)
-    history = view.messages
-    assert hooks.definition.shape_messages and isinstance(history, History)
-    shown = list(hooks.call(hooks.definition.shape_messages, view))
+def _shape(state: RunState, facts: Facts) -> Deciding[list[int | Message]]:
+    """What the hook shows the model: each message by its index, unless the hook made it."""
+    view, hook = facts.view(state), facts.definition.shape_messages
+    assert hook and isinstance(view.messages, History)
+    shown = list((yield CallHook(hook, (view,))))
     _check_conversation(shown)
-    pairs = enumerate(zip(shown, state.view or (), strict=False))
-    same = min(len(shown), len(state.view or ()))
-    keep = next((index for index, (new, old) in pairs if new is not old and new != old), same)
-    parts: list[ViewPart] = []
-    for message in shown[keep:]:
-        index = history.position(message)
-        if index is None:
+    entries: list[int | Message] = []
+    for message in shown:
+        if (index := view.messages.position(message)) is None:
             stored = to_json(converter.unstructure(message), "A shaped message")
-            parts.append(ViewPart(message=converter.structure(stored, Message)))
-        elif parts and not parts[-1].message and parts[-1].stop == index:
-            parts[-1] = ViewPart(parts[-1].start, index + 1)
+            entries.append(converter.structure(stored, Message))
         else:
-            parts.append(ViewPart(index, index + 1))
+            entries.append(index)
+    return entries
+
+
+def _as_view(state: RunState, entries: list[int | Message]) -> View:
+    """The entries by reference to the previous request, so that no message is stored again."""
+    pairs = zip(entries, state.request.view or (), strict=False)
+    keep = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    parts: list[ViewPart] = []
+    for entry in entries[keep:]:
+        if isinstance(entry, Message):
+            parts.append(ViewPart(message=entry))
+        elif parts and not parts[-1].message and parts[-1].stop == entry:
+            parts[-1] = ViewPart(parts[-1].start, entry + 1)
+        else:
+            parts.append(ViewPart(entry, entry + 1))
     return View(keep, tuple(parts))
 
 

@@ -1,46 +1,65 @@
-"""The tool messages that the model reads."""
+"""The tool messages that the model reads, and the question about a call that may have run."""
 
 from typing import Any
 
-from turnwheel.core.state import OpenCall, RunState
+from turnwheel.core.changes import CallHeld
+from turnwheel.core.machine import Phase
+from turnwheel.core.state.calls import NO_RESULT, OpenCall, SuppliedOutput
+from turnwheel.core.state.run import RunState
+from turnwheel.records.attachments import set_attachments_apart
 from turnwheel.records.model import Message, ToolCall
+from turnwheel.records.runs import PendingToolCall
 from turnwheel.records.values import to_text
 
 _EDITED = "A person edited the arguments before this call ran."
 
 
-def tool_message(call: ToolCall, value: Any, is_error: bool = False) -> Message:
-    content = to_text(value, f"The result of {call.name!r}")
-    return Message("tool", content, (), call.id, call.name, is_error)
+def tool_message(
+    call: OpenCall | ToolCall, output: SuppliedOutput, is_error: bool = False
+) -> Message:
+    content = to_text(output.output, f"The result of {call.name!r}")
+    return Message(
+        "tool", content, (), call.id, call.name, is_error, output.images, files=output.files
+    )
 
 
-def result_of(open_call: OpenCall, output: Any, is_error: bool = False) -> Message:
+def result(call: OpenCall, output: Any, is_error: bool = False) -> Message:
     """The result of a call that ran, which also tells the model of any edit."""
-    call = open_call.call
-    if call is not open_call.asked and call != open_call.asked:
-        body = output if is_error else {"result": output}
-        output = {"note": _EDITED, "arguments": call.input, **body}
+    if not isinstance(output, SuppliedOutput):
+        output = SuppliedOutput(call.id, *set_attachments_apart(output))
+    if call.arguments.is_edited:
+        body = output.output if is_error else {"result": output.output}
+        noted = {"note": _EDITED, "arguments": call.arguments.shown, **body}
+        output = SuppliedOutput(call.id, noted, output.images, output.files)
     return tool_message(call, output, is_error)
 
 
-def failure_of(open_call: OpenCall, problem: str) -> Message:
-    return result_of(open_call, {"error": problem}, is_error=True)
+def failure(call: OpenCall, problem: str, **details: str) -> Message:
+    return result(call, {"error": problem, **details}, is_error=True)
 
 
-def refusal_of(call: ToolCall, reason: str) -> Message:
+def refusal(call: OpenCall, reason: str) -> Message:
     """The result of a call that does not run."""
-    return tool_message(call, {"error": reason}, is_error=True)
+    return tool_message(call, SuppliedOutput(call.id, {"error": reason}), is_error=True)
+
+
+def interruption(call: OpenCall, finding: str | None = None) -> CallHeld:
+    """Ask a person about a call that may have run. `finding` is what came of `reconcile`."""
+    cause = call.doubt.reason if call.doubt else NO_RESULT
+    advice = finding or "If the tool changes nothing, mark it read_only=True"
+    reason = f"{cause}. It may have run, or may still be running. {advice}"
+    return CallHeld(PendingToolCall(call.call, "interrupted", reason))
+
+
+def not_run(call: OpenCall, reason: str) -> Message:
+    """Closes a call whose wait was cut short, with what is known of its effect."""
+    if call.phase is Phase.AWAITING_OUTPUT:
+        return refusal(call, f"No output was supplied, so the outcome is unknown: {reason}.")
+    if call.phase is Phase.SLEEPING:
+        return refusal(call, f"The tool ran, but its wait ended early: {reason}.")
+    return refusal(call, f"Not run: {reason}.")
 
 
 def close_unstarted(state: RunState, reason: str) -> tuple[Message, ...]:
-    """Results for the open calls that Turnwheel never dispatched."""
-    return tuple(
-        refusal_of(
-            open_call.call,
-            f"No output was supplied, so the outcome is unknown: {reason}."
-            if any(pending.kind == "external_output" for pending in open_call.waits)
-            else f"Not run: {reason}.",
-        )
-        for open_call in state.calls.values()
-        if not open_call.started
-    )
+    """Results for the open calls whose outcome is not in doubt."""
+    return tuple(not_run(call, reason) for call in state.calls.values() if not call.may_have_run)

@@ -12,14 +12,45 @@ from cattrs.gen import make_dict_unstructure_fn, override
 
 from turnwheel.core import changes
 from turnwheel.core.changes import Change
-from turnwheel.core.state import RunState
+from turnwheel.core.state.run import RunState
+from turnwheel.core.upgrades import upgrade_format_1
 from turnwheel.errors import StoreError
 from turnwheel.records.runs import RunStatus
 
-FORMAT = 1
+FORMAT = 2
 STATUSES = {status.value: status for status in RunStatus}
 CHANGES: dict[str, type[Change]] = {
-    cls.trigger: cls for name in changes.__all__ if (cls := getattr(changes, name)) is not Change
+    change.trigger: change
+    for change in (
+        changes.Created,
+        changes.Driven,
+        changes.Suspended,
+        changes.Requested,
+        changes.Replied,
+        changes.Retried,
+        changes.FellBack,
+        changes.GaveUp,
+        changes.CallStarted,
+        changes.CallWithdrawn,
+        changes.CallLost,
+        changes.ReconcileStarted,
+        changes.CallRuledOut,
+        changes.CallSlept,
+        changes.CallHeld,
+        changes.ChildReported,
+        changes.CallRefused,
+        changes.CallFinished,
+        changes.Paused,
+        changes.Answered,
+        changes.Woken,
+        changes.Proceeded,
+        changes.Received,
+        changes.CancelReceived,
+        changes.Stopped,
+        changes.FollowedUp,
+        changes.Forked,
+        changes.Loaded,
+    )
 }
 
 
@@ -65,7 +96,7 @@ def encode(change: Change) -> bytes:
             "seq": change.seq,
             "at": change.at,
             "trigger": change.trigger,
-            "status": change.status._value_,
+            "status": change.status.value,
             **_unstructurer(change.trigger)(change),
         }
     )
@@ -81,12 +112,15 @@ def parse(run_id: str, seq: int, snapshot: bytes) -> dict[str, Any]:
             f"it is not snapshot JSON ({error}). If the store is encrypted, open it with its key"
         )
         raise _unreadable(run_id, seq, cause) from None
-    if version != FORMAT:
-        cause = f"it has format {version}, and this release reads {FORMAT}. Upgrade Turnwheel"
+    if version not in (1, FORMAT):
+        cause = f"it has format {version}, and this release reads up to {FORMAT}. Upgrade Turnwheel"
         raise _unreadable(run_id, seq, cause)
     if found != seq:
         raise _unreadable(run_id, seq, f"snapshot {found} stands in its place")
-    return data
+    try:
+        return upgrade_format_1(data) if version == 1 else data
+    except (KeyError, TypeError, AttributeError) as error:
+        raise _unreadable(run_id, seq, f"a field is missing or wrong: {error!r}") from error
 
 
 def decode(run_id: str, seq: int, snapshot: bytes) -> Change:
@@ -118,7 +152,7 @@ def follow(state: RunState, snapshots: Iterable[bytes]) -> Iterator[Change]:
 
 def fold(run_id: str, snapshots: Sequence[bytes]) -> RunState:
     """The run that these snapshots add up to."""
-    state = RunState(run_id, stored_bytes=sum(map(len, snapshots)))
+    state = RunState(run_id)
     for seq, snapshot in enumerate(snapshots):
         restore(state, decode(run_id, seq, snapshot))
     return state

@@ -11,8 +11,10 @@ from attrs import evolve, frozen
 
 from turnwheel.core import changes
 from turnwheel.core.changes import Change
-from turnwheel.core.snapshots import encode
-from turnwheel.core.state import Overrides, RunState
+from turnwheel.core.snapshots import converter, encode
+from turnwheel.core.state.run import Overrides, RunState
+from turnwheel.core.state.stops import Stop
+from turnwheel.core.upgrades import stop_from_reason
 from turnwheel.errors import IllegalTransition, InvalidValue
 from turnwheel.records.model import Message, ModelResponse, UsageSummary
 from turnwheel.records.runs import HumanReviewRequest, PendingToolCall, RunError, RunStatus, RunStep
@@ -78,7 +80,7 @@ def from_crate(document: dict[str, Any]) -> Mapping[str, Sequence[bytes]]:
         state.status is RunStatus.PAUSED and state.has_work
     ):
         raise _inconsistent(f"its messages and pause do not lead to the status {run.status}")
-    if evolve(state.usage, cost=None) != evolve(result.usage, cost=None):
+    if evolve(state.spending.usage, cost=None) != evolve(result.usage, cost=None):
         raise _inconsistent("its usage is not the sum of its steps")
     return {run.id: snapshots}
 
@@ -113,7 +115,9 @@ def _changes(result: _Result) -> Iterator[Change]:
             yield changes.CallHeld(pending)
         yield changes.Paused()
     if run.status == "stopped":
-        yield changes.Stopped(run.stop_reason or "stopped")
+        yield changes.Stopped(
+            converter.structure(stop_from_reason(run.stop_reason or "stopped"), Stop)
+        )
 
 
 def _step(run: _Run, step: RunStep, message: Message, is_last: bool) -> Iterator[Change]:

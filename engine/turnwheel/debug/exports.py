@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from pkgutil import get_data
 from typing import Any
@@ -12,6 +13,7 @@ import msgspec
 
 from turnwheel.core.requests import unpaired
 from turnwheel.core.snapshots import FORMAT, fold, parse
+from turnwheel.core.upgrades import upgrade_format_1
 from turnwheel.debug.crate import from_crate
 from turnwheel.definition.schemas import Shape
 from turnwheel.errors import InvalidValue, StoreError
@@ -25,7 +27,7 @@ Histories = Mapping[str, Sequence[bytes]]  # snapshots by run id, the root first
 def portable(run_id: str, snapshots: Sequence[bytes]) -> list[dict[str, Any]]:
     """The snapshots as JSON, without what only concerns the store that they came from."""
     parsed = [parse(run_id, seq, snapshot) for seq, snapshot in enumerate(snapshots)]
-    parsed[0].pop("whole_at", None)
+    parsed[0].pop("copied_through", None)
     return parsed
 
 
@@ -89,6 +91,8 @@ def _histories(document: Any) -> Histories:
         )
     if isinstance(found := document["turnwheel"], int) and found > FORMAT:
         raise InvalidValue(f"The file has format {found}, not {FORMAT}. Upgrade Turnwheel.")
+    if found == 1:
+        _upgrade(document)
     if problem := _schema().problem(document):
         raise InvalidValue(f"The file does not match the export schema: {problem}")
     histories = {}
@@ -102,17 +106,29 @@ def _histories(document: Any) -> Histories:
     return histories
 
 
+def _upgrade(document: dict[str, Any]) -> None:
+    """Whatever cannot be upgraded is left for the schema, which names the fault."""
+    document["turnwheel"] = FORMAT
+    with suppress(KeyError, TypeError):
+        for snapshot in (each for run in document["runs"] for each in run["snapshots"]):
+            with suppress(KeyError, TypeError, AttributeError):
+                if snapshot["v"] == 1:
+                    upgrade_format_1(snapshot)
+
+
 def _check(histories: Histories) -> None:
     for index, (run_id, snapshots) in enumerate(histories.items()):
         state = fold(check_name(run_id, "A run id"), snapshots)
-        check_name(state.agent_id, "An agent's id")
-        check_labels(state.labels)
+        check_name(state.origin.agent_id, "An agent's id")
+        check_labels(state.origin.labels)
         waited_on = (id for id, call in state.calls.items() if call.child and call.child.pause_id)
         open_results = (Message("tool", tool_call_id=id) for id in state.calls)
-        problem = unpaired([*state.messages, *open_results])
-        if index and state.parent_id not in histories:
+        problem = unpaired([*state.conversation.messages, *open_results])
+        if index and state.origin.parent_id not in histories:
             problem = "it is no sub-agent of the first run"
         if any(state.child_id(call_id) not in histories for call_id in waited_on):
             problem = "the run of one of its sub-agents is missing"
+        if state.seq < state.origin.copied_through:
+            problem = "the copying never finished"
         if problem:
             raise StoreError(f"In run {run_id!r}, {problem}.")

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from attrs import Factory, define, evolve, frozen
 
-from turnwheel.core import changes
+from turnwheel.core import changes, reports
 from turnwheel.core.snapshots import STATUSES, follow, parse
-from turnwheel.core.state import RunState
+from turnwheel.core.state.run import RunState
 from turnwheel.errors import RunNotFound, StoreError
 from turnwheel.records.model import ModelRequest, UsageSummary
 from turnwheel.records.runs import RunStatus
@@ -47,7 +47,7 @@ class Interval:
 def transition(run_id: str, seq: int, snapshot: bytes) -> Transition:
     data = parse(run_id, seq, snapshot)
     del data["v"], data["seq"]
-    data.pop("whole_at", None)
+    data.pop("copied_through", None)
     try:
         return Transition(
             seq, data.pop("at"), data.pop("trigger"), STATUSES[data.pop("status")], data
@@ -60,10 +60,10 @@ def request_of(run_id: str, snapshots: Sequence[bytes], step: int | None) -> Mod
     """The last request made for `step`, or with `None` the last of all."""
     state, found = RunState(run_id), None
     for change in follow(state, snapshots):
-        if step is not None and state.step_count > step:
+        if step is not None and state.conversation.step_count > step:
             break
-        if isinstance(change, changes.Requested) and step in (None, state.step_count):
-            found = state.request()
+        if isinstance(change, changes.Requested) and step in (None, state.conversation.step_count):
+            found = reports.request_of(state)
     if found is None:
         which = "yet" if step is None else f"for step {step}. Steps are numbered from 0"
         raise RunNotFound(f"Run {run_id!r} made no model request {which}.")
@@ -97,13 +97,12 @@ def timeline(run_id: str, snapshots: Sequence[bytes]) -> list[Interval]:
 
 
 def _under_way(state: RunState) -> dict[tuple[str, str], tuple[Any, str, int]]:
-    step = state.step_count
+    step = state.conversation.step_count
     if state.status is RunStatus.AWAITING_MODEL:
-        return {("model", ""): ("model", state.setup.model, step)}
-    if pause := state.pause():
+        return {("model", ""): ("model", state.request.options.model, step)}
+    if pause := reports.pause_of(state):
         return {("waiting", pause.id): ("waiting", pause.kind, step - 1)}
-    calls = (open_call.call for open_call in state.calls.values() if open_call.in_flight)
-    return {("tool", call.id): ("tool", call.name, step - 1) for call in calls}
+    return {("tool", call.id): ("tool", call.name, step - 1) for call in state.calls_in_flight}
 
 
 def _ended(interval: Interval, change: changes.Change) -> Interval:
@@ -112,7 +111,9 @@ def _ended(interval: Interval, change: changes.Change) -> Interval:
         case changes.Replied():
             return evolve(interval, usage=change.response.usage, is_error=bool(change.error))
         case changes.ChildReported():
-            return evolve(interval, usage=change.usage)
+            return evolve(interval, usage=change.spending.usage)
         case changes.CallFinished():
             return evolve(interval, is_error=change.result.is_error)
-    return evolve(interval, is_error=change.trigger in ("give_up", "fall_back", "hold_call"))
+    return evolve(
+        interval, is_error=change.trigger in ("give_up", "fall_back", "hold_call", "lose_call")
+    )

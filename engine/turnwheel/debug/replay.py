@@ -4,27 +4,33 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from attrs import evolve, frozen
 
-from turnwheel.core import calls, changes, replies
+from turnwheel.core import changes, outcomes, replies
 from turnwheel.core.changes import Change
+from turnwheel.core.context_edits import apply_edits
 from turnwheel.core.decide import decide
-from turnwheel.core.hooks import Hooks
+from turnwheel.core.effects import Deciding
+from turnwheel.core.facts import Facts
+from turnwheel.core.machine import Phase
+from turnwheel.core.reports import result_of, shown_messages
+from turnwheel.core.screening import IN_A_FORK
 from turnwheel.core.snapshots import converter, decode, fold, parse, restore
-from turnwheel.core.state import CANCELLED, RunState
+from turnwheel.core.state.calls import IN_FLIGHT
+from turnwheel.core.state.run import RunState
 from turnwheel.debug.diffs import diff
 from turnwheel.debug.history import Transition, transition
-from turnwheel.definition.agent import AgentDefinition
-from turnwheel.definition.delegates import Delegate
 from turnwheel.errors import RunNotFound
 from turnwheel.records.model import ToolSpec
 from turnwheel.records.runs import RunResult, RunStatus
 from turnwheel.records.values import copy_json
-from turnwheel.runtime.io import BLOCKING, finish
-from turnwheel.runtime.setting import check_agent
+from turnwheel.runtime.io import BLOCKING, finish, resolve
+from turnwheel.runtime.parts import AgentParts, SubAgent
+from turnwheel.runtime.user_code import UserCall
 
+T = TypeVar("T")
 _NAMES = ("recorded", "today")
 _Difference = tuple[str, Any, Any]
 _REQUEST_KINDS = {
@@ -68,24 +74,33 @@ class Replay(Iterator[Transition]):
 
     def __init__(
         self,
-        definition: AgentDefinition[Any],
+        agent: AgentParts,
         run_id: str,
         read: Callable[[str], Sequence[bytes]],
         live_tools: Collection[str] = (),
         deps: Any = None,
+        parent_deps: Any = None,
     ) -> None:
         self.divergence: Divergence | None = None
         self._read, self._live_tools = read, live_tools
         self._snapshots = read(run_id)
         self._state = RunState(run_id)
-        self._hooks = Hooks(definition, deps, BLOCKING.wait)
-        check_agent(definition, fold(run_id, self._snapshots[:1]), run_id)
+        agent.check_owns(fold(run_id, self._snapshots[:1]))
+        if deps is None:
+            deps = self._agents_deps(agent) if agent.deps is not None else parent_deps
+        self._facts = Facts(agent.definition, deps)
         self._steps = self._walk()
+
+    def _agents_deps(self, agent: AgentParts) -> Any:
+        state = fold(self._state.id, self._snapshots)
+        if state.driving.has_own_deps and not agent.makes_deps:
+            return None
+        return finish(agent.deps_for(BLOCKING, state, None))
 
     @property
     def result(self) -> RunResult[Any]:
         """The run after the latest transition."""
-        return self._state.result()
+        return result_of(self._state)
 
     def __next__(self) -> Transition:
         seq = next(self._steps)
@@ -103,9 +118,11 @@ class Replay(Iterator[Transition]):
         inherited = self._last_fork()
         for seq, snapshot in enumerate(self._snapshots):
             recorded = decode(state.id, seq, snapshot)
-            check = _CHECKS.get(recorded.trigger) if seq > inherited and state.drives else None
+            check = (
+                _CHECKS.get(recorded.trigger) if seq > inherited and state.driving.drives else None
+            )
             if check and (found := check(self, recorded)):
-                step = state.step_count - (state.status is RunStatus.AWAITING_TOOLS)
+                step = state.conversation.step_count - (state.status is RunStatus.AWAITING_TOOLS)
                 kind, was, now = found
                 self.divergence = Divergence(
                     state.id, recorded.seq, step, kind, diff(was, now, _NAMES)
@@ -113,8 +130,6 @@ class Replay(Iterator[Transition]):
             if self.divergence:
                 return
             restore(state, recorded)
-            if isinstance(recorded, changes.Driven):  # it may bring another model
-                self._hooks.fixed_setup = None
             yield seq
 
     def _last_fork(self) -> int:
@@ -122,26 +137,28 @@ class Replay(Iterator[Transition]):
         parsed = (parse(self._state.id, seq, self._snapshots[seq]) for seq in candidates)
         return max((data["seq"] for data in parsed if data["trigger"] == "fork"), default=0)
 
+    def _today(self) -> Change | None:
+        decision = _resolved(decide(self._state, self._facts, sys.maxsize))
+        return decision.change if decision else None
+
     def _decision(self, recorded: Change) -> _Difference | None:
-        state = self._state
-        if isinstance(recorded, changes.Stopped) and recorded.reason == CANCELLED:
+        if _is_a_fact(self._state, recorded):
             return None
-        if (
-            isinstance(recorded, changes.CallHeld)
-            and state.calls[recorded.pending.call.id].in_flight
-        ):
-            return None  # a timeout is a fact
-        in_flight = sum(call.in_flight for call in state.calls.values())
-        today = decide(state, self._hooks, in_flight, sys.maxsize)
+        today = self._today()
         if isinstance(today, changes.Requested) and isinstance(recorded, changes.Requested):
             return None if today == recorded else self._requests(recorded, today)
-        if isinstance(today, changes.CallStarted) and isinstance(recorded, changes.CallStarted):
-            self._replay_child(today)
-            return None
-        if today == recorded:
+        if _is_same_decision(recorded, today):
+            if isinstance(today, changes.CallStarted):
+                self._replay_child(today)
             return None
         types = {type(today), type(recorded)}
-        kind = "arguments" if changes.CallRefused in types else "gate"
+        if len(types) == 1 and self._today() != today:
+            return None  # A default such as a fresh id differs every time.
+        kind = (
+            "arguments"
+            if changes.CallRefused in types or _inputs_differ(recorded, today)
+            else "gate"
+        )
         kind = "limit" if types & {changes.Stopped, type(None)} else kind
         return kind, _shown(recorded), _shown(today)
 
@@ -150,30 +167,31 @@ class Replay(Iterator[Transition]):
     ) -> _Difference | None:
         state = self._state
         for name, kind in _REQUEST_KINDS.items():
-            was, now = (
-                getattr(state.setup, name) if value is None else value
-                for value in (getattr(recorded, name), getattr(today, name))
-            )
+            was, now = (getattr(r.options(state.request.options), name) for r in (recorded, today))
             if was != now:
                 return (kind, _by_id(was), _by_id(now)) if name == "tools" else (kind, was, now)
-        was, now = (r.view.messages(state) if r.view else state.messages for r in (recorded, today))
+        was, now = (
+            shown_messages(state, r.view.entries(state))
+            if r.view
+            else [*state.conversation.messages]
+            for r in (recorded, today)
+        )
         return None if was == now else ("messages", was, now)
 
     def _replay_child(self, started: changes.CallStarted) -> None:
         state = self._state
-        open_call = state.calls[started.call_id]
-        delegate = self._hooks.toolbox(state)[open_call.call.name].execute
-        if isinstance(delegate, Delegate) and not open_call.started:
-            setting, child_id = delegate.setting, state.child_id(started.call_id)
+        call = state.calls[started.call_id]
+        sub_agent = _resolved(self._facts.toolbox(state))[call.name].execute
+        if isinstance(sub_agent, SubAgent) and not call.tries:
+            child_id, deps = state.child_id(call.id), self._facts.deps
             try:
-                deps = setting.offline_deps(child_id, self._read, self._hooks.deps)
-                child = Replay(setting.definition, child_id, self._read, self._live_tools, deps)
-            except RunNotFound:  # the run stopped before the child was made
+                child = Replay(sub_agent.parts, child_id, self._read, self._live_tools, None, deps)
+            except RunNotFound:  # The run stopped before the child was made.
                 return
             self.divergence = child.finish().divergence
 
     def _reply(self, recorded: changes.Replied) -> _Difference | None:
-        today = replies.judge(self._state, self._hooks, recorded.response)
+        today = _resolved(replies.judge(self._state, self._facts, recorded.response))
         today.response = recorded.response
         if today == recorded:
             return None
@@ -181,25 +199,74 @@ class Replay(Iterator[Transition]):
         return kind, _shown(recorded), _shown(today)
 
     def _failure(self, recorded: changes.GaveUp) -> _Difference | None:
-        today = replies.after_failure(self._state, self._hooks, recorded.error, 0)
+        today = replies.after_failure(self._state, self._facts, recorded.error, 0)
         return None if type(today) is type(recorded) else ("retry", _shown(recorded), _shown(today))
 
-    def _result(self, recorded: changes.CallFinished) -> _Difference | None:
-        state, hooks = self._state, self._hooks
-        open_call = state.calls[recorded.result.tool_call_id or ""]
-        if open_call.call.name not in self._live_tools or open_call.child:
+    def _result(self, recorded: changes.CallFinished | changes.CallSlept) -> _Difference | None:
+        state, facts = self._state, self._facts
+        call = state.calls[recorded.result.tool_call_id or ""]
+        if call.name not in self._live_tools or call.child or call.phase is Phase.RECONCILING:
             return None
-        tool, context = hooks.toolbox(state)[open_call.call.name], hooks.context(state, open_call)
+        tool, input = _resolved(facts.toolbox(state))[call.name], call.arguments.shown
         assert tool.execute
-        args = (copy_json(open_call.call.input), context)
-        try:  # with no timeout, so that a breakpoint can take its time
-            output = finish(BLOCKING.execute(tool.execute, args, tool.is_async, None))
+        today: Change
+        try:
+            input = input if call.arguments.is_final else tool.shape.finalize(input)
+            context = facts.context(state, call, input)
+            # There is no timeout, so that a breakpoint can take its time.
+            output = finish(BLOCKING.execute(UserCall(tool.execute, (copy_json(input), context))))
         except Exception as error:
-            today = calls.raised(hooks, open_call, error)
+            today = outcomes.raised(facts, tool, call, error, None)
         else:
-            today = calls.returned(open_call, context, output)
-        was, now = ({**_shown(change), "traceback": None} for change in (recorded, today))
+            today = outcomes.returned(call, output, recorded.at)
+            today = _resolved(outcomes.with_context_updates(state, facts, today, context.updates))
+        was, now = (_as_result(state, change) for change in (recorded, today))
         return None if was == now else ("tool_result", was, now)
+
+
+def _resolved(deciding: Deciding[T]) -> T:
+    return finish(resolve(BLOCKING, deciding))
+
+
+def _is_a_fact(state: RunState, recorded: Change) -> bool:
+    """Whether the change came from outside the run, and so was not the core's to decide."""
+    if isinstance(recorded, changes.Stopped):
+        return recorded.stop.kind in ("cancelled", "parent_budget")
+    if isinstance(recorded, changes.CallHeld):
+        return state.calls[recorded.pending.call.id].phase in IN_FLIGHT
+    return False
+
+
+def _is_same_decision(recorded: Change, today: Change | None) -> bool:
+    """Format 1 recorded no final arguments, and took an idempotent tool for a harmless one."""
+    match recorded, today:
+        case changes.CallStarted(), changes.CallStarted():
+            return recorded.raw or not _inputs_differ(recorded, today)
+        case changes.CallStarted(raw=True, idempotent=True), changes.CallHeld():
+            return today.pending.kind == "interrupted" or today.pending.reason == IN_A_FORK
+        case changes.CallHeld(), changes.CallHeld():
+            was, now = recorded.pending, today.pending
+            if was.kind == now.kind == "interrupted":
+                return True
+            if not recorded.final:
+                reason = now.reason.removeprefix(f"{IN_A_FORK}. ")
+                return was == evolve(now, call=was.call, reason=reason)
+    return recorded == today
+
+
+def _inputs_differ(recorded: Change, today: Change | None) -> bool:
+    match recorded, today:
+        case changes.CallStarted(), changes.CallStarted():
+            return recorded.input != today.input
+        case changes.CallHeld(), changes.CallHeld():
+            return recorded.final and recorded.pending.call != today.pending.call
+    return False
+
+
+def _as_result(state: RunState, change: Change) -> dict[str, Any]:
+    """What a tool's outcome does to the run, without the parts that differ from try to try."""
+    shown = {k: v for k, v in _shown(change).items() if k in ("trigger", "result", "call_id")}
+    return {**shown, "context": apply_edits(state.context, getattr(change, "edits", ()))}
 
 
 def _by_id(tools: Sequence[ToolSpec]) -> dict[str, Any]:
@@ -210,15 +277,26 @@ def _shown(change: Change | None) -> dict[str, Any]:
     if change is None:
         return {"trigger": None}
     data = {"trigger": change.trigger, **converter.unstructure(change)}
+    if isinstance(change, changes.Stopped):
+        data["reason"] = change.stop.reason
     return {key: value for key, value in data.items() if key not in ("seq", "at", "status")}
 
 
 _CHECKS: dict[str, Callable[[Replay, Any], _Difference | None]] = {
     **dict.fromkeys(
-        ("request", "start_call", "hold_call", "refuse_call", "pause", "proceed", "stop"),
+        (
+            "request",
+            "start_call",
+            "reconcile_call",
+            "hold_call",
+            "refuse_call",
+            "pause",
+            "proceed",
+            "stop",
+        ),
         Replay._decision,
     ),
     **dict.fromkeys(("retry", "fall_back", "give_up"), Replay._failure),
     "reply": Replay._reply,
-    "finish_call": Replay._result,
+    **dict.fromkeys(("finish_call", "sleep_call"), Replay._result),
 }

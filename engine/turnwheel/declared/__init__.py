@@ -9,6 +9,7 @@ from typing import Any
 from attrs import evolve
 
 from turnwheel.api.agent import Agent, create_agent
+from turnwheel.api.runs import Runs
 from turnwheel.declared.files import read_definition
 from turnwheel.declared.folders import import_from
 from turnwheel.declared.imports import import_named
@@ -50,9 +51,9 @@ def load_agent(
             store = found.runs.store
         bound = open_store(store, create=create)
         base = found if isinstance(found, Agent) else create_agent(found, store=bound)
-        setting = evolve(base._setting, store=bound, opened={})
-        agent = _LoadedAgent(setting, owns_store=bound is not store)
-        agent.runs.on_due += base.runs.on_due if bound is base.runs.store else []
+        runs = Runs(evolve(base.runs.host, store=bound))
+        runs.on_due += base.runs.on_due if bound is base.runs.store else []
+        agent = _LoadedAgent(evolve(base._parts, opened={}), runs, owns_store=bound is not store)
         agent.opened = opened.pop_all()
         return agent
 

@@ -55,6 +55,7 @@ TOOL: Table = {
     "idempotent": bool,
     "reconcile": str,
     "timeout": _Seconds,
+    "expires_after": _Seconds,
 }
 STDIO: Table = {"command": str, "args": list[str], "env": dict[str, str], "cwd": str}
 HTTP: Table = {"url": str, "headers": dict[str, str], "auth": str}
@@ -154,7 +155,7 @@ def _tool(entry: str | Table, folder: Folder) -> Tool:
                 with _within(key):
                     options[key] = build(options[key], folder)
         if isinstance(found, AgentDefinition):
-            found = create_agent(found, store="memory:")  # a child's runs go to its parent's store
+            found = create_agent(found)
         tool: Tool = define_tool(found.as_tool() if isinstance(found, Agent) else found, **options)
         return tool
 

@@ -30,6 +30,8 @@ _SETTING_TYPES: dict[str, tuple[type, ...]] = {
     "max_tokens": (int,),
     "tool_choice": (str,),
     "extra": (dict,),
+    "prompt_cache": (bool,),
+    "reasoning_effort": (str,),
 }
 
 
@@ -105,7 +107,6 @@ class AgentDefinition(Generic[Output]):
 
     toolbox: Toolbox | None = field(default=None, init=False, repr=False)
     output_shape: Shape | None = field(default=None, init=False, repr=False)
-    has_choices: bool = field(default=False, init=False, repr=False)
     has_hooks: bool = field(default=False, init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
@@ -116,12 +117,14 @@ class AgentDefinition(Generic[Output]):
             for name, check in CHOICES.items()
             if not callable(value := getattr(self, name))
         }
-        derived["has_choices"] = len(derived) < len(CHOICES)
+        has_choices = len(derived) < len(CHOICES)
         if (toolbox := derived.get("tools")) is not None:
             derived.update(toolbox=toolbox, tools=tuple(toolbox.values()))
-        gates = [tool.require_approval for tool in derived.get("tools", ())]
+        tools: Sequence[Tool] = derived.get("tools", ())
+        gates = [tool.require_approval for tool in tools]
+        has_validators = any(tool.shape.runs_user_code for tool in tools)
         hooks = [self.human_review, self.shape_messages, *self.stop_when, *gates]
-        derived["has_hooks"] = derived["has_choices"] or any(map(callable, hooks))
+        derived["has_hooks"] = has_choices or has_validators or any(map(callable, hooks))
         derived["fallback_models"] = tuple(map(check_model, self.fallback_models))
         if self.output_type not in (None, str):
             make = Shape if isinstance(self.output_type, dict) else shape_of

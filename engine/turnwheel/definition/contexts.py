@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
-from typing import Any, overload
+from typing import Any, Generic, cast, overload
 
 from attrs import Factory, define, evolve, field
+from typing_extensions import TypeVar
 
 from turnwheel.errors import InvalidValue
 from turnwheel.records.model import Message, ModelResponse, ToolCall, UsageSummary
 from turnwheel.records.runs import ToolDecision
 from turnwheel.records.values import copy_json, to_json
+
+Deps = TypeVar("Deps", default=Any)
 
 
 def copy_call(call: ToolCall) -> ToolCall:
@@ -35,7 +38,7 @@ class Prefix(Sequence[Message]):
 
     __slots__ = ("_length", "_messages")
 
-    def __init__(self, messages: list[Message], length: int) -> None:
+    def __init__(self, messages: Sequence[Message], length: int) -> None:
         self._messages = messages
         self._length = length
 
@@ -68,7 +71,7 @@ class History(Prefix):
 
     __slots__ = ("_copies", "_positions", "_tail")
 
-    def __init__(self, messages: list[Message], length: int, *tail: Message) -> None:
+    def __init__(self, messages: Sequence[Message], length: int, *tail: Message) -> None:
         super().__init__(messages, length)
         self._tail = tail
         self._copies: dict[int, Message] = {}
@@ -108,8 +111,18 @@ class _Context:
 
 
 @define
-class RuntimeContext(_Context):
-    """What a tool or its gate knows about its call.
+class ContextUpdates:
+    """What one try of a call did with the context, which was `before` when the try began."""
+
+    before: Any = None
+    was_read: bool = False
+    # Each key with its new value, or with a function of its value.
+    writes: list[tuple[str, Any | Callable[[Any], Any]]] = Factory(list)
+
+
+@define
+class RuntimeContext(_Context, Generic[Deps]):
+    """What a tool or its gate knows about its call. `RuntimeContext[MyDeps]` types `deps`.
 
     `idempotency_key` is the same on every try of this call, and no other call has it. `decision`
     is the approval that let the call run, if it needed one.
@@ -118,8 +131,17 @@ class RuntimeContext(_Context):
     _tool_call: ToolCall
     idempotency_key: str = ""
     _decision: ToolDecision | None = None
-    deps: Any = field(default=None, repr=False)
-    context_update: dict[str, Any] = field(default=Factory(dict), init=False, repr=False)
+    deps: Deps = field(default=cast("Any", None), repr=False)
+    updates: ContextUpdates = field(init=False, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        self.updates = ContextUpdates(self._context)
+
+    @cached_property
+    def context(self) -> Any:
+        """The run's stored context."""
+        self.updates.was_read = True
+        return copy_json(self._context)
 
     @cached_property
     def tool_call(self) -> ToolCall:
@@ -132,25 +154,36 @@ class RuntimeContext(_Context):
         return self._decision and evolve(self._decision, input=copy_json(self._decision.input))
 
     def update_context(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
-        """Set keys of the run's context. They commit with the result, unless the tool raises."""
+        """Set keys of the run's context. They commit with the result, unless the tool raises.
+
+        A function is applied to its key's value at that moment, so parallel calls compose.
+        """
         if not isinstance(self._context, dict | None):
             raise InvalidValue("update_context needs the run's context to be a dict or None.")
-        self.context_update.update(to_json({**(values or {}), **more}, "The context update"))
+        given = {**(values or {}), **more}
+        functions = {str(key): value for key, value in given.items() if callable(value)}
+        plain = {key: value for key, value in given.items() if not callable(value)}
+        self.updates.writes += {**to_json(plain, "The context update"), **functions}.items()
 
 
 @define
-class HumanReviewContext(_Context):
+class HumanReviewContext(_Context, Generic[Deps]):
     """What the review callback sees. `messages` ends with the response's message."""
 
     messages: Sequence[Message]
     response: ModelResponse
+    deps: Deps = field(default=cast("Any", None), repr=False)
 
 
 @define
-class RunView(_Context):
-    """The run so far, for per-turn choices, stop conditions and `shape_messages`."""
+class RunView(_Context, Generic[Deps]):
+    """The run so far, for per-turn choices, stop conditions and `shape_messages`.
+
+    `turn_requests` are the indexes in `messages` of what the user has said in the current turn.
+    """
 
     messages: Sequence[Message]
     usage: UsageSummary
     labels: dict[str, str]
-    deps: Any = field(default=None, repr=False)
+    deps: Deps = field(default=cast("Any", None), repr=False)
+    turn_requests: Sequence[int] = (0,)

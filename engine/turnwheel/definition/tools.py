@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any, TypedDict
@@ -14,6 +13,7 @@ from turnwheel.definition.schemas import Shape
 from turnwheel.errors import ConfigError
 from turnwheel.records.model import ToolSpec
 from turnwheel.records.runs import HumanReviewRequest
+from turnwheel.records.times import Duration, optional_seconds
 from turnwheel.records.values import clean_text
 
 Verdict = bool | HumanReviewRequest | None
@@ -33,6 +33,7 @@ class ToolOptions(TypedDict, total=False):
     idempotent: bool
     reconcile: Callable[[Any, RuntimeContext], Any] | None
     timeout: float | None
+    expires_after: Duration | None
 
 
 @frozen(eq=False)
@@ -42,7 +43,8 @@ class Tool:
     `require_approval` is a bool or a function `(input, ctx)`. `read_only` promises that the tool
     changes nothing, and `idempotent` that a second try with the same `ctx.idempotency_key` is
     harmless. `reconcile(input, ctx)` is asked about a call whose outcome is unknown. `timeout` is
-    in seconds. `function` is what `define_tool` made it from.
+    in seconds. After `expires_after`, an approval or output that has not come counts as refused.
+    `function` is what `define_tool` made it from.
     """
 
     id: str
@@ -54,11 +56,11 @@ class Tool:
     idempotent: bool = field(default=False, kw_only=True)
     reconcile: Callable[[Any, RuntimeContext], Any] | None = field(default=None, kw_only=True)
     timeout: float | None = field(default=None, kw_only=True)
+    expires_after: float | None = field(default=None, kw_only=True, converter=optional_seconds)
     function: Callable[..., Any] | None = field(default=None, kw_only=True, repr=False)
     _typed: Shape | None = field(default=None, kw_only=True, repr=False)
     shape: Shape = field(init=False, repr=False)
     spec: ToolSpec = field(init=False, repr=False)
-    is_async: bool = field(init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.id, str) or not is_portable_name(self.id):
@@ -92,7 +94,6 @@ class Tool:
         spec = ToolSpec(self.id, clean_text(self.description), shape.schema)
         object.__setattr__(self, "shape", shape)
         object.__setattr__(self, "spec", spec)
-        object.__setattr__(self, "is_async", inspect.iscoroutinefunction(self.execute))
 
     @classmethod
     def external(
@@ -102,6 +103,14 @@ class Tool:
         parameters: dict[str, Any],
         *,
         require_approval: Gate = False,
+        expires_after: Duration | None = None,
     ) -> Tool:
         """A tool whose output the application supplies after a pause."""
-        return cls(id, description, parameters, None, require_approval=require_approval)
+        return cls(
+            id,
+            description,
+            parameters,
+            None,
+            require_approval=require_approval,
+            expires_after=expires_after,
+        )

@@ -1,6 +1,7 @@
 """The built-in `shape_messages` hook."""
 
 from collections.abc import Callable
+from itertools import islice
 
 from turnwheel.definition.contexts import RunView
 from turnwheel.errors import ConfigError
@@ -8,17 +9,22 @@ from turnwheel.records.model import Message
 
 
 def window(messages: int) -> Callable[[RunView], list[Message]]:
-    """Show the model the first message and the latest `messages`.
+    """Show the model the latest `messages`, and always what the user said in the current turn.
 
-    A call is never parted from its results: the window opens further to hold their whole turn.
+    A call is never parted from its results, nor a reply from the message that it answers.
     """
     if messages < 1:
         raise ConfigError(f"A window holds at least 1 message, not {messages}.")
 
     def shape(run: RunView) -> list[Message]:
-        start = max(len(run.messages) - messages, 1)
-        while 1 < start < len(run.messages) and run.messages[start].role == "tool":
+        history = run.messages
+        start = max(len(history) - messages, 0)
+        while history[start].role == "tool":
             start -= 1
-        return [run.messages[0], *run.messages[start:]]
+        requests = [index for index in run.turn_requests if index < start]
+        if not requests and history[start].role != "user":
+            earlier = (index for index in range(start, -1, -1) if history[index].role == "user")
+            requests = list(islice(earlier, 1))
+        return [*(history[index] for index in requests), *history[start:]]
 
     return shape

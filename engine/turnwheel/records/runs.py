@@ -10,10 +10,13 @@ from attrs import Factory, field, frozen
 from typing_extensions import TypeVar
 
 from turnwheel.records.model import NO_USAGE, Message, ToolCall, UsageSummary, as_tuple
+from turnwheel.records.times import optional_seconds
 
 Output = TypeVar("Output", default=Any)
-PendingKind = Literal["approval", "external_output", "interrupted"]
-PauseKind = Literal["human_review", "tool_approval", "external_output", "tool_input", "interrupted"]
+PendingKind = Literal["approval", "external_output", "interrupted", "timer"]
+PauseKind = Literal[
+    "human_review", "tool_approval", "external_output", "tool_input", "interrupted", "timer"
+]
 
 
 class RunStatus(StrEnum):
@@ -27,7 +30,6 @@ class RunStatus(StrEnum):
     FAILED = "failed"
 
 
-# Plain names, because looking up an enum's member is slow enough to show in a step.
 RUNNING, AWAITING_MODEL, AWAITING_TOOLS, PAUSED, COMPLETED, FAILED = RunStatus
 ACTIVE = frozenset({RUNNING, AWAITING_MODEL, AWAITING_TOOLS})
 FINISHED = frozenset({COMPLETED, FAILED})
@@ -35,32 +37,55 @@ FINISHED = frozenset({COMPLETED, FAILED})
 
 @frozen
 class HumanReviewRequest:
-    """Returned by a review callback or a gate, to tell a person why they are asked."""
+    """Returned by a review callback or a gate, to tell a person why they are asked.
+
+    After `expires_after`, in seconds or as a `timedelta`, the question counts as refused.
+    """
 
     reason: str
     payload: Any = None
+    expires_after: float | None = field(default=None, converter=optional_seconds)
 
 
 @frozen
 class PendingToolCall:
-    """A call that waits for an answer. With `needs_output`, an output must follow its approval."""
+    """A call that waits for an answer. With `needs_output`, an output must follow its approval.
+
+    `due_at_ms` is when the wait ends by itself: a timer's time, or a question's deadline.
+    """
 
     call: ToolCall
     kind: PendingKind
     reason: str
     payload: Any = None
     needs_output: bool = False
+    due_at_ms: int | None = None
+
+
+@frozen
+class ForkOrigin:
+    """The snapshot that a fork started from."""
+
+    run_id: str
+    seq: int
 
 
 @frozen
 class HumanPause:
-    """Why a run waits, and for what."""
+    """Why a run waits, and for what.
+
+    Show `waiting_messages` to whoever answers: the user sent them meanwhile, and the model has
+    not seen them. `forked_from` is set in a fork. `due_at_ms` is the earliest timer or deadline.
+    """
 
     id: str
     reason: str
     payload: Any
     kind: PauseKind
     pending_tool_calls: Sequence[PendingToolCall] = ()
+    waiting_messages: Sequence[Message] = ()
+    forked_from: ForkOrigin | None = None
+    due_at_ms: int | None = None
 
 
 @frozen
@@ -94,14 +119,6 @@ class RunError:
 
 
 @frozen
-class ForkOrigin:
-    """The snapshot that a fork started from."""
-
-    run_id: str
-    seq: int
-
-
-@frozen
 class RunStep:
     """One model turn. Its `usage` includes the sub-agents that it called."""
 
@@ -119,7 +136,10 @@ class RunStep:
 
 @frozen(kw_only=True)
 class RunRecord:
-    """Where a run stands. `version` is that of the definition that last drove it."""
+    """Where a run stands. `version` is that of the definition that last drove it.
+
+    `due_at_ms` is when a run that waits for a time will next be due.
+    """
 
     id: str
     agent_id: str
@@ -138,11 +158,15 @@ class RunRecord:
     version: str | None = None
     parent_id: str | None = None
     forked_from: ForkOrigin | None = None
+    due_at_ms: int | None = None
 
 
 @frozen(kw_only=True)
 class RunResult(Generic[Output]):
-    """A whole snapshot of a run. `output` is `None` until the run completes."""
+    """A whole snapshot of a run. `output` is `None` until the run completes.
+
+    `waiting_messages` were sent to the run, and join `messages` once its open calls have results.
+    """
 
     run: RunRecord
     steps: list[RunStep]
@@ -150,6 +174,7 @@ class RunResult(Generic[Output]):
     messages: list[Message]
     usage: UsageSummary
     seq: int
+    waiting_messages: list[Message] = Factory(list)
 
 
 @frozen

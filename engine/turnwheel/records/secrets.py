@@ -1,14 +1,27 @@
 """Keeps credentials out of error text."""
 
+import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
+from typing import Any
+from urllib.parse import quote, quote_plus, unquote
 
 from turnwheel.records.values import clean_text
 
-_MIN_SECRET_LENGTH = 8  # shorter strings would blank out ordinary words
+_MIN_SECRET_LENGTH = 8  # Shorter strings would blank out ordinary words.
+_MAX_SECRET_LENGTH = 16_384
 _MAX_ERROR_CHARS = 20_000
-_SECRET_NAME = re.compile(r"KEYS?$|TOKEN$|SECRET|PASSWORD", re.IGNORECASE)
+_MAX_DEPTH, _MAX_MEMBERS, _MAX_VALUES = 5, 500, 5_000  # These bound the walk through `deps`.
+
+_SECRET_VARIABLE = re.compile(r"KEYS?$|TOKEN$|SECRET|PASSWORD", re.IGNORECASE)
+_SECRET_FIELD = re.compile(r"key|token|secret|pass|pwd|auth|credential|cookie|dsn", re.IGNORECASE)
+_PLAIN_WORDS = re.compile(r"(?:[^\W\d_][^\W\dA-Z_]{0,14}(?:[,.]? |\.?$))+")
+_CREDENTIAL_WITHIN = re.compile(r"://[^\s/@:]*:(\S+)@|^(?:Bearer|Basic|Token) (\S+)|password=(\S+)")
 _URL_CREDENTIALS = re.compile(r"://[^\s/@:]*(?::\S{0,512})?@")
 _QUERY_STRING = re.compile(
     r"(?<=[^\s?])\?[\w%.\[\]-]+=[^\s'\"<>]*|(://[^\s?]{1,2048})\?[^\s'\"<>]+"
@@ -17,31 +30,79 @@ _QUERY_STRING = re.compile(
 
 def scrub(text: str, secrets: Iterable[str] = ()) -> str:
     """Remove URL credentials, query strings, `secrets` and the keys in the environment."""
-    keys = {value for name, value in os.environ.items() if _SECRET_NAME.search(name)}
-    for secret in sorted(keys.union(secrets), key=len, reverse=True):
-        if len(secret) >= _MIN_SECRET_LENGTH:
-            text = text.replace(secret, "[redacted]")
-    if len(text) > _MAX_ERROR_CHARS:
-        half = _MAX_ERROR_CHARS // 2
-        # Cut between words, so that no URL loses the part that marks it as one.
-        text = f"{text[:half].rpartition(' ')[0]} [...] {text[-half:].partition(' ')[2]}"
-    return clean_text(_QUERY_STRING.sub(r"\1", _URL_CREDENTIALS.sub("://", text)))
+    keys = {value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)}
+    forms = {form for secret in keys.union(secrets) for form in _written_forms(secret)}
+    # The first cut leaves a margin, so that the second cannot show half of a secret.
+    text = _shortened(text, 4 * _MAX_ERROR_CHARS)
+    for form in sorted(forms, key=len, reverse=True):
+        text = text.replace(form, "[redacted]")
+    text = _QUERY_STRING.sub(r"\1", _URL_CREDENTIALS.sub("://", text))
+    return clean_text(_shortened(text, _MAX_ERROR_CHARS))
 
 
-def strings_in(value: object, depth: int = 3) -> Iterator[str]:
-    """The text held near the surface of `deps`, any of which may be a secret."""
-    if isinstance(value, str):
-        yield value
-    elif depth:
-        if isinstance(value, Mapping):
-            parts: Iterable[object] = list(value.values())
-        elif isinstance(value, list | tuple | set):
-            parts = list(value)
-        else:
-            names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
-            parts = [getattr(value, name, None) for name in names if not name.startswith("__")]
-        for part in parts:
-            yield from strings_in(part, depth - 1)
+def _shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+
+
+def _written_forms(secret: str) -> Iterator[str]:
+    """A secret as it may appear in an error: plain, quoted by Python or JSON, or in a URL."""
+    within = [part for found in _CREDENTIAL_WITHIN.findall(secret) for part in found]
+    for text in {secret.strip(), *within, *map(unquote, within)}:
+        if len(text) >= _MIN_SECRET_LENGTH:
+            data = text.encode(errors="surrogateescape" if text.isprintable() else "replace")
+            yield from (text, repr(text)[1:-1], repr(data)[2:-1], json.dumps(text)[1:-1])
+            yield from (quote(data), quote(data, safe=""), quote_plus(data))
+
+
+def secrets_in(deps: object) -> Iterator[str]:
+    """The text near the surface of `deps` that may be a secret. None of its code runs.
+
+    Ordinary words are passed over, unless the name that they are kept under suggests a secret.
+    """
+    waiting: deque[tuple[Any, bool, int]] = deque([(deps, type(deps) in (str, bytes), 0)])
+    for _ in range(_MAX_VALUES):
+        if not waiting:
+            return
+        value, is_named_secret, depth = waiting.popleft()
+        if (text := _as_text(value)) is not None:
+            if is_named_secret or not _PLAIN_WORDS.fullmatch(text):
+                yield text
+        elif depth < _MAX_DEPTH and len(waiting) < _MAX_VALUES:
+            with suppress(RuntimeError):  # Another thread may be changing the container.
+                for name, member in list(islice(_members(value), _MAX_MEMBERS)):
+                    named = type(name) is str and bool(_SECRET_FIELD.search(name))
+                    waiting.append((member, is_named_secret or named, depth + 1))
+
+
+def _as_text(value: Any) -> str | None:
+    # `isinstance` would read `__class__`, which a lazy proxy computes.
+    if issubclass(type(value), str):
+        return str.__getitem__(value, slice(_MAX_SECRET_LENGTH))
+    if type(value) in (bytes, bytearray):
+        return bytes(value[:_MAX_SECRET_LENGTH]).decode(errors="replace")
+    return None
+
+
+def _members(value: Any) -> Iterator[tuple[object, object]]:
+    """What a container or an object holds, by name, read through the interpreter's own slots."""
+    kind = type(value)
+    if issubclass(kind, type | ModuleType | FunctionType):
+        return
+    if issubclass(kind, dict):
+        yield from dict.items(value)
+    for base in (list, tuple, set, frozenset):
+        if issubclass(kind, base):
+            yield from enumerate(base.__iter__(value))
+    for cls in kind.__mro__:
+        for name, slot in vars(cls).items():
+            with suppress(AttributeError):  # A slot may be empty.
+                if name == "__dict__" and type(slot) in (
+                    GetSetDescriptorType,
+                    MemberDescriptorType,
+                ):
+                    yield from dict.items(slot.__get__(value))
+                elif type(slot) is MemberDescriptorType and not name.endswith("__"):
+                    yield name, slot.__get__(value)
 
 
 def describe(error: BaseException, secrets: Iterable[str] = ()) -> str:

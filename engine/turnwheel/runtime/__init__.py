@@ -1,1 +1,1 @@
-"""Everything that does I/O: drivers, leases, plugins and the public objects over them."""
+"""Everything that does I/O: the driver, the journal, leases, threads and plugins."""

@@ -4,106 +4,81 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from inspect import isawaitable
+from inspect import iscoroutinefunction
 from typing import Any, TypeVar
 
-from turnwheel.errors import AgentError, StoreError
 from turnwheel.records.model import ModelClient, ModelRequest, ModelResponse
 from turnwheel.records.runs import AgentEvent
-from turnwheel.records.storage import Commit, Signal, Store
-from turnwheel.runtime.io import Group, Operation, Parts, SyncParts, call_user, on_store, timed_out
-from turnwheel.runtime.threads import in_thread, on_loop
+from turnwheel.records.storage import Commit, Signal
+from turnwheel.runtime.group_commit import GroupCommit
+from turnwheel.runtime.io import Consumer, Group, Operation, Parts, SyncParts
+from turnwheel.runtime.reading import on_store
+from turnwheel.runtime.threads import in_thread, in_thread_or_here
+from turnwheel.runtime.user_code import UserCall, was_cancelled
 
 T = TypeVar("T")
-_Waiting = tuple[Commit, "asyncio.Future[Sequence[Signal]]"]
-_MAX_BATCH = 256
 
-# Commits that wait, by loop and store, while an earlier batch is being written.
-_queued: dict[tuple[int, int], list[_Waiting]] = {}
-# By run id. The loop closes a dropped async generator only some turns later.
+# These are kept by run id, because the loop closes a dropped async generator only some turns later.
 dropped_streams: dict[str, asyncio.Task[Any]] = {}
 
 
 class AsyncIO:
-    """Waits on the running event loop. `publish` feeds a stream."""
+    """Waits on the running event loop. `publish` feeds the stream of `consumer`."""
 
-    def __init__(self, publish: Callable[[AgentEvent], Awaitable[None]] | None = None) -> None:
+    def __init__(
+        self,
+        consumer: Consumer | None = None,
+        publish: Callable[[AgentEvent], Awaitable[None]] | None = None,
+    ) -> None:
         self.loop = asyncio.get_running_loop()
-        self._publish = publish
+        self.consumer, self._publish = consumer, publish
 
-    async def append(self, store: Store, commit: Commit) -> Sequence[Signal]:
-        if not getattr(store, "blocking", True):
-            return on_store(store.append, commit)
-        key = (id(self.loop), id(store))
+    async def append(self, commits: GroupCommit, commit: Commit) -> Sequence[Signal]:
+        if not getattr(commits.store, "blocking", True):
+            return on_store(commits.store.append, commit)
         done: asyncio.Future[Sequence[Signal]] = _Uncancellable(loop=self.loop)
-        if key in _queued:
-            _queued[key].append((commit, done))
-        else:
-            _queued[key] = []
-            self._write(key, store, [(commit, done)])
+        commits.submit(commit, done)
         return await done
 
-    def _write(self, key: tuple[int, int], store: Store, batch: list[_Waiting]) -> None:
-        def write() -> None:
-            outcomes = _append_all(store, [commit for commit, _ in batch])
-            try:
-                self.loop.call_soon_threadsafe(settle, outcomes)
-            except RuntimeError:  # the loop was closed under its runs
-                del _queued[key]
-
-        def settle(outcomes: Sequence[Sequence[Signal] | BaseException]) -> None:
-            if waiting := _queued[key][:_MAX_BATCH]:
-                del _queued[key][:_MAX_BATCH]
-                self._write(key, store, waiting)
-            else:
-                del _queued[key]
-            for (_, done), outcome in zip(batch, outcomes, strict=True):
-                if isinstance(outcome, BaseException):
-                    done.set_exception(outcome)
-                else:
-                    done.set_result(outcome)
-
-        in_thread(write)
-
     async def offload(self, function: Callable[..., T], *args: Any) -> T:
-        return await asyncio.wrap_future(in_thread(call_user, function, args), loop=self.loop)
+        return await asyncio.wrap_future(in_thread_or_here(function, *args), loop=self.loop)
 
-    async def insist(self, function: Callable[[], None]) -> None:
+    async def offload_shielded(self, function: Callable[[], None]) -> None:
         done = _Uncancellable(loop=self.loop)
-        work = asyncio.wrap_future(in_thread(function), loop=self.loop)
+        work = asyncio.wrap_future(in_thread_or_here(function), loop=self.loop)
         work.add_done_callback(done.set_result)
         (await done).result()
 
-    async def execute(
-        self,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        is_async: bool,
-        timeout: float | None,
-    ) -> Any:
-        if timeout is None:
-            try:
-                value = function(*args) if is_async else await self.offload(function, *args)
-                return await value if isawaitable(value) else value
-            except asyncio.CancelledError as error:
-                if (caller := asyncio.current_task()) and caller.cancelling():
-                    raise
-                raise RuntimeError("Something that the tool awaited was cancelled") from error
-        # Not asyncio.timeout: that waits on a tool that swallows its cancellation.
-        task = self.loop.create_task(self.execute(function, args, is_async, None))
+    async def execute(self, call: UserCall) -> Any:
+        if call.timeout is None:
+            return await self._call(call)
+        # `asyncio.timeout` would wait on a tool that swallows its cancellation.
+        task = self.loop.create_task(self._call(call))
         try:
-            if not (await asyncio.wait([task], timeout=timeout))[0]:
-                raise timed_out(timeout)
+            if not (await asyncio.wait([task], timeout=call.timeout))[0]:
+                raise call.timed_out()
             return task.result()
         finally:
             task.cancel()
 
+    async def _call(self, call: UserCall) -> Any:
+        try:
+            if iscoroutinefunction(call.function):
+                value = call.begin()
+            else:
+                value = await asyncio.wrap_future(in_thread(call.begin), loop=self.loop)
+            return value if call.has_ended else await value
+        except asyncio.CancelledError as error:
+            if (caller := asyncio.current_task()) and caller.cancelling():
+                raise
+            raise was_cancelled() from error
+
     async def generate(self, client: ModelClient, request: ModelRequest) -> ModelResponse:
         if not getattr(client, "blocking", True):
-            await asyncio.sleep(0)  # with an instant client and store, nothing else would yield
+            await asyncio.sleep(0)  # With an instant client and store, nothing else would yield.
         if agenerate := getattr(client, "agenerate", None):
             return await agenerate(request)  # type: ignore[no-any-return]
-        return await self.offload(client.generate, request)
+        return await self._call(UserCall(client.generate, (request,)))  # type: ignore[no-any-return]
 
     def stream(self, client: Any, request: ModelRequest) -> Parts | None:
         if hasattr(client, "astream"):
@@ -121,9 +96,6 @@ class AsyncIO:
         if (task := dropped_streams.get(run_id)) and task.get_loop() is self.loop:
             await asyncio.wait([task])
 
-    def wait(self, awaitable: Awaitable[T]) -> T:
-        return on_loop(awaitable, self.loop).result()
-
     def group(self) -> Group[Any]:
         return _Tasks()
 
@@ -133,21 +105,6 @@ class _Uncancellable(asyncio.Future[Any]):
 
     def cancel(self, msg: Any = None) -> bool:
         return False
-
-
-def _append_all(store: Any, commits: list[Commit]) -> Sequence[Sequence[Signal] | BaseException]:
-    if len(commits) > 1 and hasattr(store, "append_many"):
-        try:
-            return on_store(store.append_many, commits)  # type: ignore[no-any-return]
-        except AgentError as error:
-            return [StoreError(error.message) for _ in commits]
-    if len(commits) > 1:
-        writes = [in_thread(on_store, store.append, commit) for commit in commits]
-        return [write.exception() or write.result() for write in writes]
-    try:
-        return [on_store(store.append, commits[0])]
-    except BaseException as error:
-        return [error]
 
 
 class _AsyncParts:

@@ -2,148 +2,123 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-from attrs import evolve
-
-from turnwheel.core import limits
-from turnwheel.core.answers import answer, surface
-from turnwheel.core.changes import CallFinished, CancelHeard, Change, ChildReported
-from turnwheel.core.results import failure_of, result_of
-from turnwheel.core.state import NO_OVERRIDES, Answers, OpenCall, Overrides, RunState
-from turnwheel.definition.delegates import Delegate
+from turnwheel.core import sub_agents
+from turnwheel.core.answers import answer
+from turnwheel.core.changes import CallFinished, CancelReceived, Change
+from turnwheel.core.results import failure
+from turnwheel.core.state.calls import Answers, OpenCall, Promise
+from turnwheel.core.state.run import NO_OVERRIDES, Overrides, RunState
 from turnwheel.definition.tools import Tool
 from turnwheel.errors import RunConflict, RunNotFound
 from turnwheel.records.budget import Budget
 from turnwheel.records.model import Message
-from turnwheel.records.runs import PendingToolCall, RunStatus
 from turnwheel.records.storage import Store
 from turnwheel.records.values import to_text
-from turnwheel.runtime.io import on_store
-from turnwheel.runtime.journal import Journal, load
-from turnwheel.runtime.setting import Setting
+from turnwheel.runtime.drive import Drive, Inputs
+from turnwheel.runtime.journal import Journal
+from turnwheel.runtime.parts import AgentParts, SubAgent
+from turnwheel.runtime.reading import load, on_store
+from turnwheel.runtime.signals import is_being_cancelled
 
-if TYPE_CHECKING:
-    from turnwheel.runtime.driver import Driver
-
+DriveRun = Callable[[Drive, Inputs], Awaitable[object]]
 MAX_AGENT_DEPTH = 16
 _POLLS_PER_LEASE = 20
 
 
-async def run_child(parent: Driver, tool: Tool, open_call: OpenCall) -> Sequence[Change]:
-    """Start or resume the child, and report what it came to."""
-    assert isinstance(tool.execute, Delegate)
-    if _depth(parent) >= MAX_AGENT_DEPTH:
+async def run_child(
+    parent: Drive, tool: Tool, call: OpenCall, drive_run: DriveRun
+) -> Sequence[Change]:
+    """Start or resume the child with `drive_run`, and report what it came to."""
+    assert isinstance(tool.execute, SubAgent)
+    agent, host = tool.execute.parts, parent.journal.host
+    if len(list(parent.ancestors())) >= MAX_AGENT_DEPTH:
         problem = f"Not run: sub-agents nest at most {MAX_AGENT_DEPTH} deep."
-        return (CallFinished(failure_of(open_call, problem)),)
-    ours = parent.setting
-    theirs: Setting = tool.execute.setting
-    setting = evolve(
-        theirs,
-        store=ours.store,
-        lease_seconds=ours.lease_seconds,
-        clock=ours.clock,
-        tracer=theirs.tracer or ours.tracer,
-    )
+        return (CallFinished(failure(call, problem)),)
     # After a crash, the child's lease can outlast the parent's by up to one term.
     for _ in range(2 * _POLLS_PER_LEASE):
         try:
-            child = await _drive(parent, setting, open_call)
-            if child.has_stopped:  # reporting on it reads the store
-                return await parent.io.offload(_report, setting, open_call, child)
-            return _report(setting, open_call, child)
+            child = await _drive(parent, agent, call, drive_run)
         except RunConflict:
-            await parent.io.sleep(ours.lease_seconds / _POLLS_PER_LEASE)
-            await parent.io.offload(on_store, parent.journal.lease.renew)
+            await parent.io.sleep(host.lease_seconds / _POLLS_PER_LEASE)
+            await parent.journal.renew(parent.io)
+            continue
+        in_doubt: list[str] = []
+        if child.has_stopped:
+            in_doubt = await parent.io.offload(list, _tools_in_doubt(host.store, child))
+        return sub_agents.report(call, child, agent.definition.budget, in_doubt)
     raise RunConflict(f"A sub-agent of run {parent.state.id!r} has another owner. Try again later.")
+
+
+async def _drive(parent: Drive, agent: AgentParts, call: OpenCall, drive_run: DriveRun) -> RunState:
+    journal = await _open(parent, agent, call)
+    child = journal.state
+    answers = sub_agents.unspent_answers(call, child)
+    can_go_on = answers or child.is_due(journal.clock())
+    if not (can_go_on or sub_agents.is_worth_resuming(call, child, agent.definition.budget)):
+        return child
+    if journal.saved_count:  # An owner that has lost the parent must leave the child alone.
+        await parent.journal.renew(parent.io)
+    drive = parent.children[call.id] = Drive(agent, journal, parent.audience, parent)
+    deps = parent.facts.deps if agent.deps is None else None
+    await drive_run(drive, Inputs(overrides=_prices(parent, agent), answers=answers, deps=deps))
+    return child
+
+
+def _prices(parent: Drive, agent: AgentParts) -> Overrides | None:
+    """A child prices its replies as its parent would, unless it has prices of its own."""
+    shared, own = parent.facts.budget(parent.state), agent.definition.budget or Budget()
+    if not (shared and shared.prices):
+        return None
+    return Overrides(budget=Budget(prices=shared.prices | own.prices))
+
+
+async def _open(parent: Drive, agent: AgentParts, call: OpenCall) -> Journal:
+    state, host = parent.state, parent.journal.host
+    child_id = state.child_id(call.id)
+    with suppress(RunNotFound):
+        child = await parent.io.offload(load, host.store, child_id)
+        agent.check_owns(child)
+        return Journal(host, child)
+    return agent.create(
+        host,
+        child_id,
+        Message.user(to_text(call.arguments.shown["input"], "The input")),
+        NO_OVERRIDES,
+        context=state.context,
+        labels=state.origin.labels,
+        parent_id=state.id,
+        live_tools=state.origin.live_tools,
+    )
+
+
+async def catch_up_with_parent(child: Drive) -> bool:
+    """A cancel or a deletion could not reach a child that did not yet exist. True if cancelled."""
+    parent, store = child.parent, child.journal.host.store
+    assert parent
+    try:
+        await parent.journal.renew(child.io)
+    except RunNotFound:
+        await child.io.offload_shielded(lambda: on_store(store.delete, child.state.id))
+        raise
+    if child.state.can_be_cancelled and is_being_cancelled(parent.journal):
+        child.journal.record(CancelReceived())
+    return child.state.is_cancelling
+
+
+def _tools_in_doubt(store: Store, state: RunState) -> Iterator[str]:
+    """The tools, at any depth, whose effects may or may not have happened."""
+    for call in state.calls.values():
+        if call.child:
+            with suppress(RunNotFound):
+                yield from _tools_in_doubt(store, load(store, state.child_id(call.id)))
+        elif call.may_have_run and call.promise < Promise.READ_ONLY:
+            yield call.name
 
 
 def check_forwarded(store: Store, state: RunState, answers: Answers) -> None:
     """Try the answers that are meant for sub-agents on their runs, saving nothing."""
     for call_id, theirs in answer(state, answers).forwarded.items():
         check_forwarded(store, load(store, state.child_id(call_id)), theirs)
-
-
-def _depth(driver: Driver) -> int:
-    return 1 + _depth(driver.parent) if driver.parent else 0
-
-
-async def _drive(parent: Driver, setting: Setting, open_call: OpenCall) -> RunState:
-    assert open_call.child
-    journal = await _open(parent, setting, open_call)
-    child, own = journal.state, setting.definition.budget
-    answers = [
-        given
-        for given in open_call.child.answers
-        if given.key not in child.keys and given.pause_id == child.pause_id
-    ]
-    approval = open_call.before_start.approved
-    second_try = child.has_stopped and approval and approval.kind == "interrupted"
-    if not (answers or child.has_work or second_try or _spent_allowance(child, own)):
-        return child
-    if journal.saved:  # an owner that has lost the parent must leave the child alone
-        await parent.io.offload(on_store, parent.journal.lease.renew)
-    budget = parent.hooks.budget(parent.state)
-    allowance = limits.allowance(parent.state, budget, child, own) if budget else None
-    deps = parent.hooks.deps if setting.deps is None else None
-    driver = type(parent)(parent.io, setting, journal, parent.audience, parent)
-    await driver.drive(Overrides(budget=allowance) if allowance else None, answers, deps)
-    return child
-
-
-async def _open(parent: Driver, setting: Setting, open_call: OpenCall) -> Journal:
-    state = parent.state
-    child_id = state.child_id(open_call.call.id)
-    try:
-        return setting.journal(await parent.io.offload(load, setting.store, child_id))
-    except RunNotFound:
-        return setting.create(
-            child_id,
-            Message.user(to_text(open_call.call.input["input"], "The input")),
-            NO_OVERRIDES,
-            context=state.context,
-            labels=state.labels,
-            parent_id=state.id,
-            live_tools=state.live_tools,
-        )
-
-
-def _report(setting: Setting, open_call: OpenCall, child: RunState) -> Sequence[Change]:
-    call = open_call.call
-    if child.status is RunStatus.PAUSED and not child.has_work:
-        return (ChildReported(call.id, child.usage, surface(call.id, child), child.pause_id),)
-    report = ChildReported(call.id, child.usage)
-    if child.status is RunStatus.COMPLETED:
-        return report, CallFinished(result_of(open_call, child.output))
-    if not child.has_stopped or _spent_allowance(child, setting.definition.budget):
-        return (report,)  # the call stays open, so the child's work is kept
-    problem = f"The sub-agent failed: {child.error.message if child.error else child.stop_reason}"
-    if names := ", ".join(_unknown_outcomes(setting.store, child)):
-        question = PendingToolCall(call, "interrupted", f"{problem}. It may have run: {names}")
-        return (ChildReported(call.id, child.usage, (question,), f"stop_{child.seq}"),)
-    return report, CallFinished(failure_of(open_call, problem))
-
-
-def _spent_allowance(child: RunState, own: Budget | None) -> bool:
-    """Whether the child ran out of its parent's budget, and not of its own."""
-    name = limits.exhausted(child) or ""
-    return getattr(child.overrides.budget, name, None) not in (None, getattr(own, name, None))
-
-
-def _unknown_outcomes(store: Store, state: RunState) -> Iterator[str]:
-    for call_id, call in state.calls.items():
-        if call.child:
-            with suppress(RunNotFound):
-                yield from _unknown_outcomes(store, load(store, state.child_id(call_id)))
-        elif call.started and not call.idempotent:
-            yield call.call.name
-
-
-async def follow_parent(child: Driver, parent: Driver) -> bool:
-    """Pass on a cancel that came before the new child existed."""
-    await parent.io.offload(on_store, parent.journal.lease.renew)
-    if parent.journal.is_cancelled():
-        child.journal.record(CancelHeard())
-    return child.state.cancelling

@@ -1,194 +1,184 @@
-"""The one loop, sync or async: decide, commit, then do what the commit allows."""
+"""The one loop, sync or async: decide, commit, then perform what the commit allows."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import time
 from functools import partial
-from typing import Any
 
-from turnwheel.core import calls
-from turnwheel.core.answers import answer
-from turnwheel.core.changes import (
-    CallFinished,
-    CallStarted,
-    CallWithdrawn,
-    Change,
-    Driven,
-    Suspended,
-)
+from turnwheel.core.answers import answer, check_in_time
+from turnwheel.core.changes import Driven, Suspended
+from turnwheel.core.context_edits import edits_for
 from turnwheel.core.decide import decide
+from turnwheel.core.effects import AskModel
 from turnwheel.core.events import ending_of
-from turnwheel.core.hooks import Hooks
-from turnwheel.core.state import CANCELLED, Answers, Overrides
-from turnwheel.records.runs import ACTIVE, AWAITING_MODEL
+from turnwheel.core.reports import result_of
+from turnwheel.core.screening import check_approvals
+from turnwheel.core.state.calls import Answers
+from turnwheel.core.timers import wake
+from turnwheel.errors import AgentError, StoreError
+from turnwheel.records.runs import ACTIVE
 from turnwheel.runtime import children, signals
-from turnwheel.runtime.asking import Asker
-from turnwheel.runtime.io import IO, Group
-from turnwheel.runtime.journal import Journal
-from turnwheel.runtime.observers import UNTRACED, Audience
-from turnwheel.runtime.setting import CHOSEN_PER_TURN, Setting
+from turnwheel.runtime.drive import Drive, Inputs
+from turnwheel.runtime.io import resolve
+from turnwheel.runtime.model_calls import ModelCalls
+from turnwheel.runtime.observers import UNTRACED
+from turnwheel.runtime.parts import CHOSEN_PER_TURN
+from turnwheel.runtime.salvage import salvage
+from turnwheel.runtime.tool_calls import ToolCalls
+
+_OUTAGE_POLLS_PER_LEASE = 30
+
+
+async def drive_run(drive: Drive, inputs: Inputs) -> Exception | None:
+    """Drive a run until it pauses or ends. Return the client's last exception, if safe to show."""
+    driver = Driver(drive)
+    await driver.run(inputs)
+    return driver.model.safe_cause()
 
 
 class Driver:
-    """Owns one run from its first commit until the run pauses or ends."""
+    """Performs the effects that the core decides on, each after the commit that records it."""
 
-    def __init__(
-        self,
-        io: IO,
-        setting: Setting,
-        journal: Journal,
-        audience: Audience,
-        parent: Driver | None = None,
-    ) -> None:
-        self.io, self.setting, self.journal = io, setting, journal
-        self.audience, self.parent = audience, parent
-        self.state = journal.state
-        self.hooks = Hooks(setting.definition, None, io.wait)
-        self.marked: list[str] = []  # on record as started, and not yet dispatched
-        self.in_flight = 0  # marked or dispatched
-        self.group: Group[Sequence[Change]] | None = None
-        self.abandoned = False
-        self.asker = Asker(io, setting, journal, self.hooks, audience)
-        if audience.on_event or audience.streaming:
-            journal.events = []
+    def __init__(self, drive: Drive) -> None:
+        self.drive, self.io, self.journal, self.state = drive, drive.io, drive.journal, drive.state
+        self.model = ModelCalls(drive)
+        self.calls = ToolCalls(drive, drive_run)
+        if drive.audience.is_listening:
+            self.journal.events = []
 
-    async def drive(
-        self, overrides: Overrides | None, answers: Sequence[Answers] = (), deps: Any = None
-    ) -> None:
-        """Nothing is saved unless `answers` fit and the deps and the client are at hand."""
-        state, setting, tracer = self.state, self.setting, self.setting.tracer
-        merged = state.overrides | overrides
-        model = setting.model_for(merged)
-        if setting.client or model != CHOSEN_PER_TURN:
-            await self.asker.client_for(model)
-        self.hooks.deps = await setting.deps_for(self.io, state, deps)
-        max_steps = merged.max_steps or setting.definition.max_steps
-        with tracer.drive(state.id, state.agent_id, state.trace) if tracer else UNTRACED as span:
-            own_deps = deps is not None and not self.parent
-            version = setting.definition.version
-            self.journal.record(Driven(model, max_steps, version, overrides, own_deps, span.link))
-            for given in answers:
-                await self.io.offload(self._answer, given)
+    async def run(self, inputs: Inputs) -> None:
+        """Nothing is saved unless the answers fit and the deps and the client are at hand."""
+        state, tracer = self.state, self.drive.tracer
+        driven = await self._prepare(inputs)
+        agent_id, link = state.origin.agent_id, state.driving.trace
+        with tracer.drive(state.id, agent_id, link) if tracer else UNTRACED as span:
+            driven.trace = span.link
+            self.journal.record(driven)
+            for answers in inputs.answers:
+                await self._answer(answers)
             try:
-                await self._claim(answered=bool(answers))
+                await self._claim(is_answered=bool(inputs.answers))
                 await self._loop()
             except BaseException as error:
                 await self._abandon(error)
                 raise
             if tracer:
-                span.record(state.result())
-        if state.stop_reason == CANCELLED and state.calls:
-            await self.io.offload(signals.cancel_children, setting.store, state, setting.clock)
+                span.record(result_of(state))
+        if state.is_cancelled and state.calls:
+            await self.io.offload(signals.cancel_children, self.journal.host, state)
         if self.journal.events is not None:
             self.journal.events += ending_of(state)
             await self._tell_events()
+        if state.due_at_ms is not None and not self.drive.parent:
+            self.journal.host.check_keeps_time(f"Run {state.id!r} is saved, but will not wake.")
 
-    def must_leave(self) -> bool:
-        """Whether to start nothing more, because nobody waits for the result any longer."""
-        parent = self.parent
-        return self.audience.left or (
-            parent is not None and (parent.abandoned or parent.must_leave())
+    async def _prepare(self, inputs: Inputs) -> Driven:
+        drive, state, agent = self.drive, self.state, self.drive.agent
+        overrides = state.driving.overrides | inputs.overrides
+        model = agent.model_for(overrides)
+        if model != CHOSEN_PER_TURN:
+            await self.model.client_for(model)
+        drive.facts.deps = await agent.deps_for(self.io, state, inputs.deps)
+        return Driven(
+            model,
+            overrides.max_steps or agent.definition.max_steps,
+            agent.definition.version,
+            inputs.overrides,
+            own_deps=inputs.deps is not None and not drive.parent,
+            edits=edits_for(state.context, inputs.context) if inputs.context else (),
         )
 
-    async def _claim(self, answered: bool) -> None:
-        """Commit before planning where that is needed. Otherwise the first plan shares it."""
-        journal, is_new = self.journal, not self.journal.saved
-        # A hook that kills the process must be counted, unless the caller has the only copy.
-        unattended = self.parent or not (is_new or answered)
-        if unattended and self.hooks.definition.has_hooks:
-            await journal.commit(self.io, release=False)
-            if is_new and self.parent:
-                await children.follow_parent(self, self.parent)
+    async def _answer(self, answers: Answers) -> None:
+        # A child's answers were checked when its parent took them. If one no longer fits, the
+        # child asks again, because its parent has moved on.
+        is_root = self.drive.parent is None
+        if is_root:
+            check_in_time(self.state, answers, self.journal.clock())
+        change = answer(self.state, answers)
+        if is_root:
+            await resolve(self.io, check_approvals(self.state, self.drive.facts, answers))
+        self.journal.record(change)
+
+    async def _claim(self, is_answered: bool) -> None:
+        """Commit before the first hook runs, so that one which kills the process is counted.
+
+        A caller with a new input or an answer sees such a death, and saves itself the commit.
+        """
+        is_attended = not self.drive.parent and (is_answered or not self.journal.saved_count)
+        if self.drive.agent.definition.has_hooks and not is_attended:
+            await self._commit(release=False)
 
     async def _loop(self) -> None:
-        io, journal, state = self.io, self.journal, self.state
-        hooked = self.hooks.definition.has_hooks
+        drive, calls = self.drive, self.calls
         while True:
-            await io.offload(self._plan) if hooked else self._plan()
-            asking = state.status is AWAITING_MODEL and not self.must_leave()
-            busy = asking or self.in_flight > 0
-            first = not journal.saved
-            signalled = await journal.commit(io, release=not busy)
-            if journal.events:
+            asks_model = await self._plan()
+            is_busy = asks_model or calls.any_in_flight
+            must_plan_again = await self._commit(release=not is_busy)
+            if self.journal.events:
                 await self._tell_events()
-            if first and self.parent and busy:
-                signalled |= await children.follow_parent(self, self.parent)
-            if signalled or ((asking or self.marked) and self.must_leave()):
+            if must_plan_again or ((asks_model or calls.queued) and drive.must_leave):
                 continue
-            if not busy:
+            if not is_busy:
                 return
-            await (self.asker.attempt() if asking else self._run_calls())
+            await (self.model.attempt() if asks_model else calls.perform())
 
-    def _plan(self) -> None:
-        """Record every change that needs no new fact."""
-        journal, state = self.journal, self.state
+    async def _plan(self) -> bool:
+        """Record every change that needs no new fact. True if the model is to be asked next."""
+        drive, journal, state = self.drive, self.journal, self.state
         if journal.lease.signals:
-            journal.hear()
-        if state.cancelling or self.must_leave():
-            while self.marked:
-                journal.record(CallWithdrawn(self.marked.pop()))
-                self.in_flight -= 1
-            if not state.cancelling:
-                if not self.in_flight and state.status in ACTIVE:
+            signals.record_signals(journal)
+        if state.is_cancelling or drive.must_leave:
+            self.calls.withdraw_queued()
+            if not state.is_cancelling:
+                if not self.calls.any_in_flight and state.status in ACTIVE:
                     journal.record(Suspended())
-                return
-        slots = self.hooks.definition.max_parallel_tools
-        while change := decide(state, self.hooks, self.in_flight, slots):
-            if type(change) is CallStarted:
-                self.marked.append(change.call_id)
-                self.in_flight += 1
-            journal.record(change)
+                return False
+        if (state.calls or state.review) and (woken := wake(state, journal.clock())):
+            journal.record(woken)
+        slots = drive.agent.definition.max_parallel_tools
+        while True:
+            drive.facts.is_family_over_budget = drive.is_family_over_budget()
+            decision = await resolve(self.io, decide(state, drive.facts, slots))
+            if decision is None:
+                return False
+            if decision.change:
+                journal.record(decision.change)
+            if isinstance(decision.effect, AskModel):
+                return True
+            if decision.effect:
+                self.calls.queued.append(decision.effect)
+
+    async def _commit(self, release: bool) -> bool:
+        """True if something arrived meanwhile that the plan must take in."""
+        is_new_child = self.drive.parent is not None and not self.journal.saved_count
+        has_signals = await self._commit_through_outage(release)
+        self.calls.has_unsaved_result = False
+        if is_new_child:
+            return await children.catch_up_with_parent(self.drive) or has_signals
+        return has_signals
+
+    async def _commit_through_outage(self, release: bool) -> bool:
+        """A tool's result cannot be had again, so it is offered for a whole lease's length."""
+        seconds, deadline = self.journal.lease.seconds, None
+        while True:
+            try:
+                return await self.journal.commit(self.io, release)
+            except StoreError:
+                deadline = deadline or time.monotonic() + seconds
+                if not self.calls.has_unsaved_result or time.monotonic() >= deadline:
+                    raise
+            await self.io.sleep(seconds / _OUTAGE_POLLS_PER_LEASE)
 
     async def _abandon(self, error: BaseException) -> None:
-        self.abandoned = True
+        self.drive.is_abandoned = True
         try:
-            if self.group:
-                await self.group.abort()
+            await self.calls.abort()
         finally:
-            await self.io.insist(partial(self.journal.abandon, self.marked, error))
-
-    def _answer(self, answers: Answers) -> None:
-        change = answer(self.state, answers)
-        if not self.parent:  # a child asks again instead, because its parent has moved on
-            calls.check_approvals(self.state, self.hooks, answers)
-        self.journal.record(change)
+            await self.io.offload_shielded(partial(salvage, self.drive, self.calls, error))
+        if isinstance(error, AgentError) and self.calls.has_unsaved_result:
+            error.result = result_of(self.state)
 
     async def _tell_events(self) -> None:
         events, self.journal.events = self.journal.events or [], []
-        for each in events:
-            await self.audience.tell(self.io, each, self.hooks.describe)
-
-    async def _run_calls(self) -> None:
-        """Dispatch the marked calls, and record the first outcome."""
-        if self.in_flight == 1 and self.marked:
-            outcome = await self._call(self.marked.pop())
-        else:
-            self.group = self.group or self.io.group()
-            while self.marked:
-                self.group.spawn(self._call(self.marked.pop(0)))
-            outcome = await self.group.next()
-        self.in_flight -= 1
-        for change in outcome:
-            self.journal.record(change)
-
-    async def _call(self, call_id: str) -> Sequence[Change]:
-        state, tracer = self.state, self.setting.tracer
-        open_call = state.calls[call_id]
-        tool = self.hooks.toolbox(state)[open_call.call.name]
-        context = self.hooks.context(state, open_call)
-        outcome: Sequence[Change]
-        with tracer.tool(context) if tracer else UNTRACED as span:
-            if open_call.child:
-                outcome = await children.run_child(self, tool, open_call)
-            else:
-                assert tool.execute
-                args = (tool.shape.finalize(open_call.call.input), context)
-                try:
-                    output = await self.io.execute(tool.execute, args, tool.is_async, tool.timeout)
-                except Exception as error:
-                    outcome = (calls.raised(self.hooks, open_call, error),)
-                else:
-                    outcome = (calls.returned(open_call, context, output),)
-            if tracer and isinstance(outcome[-1], CallFinished):
-                span.record(outcome[-1].result)
-        return outcome
+        for event in events:
+            await self.drive.audience.tell(event, self.drive.facts.describe)

@@ -1,4 +1,4 @@
-"""The seam between the drivers' one body of logic and the two ways of waiting.
+"""The seam between the driver's one body of logic and the two ways of waiting.
 
 Operations are coroutines that wait only through an `IO`. `BlockingIO` never suspends, except to
 hand an event to a stream, so a sync caller runs them with no event loop.
@@ -6,23 +6,35 @@ hand an event to a stream, so a sync caller runs them with no event loop.
 
 from __future__ import annotations
 
+import queue
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent import futures
-from inspect import isawaitable
-from queue import SimpleQueue
 from types import coroutine
 from typing import Any, Protocol, TypeVar
 
-from turnwheel.errors import AgentError, OutcomeUnknown, StoreError
+from attrs import define
+
+from turnwheel.core.effects import Deciding
 from turnwheel.records.model import ModelClient, ModelRequest, ModelResponse
 from turnwheel.records.runs import AgentEvent
-from turnwheel.records.secrets import describe
-from turnwheel.records.storage import Commit, Signal, Store
-from turnwheel.runtime.threads import in_thread, on_loop
+from turnwheel.records.storage import Commit, Signal
+from turnwheel.runtime.group_commit import GroupCommit
+from turnwheel.runtime.loops import user_loops
+from turnwheel.runtime.reading import on_store
+from turnwheel.runtime.threads import in_thread
+from turnwheel.runtime.user_code import UserCall, was_cancelled
 
 T = TypeVar("T")
 Operation = Coroutine[Any, Any, T]
+
+
+@define
+class Consumer:
+    """Whoever iterates over a stream."""
+
+    wants_sub_agent_deltas: bool = False
+    has_left: bool = False
 
 
 class Group(Protocol[T]):
@@ -47,24 +59,20 @@ class Parts(Protocol):
 
 
 class IO(Protocol):
-    """Every way in which an operation waits."""
+    """Every way in which an operation waits. `consumer` is set if the caller is a stream."""
 
-    async def append(self, store: Store, commit: Commit) -> Sequence[Signal]: ...
+    consumer: Consumer | None
+
+    async def append(self, commits: GroupCommit, commit: Commit) -> Sequence[Signal]: ...
 
     async def offload(self, function: Callable[..., T], *args: Any) -> T:
         """Call something that may block."""
 
-    async def insist(self, function: Callable[[], None]) -> None:
+    async def offload_shielded(self, function: Callable[[], None]) -> None:
         """As `offload`, but see it through even if the caller is cancelled."""
 
-    async def execute(
-        self,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        is_async: bool,
-        timeout: float | None,
-    ) -> Any:
-        """Call a tool. Past `timeout`, raise `OutcomeUnknown`."""
+    async def execute(self, call: UserCall) -> Any:
+        """Call a tool or a hook, sync or async. Past its timeout, raise `OutcomeUnknown`."""
 
     async def generate(self, client: ModelClient, request: ModelRequest) -> ModelResponse: ...
 
@@ -74,38 +82,36 @@ class IO(Protocol):
     async def sleep(self, seconds: float) -> None: ...
 
     async def publish(self, event: AgentEvent) -> None:
-        """Hand an event to the stream's consumer, and return when it asks for the next."""
+        """Hand an event to the consumer, and return when it asks for the next."""
 
     async def after_streams(self, run_id: str) -> None:
         """Wait until a stream of this run that its consumer dropped has let go."""
 
-    def wait(self, awaitable: Awaitable[T]) -> T:
-        """Finish `awaitable` from inside `offload`."""
-
     def group(self) -> Group[Any]: ...
 
 
-def on_store(method: Callable[..., T], *args: Any) -> T:
-    """Call a store, so that any plugin's trouble is a `StoreError`."""
+async def resolve(io: IO, deciding: Deciding[T]) -> T:
+    """Call the hooks that a decision asks for, and return what it comes to."""
     try:
-        return method(*args)
-    except AgentError:
-        raise
-    except Exception as error:
-        raise StoreError(f"The store failed: {type(error).__name__}: {describe(error)}") from error
+        hook = next(deciding)
+        while True:
+            try:
+                value = await io.execute(UserCall(hook.function, hook.args))
+            except Exception as error:
+                hook = deciding.throw(error)
+            else:
+                hook = deciding.send(value)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
 
 
-def timed_out(timeout: float | None) -> OutcomeUnknown:
-    return OutcomeUnknown(f"The call timed out after {timeout:g} seconds")
-
-
-def finish(operation: Operation[T], hear: Callable[[AgentEvent], object] | None = None) -> T:
-    """Run an operation to its end on `BLOCKING`."""
+def finish(operation: Operation[T], on_event: Callable[[AgentEvent], object] | None = None) -> T:
+    """Run an operation on a `BlockingIO` to its end."""
     try:
         while True:
             event = operation.send(None)
-            if hear:
-                hear(event)
+            if on_event:
+                on_event(event)
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
 
@@ -115,36 +121,33 @@ def _suspend(event: AgentEvent) -> Generator[AgentEvent, None, None]:
     yield event
 
 
+@define
 class BlockingIO:
     """Waits in the calling thread."""
 
-    async def append(self, store: Store, commit: Commit) -> Sequence[Signal]:
-        return on_store(store.append, commit)
+    consumer: Consumer | None = None
+
+    async def append(self, commits: GroupCommit, commit: Commit) -> Sequence[Signal]:
+        return on_store(commits.store.append, commit)
 
     async def offload(self, function: Callable[..., T], *args: Any) -> T:
         return function(*args)
 
-    async def insist(self, function: Callable[[], None]) -> None:
+    async def offload_shielded(self, function: Callable[[], None]) -> None:
         function()
 
-    async def execute(
-        self,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        is_async: bool,
-        timeout: float | None,
-    ) -> Any:
-        if is_async:
-            return self._result(on_loop(function(*args)), timeout)
-        value = (
-            self._result(in_thread(function, *args), timeout)
-            if timeout
-            else call_user(function, args)
-        )
-        return self._result(on_loop(value), timeout) if isawaitable(value) else value
+    async def execute(self, call: UserCall) -> Any:
+        if call.timeout is None:
+            value = call.begin()
+            return value if call.has_ended else _wait(user_loops().run(value), call, None)
+        deadline = time.monotonic() + call.timeout
+        value = _wait(in_thread(call.begin), call, call.timeout)
+        if call.has_ended:
+            return value
+        return _wait(user_loops().run(value), call, deadline - time.monotonic())
 
     async def generate(self, client: ModelClient, request: ModelRequest) -> ModelResponse:
-        return call_user(client.generate, (request,))
+        return UserCall(client.generate, (request,)).begin()  # type: ignore[no-any-return]
 
     def stream(self, client: Any, request: ModelRequest) -> Parts | None:
         return SyncParts(self, client.stream(request)) if hasattr(client, "stream") else None
@@ -158,31 +161,23 @@ class BlockingIO:
     async def after_streams(self, run_id: str) -> None:
         """A dropped generator is closed on the spot."""
 
-    def wait(self, awaitable: Awaitable[T]) -> T:
-        return self._result(on_loop(awaitable), None)
-
     def group(self) -> Group[Any]:
         return _Threads()
 
-    @staticmethod
-    def _result(future: futures.Future[T], timeout: float | None) -> T:
-        try:
-            if not futures.wait([future], timeout).done:
-                raise timed_out(timeout)
-            return call_user(future.result, ())
-        finally:
-            future.cancel()
-
-
-def call_user(function: Callable[..., T], args: tuple[Any, ...]) -> T:
-    """Call user code. Coroutines and futures cannot carry a `StopIteration`."""
-    try:
-        return function(*args)
-    except StopIteration as error:
-        raise RuntimeError("StopIteration") from error
-
 
 BLOCKING = BlockingIO()
+
+
+def _wait(future: futures.Future[T], call: UserCall, timeout: float | None) -> T:
+    try:
+        future.exception(timeout)
+    except TimeoutError:
+        raise call.timed_out() from None
+    except futures.CancelledError:
+        raise was_cancelled() from None
+    finally:
+        future.cancel()
+    return future.result()
 
 
 class SyncParts:
@@ -202,10 +197,14 @@ class SyncParts:
 
 class _Threads:
     def __init__(self) -> None:
-        self.arrivals: SimpleQueue[AgentEvent | futures.Future[Any]] = SimpleQueue()
+        self.arrivals: queue.SimpleQueue[AgentEvent | futures.Future[Any]] = queue.SimpleQueue()
 
     def spawn(self, operation: Operation[Any]) -> None:
-        in_thread(finish, operation, self.arrivals.put).add_done_callback(self.arrivals.put)
+        try:
+            in_thread(finish, operation, self.arrivals.put).add_done_callback(self.arrivals.put)
+        except RuntimeError:
+            operation.close()
+            raise
 
     async def next(self) -> Any:
         while isinstance(arrival := self.arrivals.get(), AgentEvent):

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import logging
+import queue
 import threading
 import time
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
 
 from attrs import define
 
 from turnwheel.errors import RunConflict, RunNotFound
 from turnwheel.records.secrets import describe
 from turnwheel.records.storage import Signal, Store
-from turnwheel.runtime.threads import after_fork, in_thread
+from turnwheel.runtime.threads import PerProcess, in_thread_or_here, start_thread
 
 log = logging.getLogger("turnwheel")
+_MAX_BATCH = 1000
+_SINGLE_RENEWAL_THREADS = 8  # These serve a store that has no `renew_many`.
 
 
 @define(eq=False)
@@ -27,73 +29,118 @@ class Lease:
     token: str
     seconds: float
     signals: Sequence[Signal] = ()
-    held: bool = False
+    is_held: bool = False
     renew_at: float = 0.0
-    _keeper: _Keeper | None = None
 
     def keep(self) -> None:
-        self.held, self._keeper = True, _keeper()
-        self._keeper.add(self)
+        self.is_held = True
+        keeper().add(self)
 
     def drop(self) -> None:
-        self.held = False
-        if self._keeper:
-            self._keeper.leases.discard(self)
+        self.is_held = False
+        keeper().leases.discard(self)
 
     def renew(self) -> None:
         self.signals = self.store.renew(self.run_id, self.token, self.seconds) or self.signals
 
 
-class _Keeper:
+class Keeper:
+    """Renews each lease a third of the way through its term. No failure stops it."""
+
     def __init__(self) -> None:
         self.leases: set[Lease] = set()
-        self.busy: set[int] = set()
-        self.wake_at = float("inf")
-        self.changed = threading.Condition()
-        threading.Thread(target=self._watch, name="turnwheel-leases", daemon=True).start()
+        self._lock = threading.Lock()
+        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._busy_stores: set[int] = set()
+        self._wake_at = float("inf")
+        self._is_started = False
+
+    def start(self) -> None:
+        with self._lock:
+            if not self._is_started:
+                start_thread("leases", self._watch)
+                self._is_started = True
 
     def add(self, lease: Lease) -> None:
+        self.start()
         lease.renew_at = time.monotonic() + lease.seconds / 3
-        with self.changed:
+        with self._lock:
             self.leases.add(lease)
-            if lease.renew_at < self.wake_at:
-                self.wake_at = lease.renew_at
-                self.changed.notify()
+            if lease.renew_at < self._wake_at:
+                self._wake_at = lease.renew_at
+                self._jobs.put(None)
+
+    def defer(self, job: Callable[[], object]) -> None:
+        """Have `job` run in another thread. This takes no lock, so a finalizer may call it."""
+        self._jobs.put(job)
 
     def _watch(self) -> None:
-        with self.changed:
-            while True:
-                now = time.monotonic()
-                if now >= self.wake_at:
-                    self._start_renewals(now)
-                self.changed.wait(min(self.wake_at - now, threading.TIMEOUT_MAX))
-
-    def _start_renewals(self, now: float) -> None:
-        """Each store gets its own worker, so that a stalled one holds up no other."""
-        leases = self.leases.copy()
-        due: dict[int, list[Lease]] = {}
-        for lease in leases:
-            if id(lease.store) in self.busy:
-                lease.renew_at = max(lease.renew_at, now + lease.seconds / 30)
-            elif lease.renew_at <= now + lease.seconds / 30:
-                lease.renew_at = now + lease.seconds / 3
-                due.setdefault(id(lease.store), []).append(lease)
-        for store, batch in due.items():
-            self.busy.add(store)
-            in_thread(self._renew, store, batch)
-        self.wake_at = min((lease.renew_at for lease in leases), default=float("inf"))
-
-    def _renew(self, store: int, batch: list[Lease]) -> None:
-        for lease in batch:
+        while True:
+            wait = min(max(self._wake_at - time.monotonic(), 0), 3600)
             try:
-                if lease.held:
+                if job := self._jobs.get(timeout=wait):
+                    in_thread_or_here(job)
+            except queue.Empty:
+                # Each store gets its own worker, so that a stalled one holds up no other.
+                for leases in self._take_due(time.monotonic()).values():
+                    in_thread_or_here(self._renew_all, leases)
+
+    def _take_due(self, now: float) -> dict[int, list[Lease]]:
+        due: dict[int, list[Lease]] = {}
+        with self._lock:
+            leases = self.leases.copy()
+            for lease in leases:
+                soon = now + lease.seconds / 30
+                if id(lease.store) in self._busy_stores:
+                    lease.renew_at = max(lease.renew_at, soon)
+                elif lease.renew_at <= soon:
+                    lease.renew_at = now + lease.seconds / 3
+                    due.setdefault(id(lease.store), []).append(lease)
+            self._busy_stores.update(due)
+            self._wake_at = min((lease.renew_at for lease in leases), default=float("inf"))
+        return due
+
+    def _renew_all(self, leases: list[Lease]) -> None:
+        store = leases[0].store
+        try:
+            if hasattr(store, "renew_many"):
+                for start in range(0, len(leases), _MAX_BATCH):
+                    self._renew_together(store.renew_many, leases[start : start + _MAX_BATCH])
+            else:
+                count = min(len(leases), _SINGLE_RENEWAL_THREADS)
+                shares = [
+                    in_thread_or_here(self._renew_each, leases[n::count]) for n in range(count)
+                ]
+                for share in shares:
+                    share.result()
+        except Exception as error:
+            log.warning("Could not renew %d leases: %s", len(leases), describe(error))
+        finally:
+            self._busy_stores.discard(id(store))
+
+    def _renew_together(
+        self, renew_many: Callable[..., Sequence[Sequence[Signal] | Exception]], leases: list[Lease]
+    ) -> None:
+        outcomes = renew_many([(lease.run_id, lease.token, lease.seconds) for lease in leases])
+        for lease, outcome in zip(leases, outcomes, strict=True):
+            if isinstance(outcome, Exception):
+                self._failed(lease, outcome)
+            elif outcome:
+                lease.signals = outcome
+
+    def _renew_each(self, leases: list[Lease]) -> None:
+        for lease in leases:
+            try:
+                if lease.is_held:
                     lease.renew()
-            except (RunConflict, RunNotFound):  # the owner learns of it at its next commit
-                self.leases.discard(lease)
             except Exception as error:
-                log.warning("Could not renew run %r's lease: %s", lease.run_id, describe(error))
-        self.busy.discard(store)
+                self._failed(lease, error)
+
+    def _failed(self, lease: Lease, error: Exception) -> None:
+        if isinstance(error, RunConflict | RunNotFound):
+            self.leases.discard(lease)  # The owner learns of it at its next commit.
+        else:
+            log.warning("Could not renew run %r's lease: %s", lease.run_id, describe(error))
 
 
-_keeper = cache(_Keeper)
-after_fork(_keeper.cache_clear)
+keeper = PerProcess(Keeper)

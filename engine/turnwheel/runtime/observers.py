@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
-from inspect import isawaitable, iscoroutinefunction
+from inspect import isawaitable
 from typing import Any, Protocol
 
 from attrs import define
@@ -14,6 +14,7 @@ from turnwheel.definition.contexts import RuntimeContext
 from turnwheel.records.model import Message, ModelRequest, ModelResponse
 from turnwheel.records.runs import AgentEvent, RunResult
 from turnwheel.runtime.io import IO
+from turnwheel.runtime.user_code import UserCall
 
 log = logging.getLogger("turnwheel")
 OnEvent = Callable[[AgentEvent], object]
@@ -21,23 +22,34 @@ OnEvent = Callable[[AgentEvent], object]
 
 @define
 class Audience:
-    """Shared by a run and its sub-agents. `left` is set when a stream's consumer goes away."""
+    """Shared by a run and its sub-agents. With `is_closing`, they start nothing more."""
 
+    io: IO
     on_event: OnEvent | None = None
-    streaming: bool = False
-    left: bool = False
+    is_closing: bool = False
 
-    async def tell(self, io: IO, event: AgentEvent, describe: Callable[[Exception], str]) -> None:
+    @property
+    def is_listening(self) -> bool:
+        return self.on_event is not None or self.io.consumer is not None
+
+    @property
+    def has_left(self) -> bool:
+        consumer = self.io.consumer
+        return self.is_closing or (consumer is not None and consumer.has_left)
+
+    async def tell(self, event: AgentEvent, describe: Callable[[Exception], str]) -> None:
         if self.on_event:
             try:
-                if iscoroutinefunction(self.on_event):
-                    await io.execute(self.on_event, (event,), True, None)
-                elif isawaitable(reply := self.on_event(event)):
-                    await io.execute(lambda: reply, (), True, None)
+                if isawaitable(reply := self.on_event(event)):
+                    await self.io.execute(UserCall(_awaited, (reply,)))
             except Exception as error:
                 log.warning("on_event raised on %s: %s", event.event_type, describe(error))
-        if self.streaming and not self.left:
-            await io.publish(event)
+        if self.io.consumer and not self.io.consumer.has_left:
+            await self.io.publish(event)
+
+
+async def _awaited(reply: Awaitable[object]) -> None:
+    await reply
 
 
 class Span(Protocol):

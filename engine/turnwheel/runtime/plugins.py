@@ -47,7 +47,7 @@ def open_store(store: str | Store | None = None, *, create: bool = True) -> Stor
     With `create=False`, a store that does not exist is an error. A store is returned as it is.
     """
     if store is None:
-        store = os.environ.get("TURNWHEEL_STORE") or _default_url(create)
+        return default_store(create)()
     if not isinstance(store, str | os.PathLike):
         if not (hasattr(store, "append") and hasattr(store, "read")):
             raise ConfigError(
@@ -63,15 +63,21 @@ def open_store(store: str | Store | None = None, *, create: bool = True) -> Stor
     return _load(STORES, scheme[1])(str(store), create=create)  # type: ignore[no-any-return]
 
 
-def _default_url(create: bool) -> str:
+def default_store(create: bool = True) -> Callable[[], Store]:
+    """A function that opens the default store, as the environment and the folder now give it."""
+    url, folder = os.environ.get("TURNWHEEL_STORE"), _DEFAULT_FOLDER.absolute()
+    return lambda: open_store(url or _folder_url(folder, create), create=create)
+
+
+def _folder_url(folder: Path, create: bool) -> str:
     if create:
         try:
-            _DEFAULT_FOLDER.mkdir(mode=0o700, exist_ok=True)
-            if not (_DEFAULT_FOLDER / ".gitignore").exists():
-                (_DEFAULT_FOLDER / ".gitignore").write_text("*\n")
+            folder.mkdir(mode=0o700, exist_ok=True)
+            if not (folder / ".gitignore").exists():
+                (folder / ".gitignore").write_text("*\n")
         except OSError as error:
             raise ConfigError(f"Cannot make the default store: {error}. Pass a store.") from error
-    return f"sqlite:///{_DEFAULT_FOLDER}/runs.db"
+    return f"sqlite:///{os.path.relpath(folder)}/runs.db"
 
 
 def open_client(model: str) -> ModelClient:

@@ -1,40 +1,99 @@
 """Speaks to a run from outside, whether or not it has an owner."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from contextlib import suppress
 
 import msgspec
+from attrs import frozen
 
-from turnwheel.core import limits
-from turnwheel.core.state import RunState
+from turnwheel.core.changes import CancelReceived, Received
+from turnwheel.core.limits import cancellation
+from turnwheel.core.state.run import RunState
 from turnwheel.errors import RunConflict, RunNotFound
-from turnwheel.records.storage import Store
-from turnwheel.runtime.io import BLOCKING, finish, on_store
-from turnwheel.runtime.journal import Clock, Journal, Note, can_be_cancelled, load
+from turnwheel.records.model import File, Image, Message
+from turnwheel.records.storage import Signal
+from turnwheel.runtime.host import Host
+from turnwheel.runtime.io import BLOCKING, IO, finish
+from turnwheel.runtime.journal import Journal
+from turnwheel.runtime.reading import load, on_store
 
 
-def leave(store: Store, run_id: str, note: Note, clock: Clock) -> RunState:
-    """Leave a signal. With no live owner to see it, act on it here."""
-    on_store(store.signal, run_id, msgspec.json.encode(note))
-    journal = Journal(store, load(store, run_id), clock)
+@frozen
+class SignalBody:
+    """A user message with its `key`, or with no `text`, a cancel of the user turn `turn`."""
+
+    text: str | None = None
+    key: str | None = None
+    turn: int | None = None
+    images: Sequence[Image] = ()
+    files: Sequence[File] = ()
+
+    @classmethod
+    def of(cls, signal: Signal) -> SignalBody:
+        return on_store(lambda: msgspec.json.decode(signal.data, type=cls))
+
+    def cancels(self, state: RunState) -> bool:
+        return self.turn == state.conversation.turn.number and state.can_be_cancelled
+
+
+def record_signals(journal: Journal) -> None:
+    """Record the signals that the store has reported. The next commit drops them."""
     state = journal.state
-    if state.cancelling or note.cancels(state):
-        journal.record(limits.cancelled(state))
+    for signal in journal.lease.signals:
+        if signal.number <= journal.last_signal:
+            continue
+        body = SignalBody.of(signal)
+        if body.text is None:
+            if body.cancels(state):
+                journal.record(CancelReceived())
+        elif body.key is None or body.key not in state.conversation.keys:
+            journal.record(Received(Message.user(body.text, body.images, body.files), body.key))
+        journal.last_signal = signal.number
+    journal.lease.signals = ()
+
+
+def is_being_cancelled(journal: Journal) -> bool:
+    """Whether a cancel is on record, or waits to be."""
+    bodies = map(SignalBody.of, journal.lease.signals)
+    return journal.state.is_cancelling or any(body.cancels(journal.state) for body in bodies)
+
+
+async def commit_and_release(io: IO, journal: Journal) -> None:
+    """Commit with no definition at hand. A waiting signal is dealt with on the way."""
     try:
-        finish(journal.settle(BLOCKING))
+        while await journal.commit(io, release=True):
+            record_signals(journal)
+            if journal.state.is_cancelling:
+                journal.record(cancellation(journal.state))
+    finally:
+        journal.lease.drop()
+
+
+def send(host: Host, run_id: str, body: SignalBody) -> RunState:
+    """Leave a signal. With no live owner to see it, act on it here."""
+    on_store(host.store.signal, run_id, msgspec.json.encode(body))
+    journal = Journal(host, load(host.store, run_id))
+    state = journal.state
+    if state.is_cancelling or body.cancels(state):
+        journal.record(cancellation(state))
+    try:
+        finish(commit_and_release(BLOCKING, journal))
     except RunConflict:
-        return load(store, run_id)
+        return load(host.store, run_id)
     return state
 
 
-def cancel(store: Store, state: RunState, clock: Clock) -> RunState:
-    """Cancel a run, and its sub-agents at every depth."""
-    state = leave(store, state.id, Note(turn=state.turn), clock)
-    cancel_children(store, state, clock)
+def cancel(host: Host, state: RunState) -> RunState:
+    """Cancel a run, and its sub-agents at every depth. A repeat finishes what a crash cut short."""
+    if state.can_be_cancelled:
+        state = send(host, state.id, SignalBody(turn=state.conversation.turn.number))
+    cancel_children(host, state)
     return state
 
 
-def cancel_children(store: Store, state: RunState, clock: Clock) -> None:
-    for call_id in [call_id for call_id, call in state.calls.items() if call.child]:
-        with suppress(RunNotFound):  # a child that is created later asks its parent first
-            child = load(store, state.child_id(call_id))
-            (cancel if can_be_cancelled(child) else cancel_children)(store, child, clock)
+def cancel_children(host: Host, state: RunState) -> None:
+    for call in [call for call in state.calls.values() if call.child]:
+        with suppress(RunNotFound):  # A child that is created later asks its parent first.
+            cancel(host, load(host.store, state.child_id(call.id)))

@@ -1,45 +1,67 @@
-"""The process's background threads. They are daemons, so a hung tool cannot block exit."""
+"""The process's worker threads. They are daemons, so a hung tool cannot block exit."""
 
 from __future__ import annotations
 
 import os
+import queue
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import copy_context
-from functools import cache
-from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any, TypeVar
-
-if TYPE_CHECKING:
-    import asyncio
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 _IDLE_SECONDS = 30
+
+
+def after_fork(reset: Callable[[], object]) -> None:
+    """Threads do not survive a fork, so whatever counts on them starts afresh in the child."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
+
+
+class PerProcess(Generic[T]):
+    """One object for the process, made when it is first needed.
+
+    Its locks and queues are thus made after gevent has patched them, even in a preloaded app.
+    """
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self._made: dict[None, T] = {}
+        after_fork(self._made.clear)
+
+    def __call__(self) -> T:
+        # Two threads may both make one, so making one must start nothing.
+        return self._made.get(None) or self._made.setdefault(None, self._make())
+
+
+def start_thread(name: str, work: Callable[[], object]) -> None:
+    threading.Thread(target=work, name=f"turnwheel-{name}", daemon=True).start()
 
 
 class _Pool:
     """Reuses idle threads and never queues: a call that is marked as started must start."""
 
     def __init__(self) -> None:
-        self.jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self.jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self.idle = threading.Semaphore(0)
 
     def submit(self, job: Callable[[], None]) -> None:
         if not self.idle.acquire(blocking=False):
-            threading.Thread(target=self._work, name="turnwheel-worker", daemon=True).start()
+            start_thread("worker", self._work)
         self.jobs.put(job)
 
     def _work(self) -> None:
         while True:
             try:
                 self.jobs.get(timeout=_IDLE_SECONDS)()
-            except Empty:
+            except queue.Empty:
                 if self.idle.acquire(blocking=False):
                     return
 
 
-_pool = cache(_Pool)
+_pool = PerProcess(_Pool)
 
 
 def in_thread(function: Callable[..., T], *args: Any) -> Future[T]:
@@ -55,45 +77,21 @@ def in_thread(function: Callable[..., T], *args: Any) -> Future[T]:
             outcome, settle = context.run(function, *args), future.set_result
         except BaseException as error:
             outcome, settle = error, future.set_exception
-        pool.idle.release()  # first, so that the caller's next job reuses this thread
+        pool.idle.release()  # This comes first, so that the caller's next job reuses the thread.
         settle(outcome)
 
     pool.submit(job)
     return future
 
 
-_starting = threading.Lock()
-
-
-@cache
-def _loop() -> asyncio.AbstractEventLoop:
-    import asyncio
-
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="turnwheel-loop", daemon=True).start()
-    return loop
-
-
-def on_loop(awaitable: Awaitable[T], loop: asyncio.AbstractEventLoop | None = None) -> Future[T]:
-    """Run `awaitable` on `loop`. The default is one shared loop, so connections outlive a call."""
-    import asyncio
-
-    async def finish() -> T:
+def in_thread_or_here(function: Callable[..., T], *args: Any) -> Future[T]:
+    """As `in_thread`, for work that must be done even when the process can start no thread."""
+    try:
+        return in_thread(function, *args)
+    except RuntimeError:
+        future: Future[T] = Future()
         try:
-            return await awaitable
-        except SystemExit as error:  # it would stop the loop
-            raise RuntimeError(f"exit({error.code!r}) was called") from error
-
-    with _starting:
-        loop = loop or _loop()
-    return asyncio.run_coroutine_threadsafe(finish(), loop)
-
-
-def after_fork(reset: Callable[[], object]) -> None:
-    """Threads do not survive a fork, so whatever counts on them starts afresh in the child."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=reset)
-
-
-after_fork(_pool.cache_clear)
-after_fork(_loop.cache_clear)
+            future.set_result(function(*args))
+        except Exception as error:
+            future.set_exception(error)
+        return future

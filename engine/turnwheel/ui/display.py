@@ -12,7 +12,7 @@ from typing import Any
 from markupsafe import Markup
 
 from turnwheel.core.snapshots import converter
-from turnwheel.runtime.journal import now_ms
+from turnwheel.runtime.clock import now_ms
 
 # Python calls these printable, but they leave no ink: fillers, selectors, the empty Braille cell.
 _BLANK = re.compile(

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
 from turnwheel import Interval, RunStatus
-from turnwheel.core.machine import edges
+from turnwheel.core.machine import RUN_TABLE
 
 _RADIUS = complex(130, 108)
 _CLEARANCE = complex(58, 17)  # half a state's box, and a margin
@@ -27,7 +27,9 @@ def _path(start: complex, end: complex) -> str:
 
 
 STATES = {status: _place(index) for index, status in enumerate(RunStatus)}
-ARROWS = [(a, b, triggers, _path(STATES[a], STATES[b])) for (a, b), triggers in edges().items()]
+ARROWS = [
+    (a, b, triggers, _path(STATES[a], STATES[b])) for (a, b), triggers in RUN_TABLE.edges().items()
+]
 
 
 def bars(intervals: Sequence[Interval], now: int) -> Iterator[tuple[Interval, int, float, float]]:

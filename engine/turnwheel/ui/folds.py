@@ -11,11 +11,11 @@ from attrs import frozen
 
 from turnwheel import Interval, ModelRequest, RunNotFound, RunResult, RunStatus, Store, Transition
 from turnwheel.core import changes
+from turnwheel.core.reports import request_of, result_of
 from turnwheel.core.snapshots import follow
-from turnwheel.core.state import RunState
+from turnwheel.core.state.run import RunState
 from turnwheel.debug.history import Timeline, transition
-from turnwheel.runtime.io import on_store
-from turnwheel.runtime.journal import read
+from turnwheel.runtime.reading import on_store, read
 
 MAX_RUNS = 64
 MAX_BYTES = 64 * 2**20  # of snapshots; the run that was viewed last stays, whatever its size
@@ -49,7 +49,7 @@ class _Fold:
             before, after = after, state.status
             timeline.update(state, change)
             if isinstance(change, changes.Requested):
-                self.request = state.request()
+                self.request = request_of(state)
             elif isinstance(change, _BIRTHS):
                 self.birth = (state.seq, snapshot)
         self.last = snapshots[-1]
@@ -58,14 +58,14 @@ class _Fold:
         for interval in timeline.intervals:
             spent[interval.kind] += (interval.end_ms or interval.start_ms) - interval.start_ms
         self.view = View(
-            state.result(),
+            result_of(state),
             transition(state.id, state.seq, self.last),
             before,
             self.request,
             tuple(timeline.intervals),
             [timeline.intervals[index] for index in timeline.running.values()],
             spent,
-            state.parent_id is None and state.has_work and not state.owned,
+            state.origin.parent_id is None and state.has_work and not state.driving.is_owned,
         )
 
     def catch_up(self, store: Store, seq: int | None) -> bool:

@@ -27,7 +27,7 @@ from turnwheel import (
     StoreError,
 )
 from turnwheel.core.snapshots import converter
-from turnwheel.runtime.journal import now_ms
+from turnwheel.runtime.clock import now_ms
 from turnwheel.ui import display, drawings
 from turnwheel.ui.folds import Folds
 

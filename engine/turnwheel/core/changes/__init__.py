@@ -1,19 +1,20 @@
-"""One record for each trigger of the state table."""
+"""One record for each trigger of the run's table."""
 
 from turnwheel.core.changes.base import Change
 from turnwheel.core.changes.calls import (
-    Answered,
     CallFinished,
     CallHeld,
+    CallLost,
     CallRefused,
+    CallRuledOut,
+    CallSlept,
     CallStarted,
     CallWithdrawn,
     ChildReported,
-    Paused,
-    Proceeded,
+    ReconcileStarted,
 )
 from turnwheel.core.changes.lifecycle import (
-    CancelHeard,
+    CancelReceived,
     Created,
     Driven,
     FollowedUp,
@@ -23,16 +24,20 @@ from turnwheel.core.changes.lifecycle import (
     Stopped,
     Suspended,
 )
+from turnwheel.core.changes.pauses import Answered, Paused, Proceeded, Woken
 from turnwheel.core.changes.steps import FellBack, GaveUp, Replied, Requested, Retried
 
 __all__ = [
     "Answered",
     "CallFinished",
     "CallHeld",
+    "CallLost",
     "CallRefused",
+    "CallRuledOut",
+    "CallSlept",
     "CallStarted",
     "CallWithdrawn",
-    "CancelHeard",
+    "CancelReceived",
     "Change",
     "ChildReported",
     "Created",
@@ -45,9 +50,11 @@ __all__ = [
     "Paused",
     "Proceeded",
     "Received",
+    "ReconcileStarted",
     "Replied",
     "Requested",
     "Retried",
     "Stopped",
     "Suspended",
+    "Woken",
 ]

@@ -4,8 +4,8 @@ from typing import ClassVar
 
 from attrs import define, field
 
-from turnwheel.core.machine import INITIAL, move
-from turnwheel.core.state import RunState
+from turnwheel.core.machine import RUN_TABLE
+from turnwheel.core.state.run import RunState
 from turnwheel.records.runs import ACTIVE, RunStatus
 
 
@@ -18,21 +18,28 @@ class Change:
     """
 
     trigger: ClassVar[str]
-    timed: ClassVar[bool] = False  # made by a driver at work, so the time since counts as active
+    # A driver was at work until this change, so the time before it counts towards a budget.
+    ends_active_time: ClassVar[bool] = False
 
     seq: int = field(default=0, kw_only=True, eq=False)
     at: int = field(default=0, kw_only=True, eq=False)
-    status: RunStatus = field(default=INITIAL, kw_only=True, eq=False)
+    status: RunStatus = field(default=RUN_TABLE.initial, kw_only=True, eq=False)
 
     def apply(self, state: RunState) -> None:
-        """Write the difference into `state`. The machine sets the status afterwards."""
+        """Write the difference into `state`. The table sets the status afterwards."""
 
     def advance(self, state: RunState) -> None:
+        route, driving = RUN_TABLE.route(state.id, state.status, self.trigger), state.driving
         state.seq += 1
-        state.updated_at_ms = at = self.at
-        if self.timed and at > state.timed_to_ms:
-            state.active_ms += at - state.timed_to_ms
-            state.timed_to_ms = at
-        move(state, self.trigger, self.apply)
+        state.updated_at_ms = self.at
+        if self.ends_active_time and self.at > driving.counted_to_ms:
+            driving.active_ms += self.at - driving.counted_to_ms
+            driving.counted_to_ms = self.at
+        self.apply(state)
+        state.status = route.follow(state)
         if state.status not in ACTIVE:
-            state.owned = False
+            driving.is_owned = False
+
+    def later(self, seconds: float | None) -> int | None:
+        """The moment that comes `seconds` after this change."""
+        return None if seconds is None else self.at + round(seconds * 1000)

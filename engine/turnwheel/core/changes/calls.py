@@ -1,35 +1,48 @@
-"""Changes to the calls of one turn, and to the pause that waits on them."""
+"""Changes to one call."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from attrs import Factory, define, evolve
+from attrs import define, evolve
 
 from turnwheel.core.changes.base import Change
-from turnwheel.core.state import Answers, Child, Mark, RunState, awaiting_output
-from turnwheel.records.model import Message, UsageSummary
-from turnwheel.records.runs import PendingToolCall, ToolDecision
+from turnwheel.core.context_edits import ContextEdit, apply_edits
+from turnwheel.core.state.calls import Arguments, Child, OpenCall, Promise
+from turnwheel.core.state.run import RunState
+from turnwheel.core.state.spending import Spending
+from turnwheel.records.model import Message
+from turnwheel.records.runs import PendingToolCall, RunError
+
+
+def _make_final(call: OpenCall, input: Any) -> None:
+    call.arguments = Arguments(call.arguments.given, input, True, call.arguments.is_edited)
 
 
 @define
 class CallStarted(Change):
-    """A call is about to be dispatched. This spends its approval."""
+    """A call is about to be dispatched. `input` is set if its final arguments are not those shown.
+
+    Format 1 stored arguments `raw`: before their defaults and validators.
+    """
 
     trigger = "start_call"
-    timed = True
+    ends_active_time = True
 
     call_id: str
     idempotent: bool = False
     child: bool = False
+    read_only: bool = False
+    input: dict[str, Any] | None = None
+    raw: bool = False
 
     def apply(self, state: RunState) -> None:
         call = state.calls[self.call_id]
-        if call.started or call.approved:
-            call.before_start = Mark(call.started, call.idempotent, call.approved)
-        call.started = call.in_flight = True
-        call.idempotent, call.approved = self.idempotent, None
+        if not self.raw:
+            _make_final(call, call.arguments.shown if self.input is None else self.input)
         if self.child and not call.child:
             call.child = Child()
+        call.start(Promise.of(self.read_only, self.idempotent))
+        state.conversation.turn.tools.add(call.name)
 
 
 @define
@@ -41,57 +54,106 @@ class CallWithdrawn(Change):
     call_id: str
 
     def apply(self, state: RunState) -> None:
+        state.calls[self.call_id].withdraw()
+
+
+@define
+class CallLost(Change):
+    """A try ended with no known outcome, as when it timed out or its connection dropped."""
+
+    trigger = "lose_call"
+    ends_active_time = True
+
+    call_id: str
+    reason: str
+    traceback: str | None = None
+
+    def apply(self, state: RunState) -> None:
+        state.calls[self.call_id].lose(self.reason)
+
+
+@define
+class ReconcileStarted(Change):
+    """The tool's `reconcile` function is about to be asked what became of a call."""
+
+    trigger = "reconcile_call"
+    ends_active_time = True
+
+    call_id: str
+
+    def apply(self, state: RunState) -> None:
+        state.calls[self.call_id].move("reconcile")
+
+
+@define
+class CallRuledOut(Change):
+    """`reconcile` found that the call did not run, and cannot any more."""
+
+    trigger = "rule_out_call"
+    ends_active_time = True
+
+    call_id: str
+
+    def apply(self, state: RunState) -> None:
         call = state.calls[self.call_id]
-        call.started, call.idempotent, call.approved = call.before_start
-        call.in_flight = False
+        call.doubt = None
+        call.move("rule_out")
 
 
 @define
 class CallHeld(Change):
-    """A call needs an approval or an output, or its outcome is unknown."""
+    """A call needs an approval or an output, or a person must say whether it ran.
+
+    With `final`, the question shows the call's final arguments.
+    """
 
     trigger = "hold_call"
-    timed = True
+    ends_active_time = True
 
     pending: PendingToolCall
+    final: bool = False
+    expires_after: float | None = None
 
     def apply(self, state: RunState) -> None:
         call = state.calls[self.pending.call.id]
-        call.waits, call.in_flight, call.approved = (self.pending,), False, None
-        if call.started or call.decision:
-            state.pause_id = None  # the first answer, sent again, must not fit this question
+        if self.final:
+            _make_final(call, self.pending.call.input)
+        if call.tries or call.decision:
+            state.pause_id = None  # The first answer, sent again, must not fit this question.
+        call.ask(evolve(self.pending, due_at_ms=self.later(self.expires_after)))
+        state.conversation.turn.tools.add(call.name)
 
 
 @define
 class ChildReported(Change):
-    """A sub-agent came back: what it has used in all, and what it waits for, if anything."""
+    """A sub-agent came back: what it has used in all, and what it waits for, if anything.
+
+    `outage` is a failure of its model that a later try may get past.
+    """
 
     trigger = "report_child"
-    timed = True
+    ends_active_time = True
 
     call_id: str
-    usage: UsageSummary
+    spending: Spending
     pending: Sequence[PendingToolCall] = ()
     pause_id: str | None = None
+    outage: RunError | None = None
 
     def apply(self, state: RunState) -> None:
-        call = state.calls[self.call_id]
+        call, conversation = state.calls[self.call_id], state.conversation
         before = call.child or Child()
-        new, old = self.usage, before.usage
-        if new != old:
-            spent = UsageSummary(
-                new.input_tokens - old.input_tokens,
-                new.output_tokens - old.output_tokens,
-                new.cached_tokens - old.cached_tokens,
-                new.total_tokens - old.total_tokens,
-                None if new.cost is None else new.cost - (old.cost or 0),
-            )
-            state.spend(spent, "a sub-agent")
-            state.steps[-1] = evolve(state.steps[-1], usage=state.steps[-1].usage + spent)
+        spent, step = self.spending - before.spending, conversation.steps[-1]
+        state.spending += spent
+        conversation.put_step(evolve(step, usage=step.usage + spent.usage))
         if self.pending and self.pause_id != before.pause_id:
             state.pause_id = None
-        call.child = Child(new, self.pause_id)
-        call.waits, call.in_flight = self.pending, False
+        call.child = Child(self.spending, self.pause_id, outage=self.outage)
+        if self.pending and self.pending[0].call.id == call.id:
+            call.ask(self.pending[0])
+        else:
+            call.questions, call.approval = self.pending, None
+            call.move("report")
 
 
 @define
@@ -108,82 +170,36 @@ class CallRefused(Change):
 
 @define
 class CallFinished(Change):
-    """A tool returned or raised. `context` holds the keys that it set."""
+    """A tool returned or raised. `edits` are what it changed in the context."""
 
     trigger = "finish_call"
-    timed = True
+    ends_active_time = True
 
     result: Message
-    context: dict[str, Any] | None = None
+    edits: Sequence[ContextEdit] = ()
     traceback: str | None = None
 
     def apply(self, state: RunState) -> None:
         state.close_call(self.result)
-        state.crashes = 0
-        if self.context:
-            state.context = {**(state.context or {}), **self.context}
+        state.driving.crashes = 0
+        state.context = apply_edits(state.context, self.edits)
 
 
 @define
-class Paused(Change):
-    """Every open call waits for an answer."""
+class CallSlept(Change):
+    """A tool returned `Sleep`. Its `result` is held back until `until_ms`."""
 
-    trigger = "pause"
+    trigger = "sleep_call"
+    ends_active_time = True
+
+    result: Message
+    until_ms: int
+    reason: str
+    edits: Sequence[ContextEdit] = ()
 
     def apply(self, state: RunState) -> None:
-        state.name_pause()
-
-
-@define
-class Answered(Change):
-    """A person or the application answered some or all of a pause.
-
-    `results` close the calls that were rejected, given an output or overtaken by a review.
-    `forwarded` holds, by the parent's call, the answers that are meant for a sub-agent, and
-    `settled` their ids as the parent showed them.
-    """
-
-    trigger = "answer"
-
-    approvals: Sequence[ToolDecision] = ()
-    rejections: Sequence[ToolDecision] = ()
-    results: Sequence[Message] = ()
-    message: Message | None = None
-    forwarded: dict[str, Answers] = Factory(dict)
-    settled: Sequence[str] = ()
-    key: str | None = None
-
-    def apply(self, state: RunState) -> None:
-        if state.review:
-            state.review = state.pause_id = None
-        for decision in self.approvals:
-            self._approve(state, decision)
-        for call_id, answers in self.forwarded.items():
-            call = state.calls[call_id]
-            assert call.child
-            call.child.answers += (answers,)
-            call.waits = tuple(p for p in call.waits if p.call.id not in self.settled)
-        for result in self.results:
-            state.close_call(result)
-        if self.message:
-            state.last_human_input = self.message.content
-            state.say(self.message)
-        if self.key:
-            state.keys.add(self.key)
-        state.deliver()
-
-    @staticmethod
-    def _approve(state: RunState, decision: ToolDecision) -> None:
-        call = state.calls[decision.tool_call_id]
-        (call.approved,), call.waits, call.decision = call.waits, (), decision
-        if decision.input is not None:
-            call.call = evolve(call.call, input=decision.input)
-        if call.approved.needs_output:
-            call.waits = (awaiting_output(call.call),)
-
-
-@define
-class Proceeded(Change):
-    """The answered calls of a pause go ahead while the rest still wait."""
-
-    trigger = "proceed"
+        call = state.calls[self.result.tool_call_id or ""]
+        call.doubt, call.held_result = None, self.result
+        call.ask(PendingToolCall(call.call, "timer", self.reason, due_at_ms=self.until_ms))
+        state.driving.crashes, state.pause_id = 0, None
+        state.context = apply_edits(state.context, self.edits)

@@ -3,17 +3,24 @@
 from collections.abc import Sequence
 from typing import Any
 
-from attrs import Factory, define
+from attrs import Factory, define, evolve
 
 from turnwheel.core.changes.base import Change
-from turnwheel.core.state import CANCELLED, NO_OVERRIDES, OpenCall, Overrides, RunState
+from turnwheel.core.context_edits import ContextEdit, apply_edits
+from turnwheel.core.machine import Phase
+from turnwheel.core.state.calls import Arguments
+from turnwheel.core.state.run import NO_OVERRIDES, Origin, Overrides, RunState
+from turnwheel.core.state.stops import Stop
 from turnwheel.records.model import Message
-from turnwheel.records.runs import ForkOrigin, RunError
+from turnwheel.records.runs import ForkOrigin
 
 
 @define
 class Created(Change):
-    """The run is saved. `input` is left out when it is the message's text."""
+    """The run is saved. `input` is left out when it is the message's text.
+
+    `history` is a conversation that came before the run.
+    """
 
     trigger = "create"
 
@@ -22,28 +29,42 @@ class Created(Change):
     model: str
     max_steps: int
     message: Message
-    input: Sequence[Any] = ()  # one value or none, because null is a valid input
+    input: Sequence[Any] = ()  # This holds one value or none, because null is a valid input.
     context: Any = None
     labels: dict[str, str] = Factory(dict)
     overrides: Overrides = NO_OVERRIDES
     parent_id: str | None = None
     live_tools: Sequence[str] | None = None
-    whole_at: int = 0
+    copied_through: int = 0
+    history: Sequence[Message] = ()
+    start_at_ms: int | None = None
 
     def apply(self, state: RunState) -> None:
-        state.agent_id, state.nonce = self.agent_id, self.nonce
-        state.model, state.max_steps = self.model, self.max_steps
-        state.input = self.input[0] if self.input else self.message.content
-        state.context, state.labels = self.context, self.labels
-        state.overrides = self.overrides
-        state.parent_id, state.live_tools = self.parent_id, self.live_tools
-        state.whole_at, state.created_at_ms = self.whole_at, self.at
-        state.messages.append(self.message)
+        state.origin = Origin(
+            self.agent_id,
+            self.nonce,
+            self.at,
+            self.input[0] if self.input else self.message.content,
+            self.labels,
+            self.parent_id,
+            live_tools=self.live_tools,
+            copied_through=self.copied_through,
+        )
+        driving, conversation = state.driving, state.conversation
+        driving.model, driving.max_steps = self.model, self.max_steps
+        driving.overrides, driving.start_at_ms = self.overrides, self.start_at_ms
+        state.context = self.context
+        for message in self.history:
+            conversation.add(message)
+            for call in message.tool_calls:
+                conversation.call_ids.add(call.id)
+        conversation.begin_turn(0)
+        conversation.add(self.message)
 
 
 @define
 class Driven(Change):
-    """A driver takes the run, with its definition's version and any new overrides."""
+    """A driver takes the run, with its definition's version and any new overrides or context."""
 
     trigger = "drive"
 
@@ -53,22 +74,26 @@ class Driven(Change):
     overrides: Overrides | None = None
     own_deps: bool = False
     trace: str | None = None
+    edits: Sequence[ContextEdit] = ()
 
     def apply(self, state: RunState) -> None:
-        lost = [call for call in state.calls.values() if call.in_flight]
-        in_sub_agents = lost and all(call.child for call in lost)  # which count their own
-        state.crashes = state.crashes + 1 if state.owned and not in_sub_agents else 0
+        driving, attempts, lost = state.driving, state.request.attempts, state.calls_in_flight
+        # A sub-agent counts the crashes that happen within it, so its parent does not.
+        was_in_sub_agents = lost and all(call.child for call in lost)
+        driving.crashes = driving.crashes + 1 if driving.is_owned and not was_in_sub_agents else 0
         state.let_go()
         if state.has_stopped:
             state.reopen()
-        state.owned = True
-        state.drives += 1
-        state.retries = state.fallbacks = 0
-        state.timed_to_ms = self.at
-        state.model, state.max_steps, state.version = self.model, self.max_steps, self.version
-        state.overrides |= self.overrides
-        state.own_deps |= self.own_deps
-        state.trace = self.trace or state.trace
+        attempts.retries = attempts.fallbacks = 0
+        driving.is_owned, driving.start_at_ms, driving.counted_to_ms = True, None, self.at
+        driving.drives += 1
+        driving.model, driving.max_steps, driving.version = self.model, self.max_steps, self.version
+        # A sub-agent has no overrides of its own, and gets its parent's afresh at each drive.
+        kept = NO_OVERRIDES if state.origin.parent_id else driving.overrides
+        driving.overrides = kept | self.overrides
+        driving.has_own_deps |= self.own_deps
+        driving.trace = self.trace or driving.trace
+        state.context = apply_edits(state.context, self.edits)
 
 
 @define
@@ -76,7 +101,7 @@ class Suspended(Change):
     """The driver lets go of a run that has work left."""
 
     trigger = "suspend"
-    timed = True
+    ends_active_time = True
 
     def apply(self, state: RunState) -> None:
         state.let_go()
@@ -84,7 +109,7 @@ class Suspended(Change):
 
 @define
 class Received(Change):
-    """A user message arrives from `runs.send`."""
+    """A user message arrives from `runs.send`. After a final answer, it begins a turn."""
 
     trigger = "receive"
 
@@ -92,38 +117,41 @@ class Received(Change):
     key: str | None = None
 
     def apply(self, state: RunState) -> None:
+        conversation = state.conversation
         if state.has_output:
-            state.turn_began_at_step = state.step_count
+            conversation.begin_turn(conversation.turn.number)
         if self.key:
-            state.keys.add(self.key)
-        state.say(self.message)
+            conversation.keys.add(self.key)
+        state.add_user_message(self.message)
 
 
 @define
-class CancelHeard(Change):
+class CancelReceived(Change):
     """A cancel arrives. Nothing more starts."""
 
     trigger = "cancel"
 
     def apply(self, state: RunState) -> None:
-        state.cancelling = True
+        state.is_cancelling = True
 
 
 @define
 class Stopped(Change):
-    """A limit, a cancel or a failing hook ends the run. `results` close calls that never ran."""
+    """A limit, a cancel or a failure ends the run. `results` close calls that never ran."""
 
     trigger = "stop"
 
-    reason: str
-    error: RunError | None = None
+    stop: Stop
     results: Sequence[Message] = ()
 
     def apply(self, state: RunState) -> None:
         state.let_go()
-        state.stop_reason, state.error = self.reason, self.error
-        state.cancelling, state.crashes = False, 0
-        if self.reason == CANCELLED:
+        state.stop, state.is_cancelling = self.stop, False
+        state.driving.crashes, state.driving.start_at_ms = 0, None
+        for call in state.calls.values():
+            if call.child:
+                call.child.outage = None
+        if state.is_cancelled:
             _abandon_turn(state, self.results)
 
 
@@ -138,14 +166,14 @@ class FollowedUp(Change):
     results: Sequence[Message] = ()
 
     def apply(self, state: RunState) -> None:
+        conversation = state.conversation
         state.let_go()
         state.reopen()
-        state.turn += 1
-        state.turn_began_at_step = state.step_count
+        conversation.begin_turn(conversation.turn.number + 1)
         if self.key:
-            state.keys.add(self.key)
+            conversation.keys.add(self.key)
         _abandon_turn(state, self.results)
-        state.say(self.message)
+        state.add_user_message(self.message)
 
 
 @define
@@ -163,28 +191,44 @@ class Forked(Change):
     def apply(self, state: RunState) -> None:
         state.let_go()
         state.reopen()
-        state.nonce, state.forked_from, state.live_tools = self.nonce, self.origin, self.live_tools
-        state.created_at_ms, state.parent_id, state.cancelling = self.at, None, False
-        for call_id, open_call in state.calls.items():
-            # A sub-agent begins afresh: its run belongs to the original.
-            started = open_call.started and not open_call.child
-            call = open_call.call if started else open_call.asked
-            state.calls[call_id] = OpenCall(
-                open_call.asked, open_call.position, call, started, idempotent=open_call.idempotent
-            )
-        self._edit_results(state)
+        state.origin = evolve(
+            state.origin,
+            nonce=self.nonce,
+            created_at_ms=self.at,
+            parent_id=None,
+            forked_from=self.origin,
+            live_tools=self.live_tools,
+            inherited=state.spending,
+        )
+        state.is_cancelling, state.driving.start_at_ms = False, None
+        self._inherit_calls(state)
+        self._replace_results(state)
         if self.message:
-            state.turn_began_at_step = state.step_count
-            state.say(self.message)
+            state.conversation.begin_turn(state.conversation.turn.number)
+            state.add_user_message(self.message)
         state.pause_id = None
         if state.review:
             state.name_pause()
 
-    def _edit_results(self, state: RunState) -> None:
-        edits = {result.tool_call_id: result for result in self.results}
-        state.messages = [edits.get(old.tool_call_id, old) for old in state.messages]
-        for call_id in edits.keys() & state.calls.keys():
-            state.close_call(edits[call_id])
+    @staticmethod
+    def _inherit_calls(state: RunState) -> None:
+        """A fork has no approvals, and its sub-agents begin afresh."""
+        for call in state.calls.values():
+            if call.phase is Phase.SLEEPING:
+                continue
+            call.child = call.decision = None
+            if call.doubt:
+                call.doubt = evolve(call.doubt, is_inherited=True)
+            else:
+                call.arguments, call.tries = Arguments(call.asked, call.asked), 0
+            call.reset()
+
+    def _replace_results(self, state: RunState) -> None:
+        results = {result.tool_call_id: result for result in self.results}
+        conversation = state.conversation
+        conversation.messages = [results.get(m.tool_call_id, m) for m in conversation.messages]
+        for call_id in results.keys() & state.calls.keys():
+            state.close_call(results[call_id])
 
 
 @define
@@ -195,12 +239,12 @@ class Loaded(Change):
 
     def apply(self, state: RunState) -> None:
         state.let_go()
-        for open_call in state.calls.values():
-            if question := open_call.approved:
-                open_call.waits, open_call.call = (question,), question.call
-                open_call.approved = open_call.decision = None
-            if open_call.child and open_call.child.answers:
-                open_call.child.answers = open_call.waits = ()
+        for call in state.calls.values():
+            if approval := call.approval:
+                call.arguments, call.decision = approval.arguments, None
+                call.ask(approval.question)
+            if call.child and call.child.answers:
+                call.child.answers = call.questions = ()
 
 
 def _abandon_turn(state: RunState, results: Sequence[Message]) -> None:
@@ -208,8 +252,7 @@ def _abandon_turn(state: RunState, results: Sequence[Message]) -> None:
     state.review = state.pause_id = None
     for result in results:
         state.close_call(result)
-    for open_call in state.calls.values():
-        open_call.waits, open_call.approved = (), None
-        if open_call.child:
-            open_call.child.answers = ()
-    state.deliver()
+    for call in state.calls.values():
+        call.is_abandoned = True
+        call.reset()
+    state.deliver_waiting_messages()

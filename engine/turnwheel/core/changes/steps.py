@@ -6,33 +6,29 @@ from typing import Any
 from attrs import define, evolve, fields, frozen
 
 from turnwheel.core.changes.base import Change
-from turnwheel.core.state import OpenCall, RunState, Setup
+from turnwheel.core.reports import shown_messages
+from turnwheel.core.state.calls import Arguments, OpenCall
+from turnwheel.core.state.conversation import CHARACTERS_PER_TOKEN
+from turnwheel.core.state.requests import Attempts, Moment, RequestOptions, ViewPart
+from turnwheel.core.state.run import Review, RunState
+from turnwheel.core.state.stops import Stop
 from turnwheel.records.model import Message, ModelResponse, ModelSettings, ToolSpec
 from turnwheel.records.runs import HumanReviewRequest, RunError, RunStep
 
-SETUP_FIELDS = tuple(field.name for field in fields(Setup))
-
-
-@frozen
-class ViewPart:
-    """A range of the history, or one message that a hook made."""
-
-    start: int = 0
-    stop: int = 0
-    message: Message | None = None
+_OPTIONS = [field.name for field in fields(RequestOptions)]
 
 
 @frozen
 class View:
-    """Shaped messages: the first `keep` of the previous request's, then `parts`."""
+    """What the model is shown: the first `keep` messages of the previous request, then `parts`."""
 
     keep: int
     parts: Sequence[ViewPart]
 
-    def messages(self, state: RunState) -> list[Message]:
-        shown = (state.view or [])[: self.keep]
+    def entries(self, state: RunState) -> list[int | Message]:
+        shown = (state.request.view or [])[: self.keep]
         for part in self.parts:
-            shown += [part.message] if part.message else state.messages[part.start : part.stop]
+            shown += [part.message] if part.message else range(part.start, part.stop)
         return shown
 
 
@@ -41,7 +37,7 @@ class Requested(Change):
     """The model is about to be asked. Only what differs from the previous request is set."""
 
     trigger = "request"
-    timed = True
+    ends_active_time = True
 
     model: str | None = None
     instructions: str | None = None
@@ -50,15 +46,19 @@ class Requested(Change):
     output_schema: dict[str, Any] | None = None
     view: View | None = None
 
+    def options(self, before: RequestOptions) -> RequestOptions:
+        changed = {name: value for name in _OPTIONS if (value := getattr(self, name)) is not None}
+        return evolve(before, **changed) if changed else before
+
     def apply(self, state: RunState) -> None:
-        parts = (self.model, self.instructions, self.tools, self.settings, self.output_schema)
-        if parts != (None, None, None, None, None):
-            named: dict[str, Any] = dict(zip(SETUP_FIELDS, parts, strict=True))
-            state.setup = evolve(state.setup, **{k: v for k, v in named.items() if v is not None})
-        if not state.fallbacks:
-            state.model = state.setup.model
-        state.view = self.view.messages(state) if self.view else None
-        state.at_request = (len(state.messages), state.step_count, state.usage, state.context)
+        request, conversation = state.request, state.conversation
+        request.options = self.options(request.options)
+        if not request.attempts.fallbacks:
+            state.driving.model = request.options.model
+        request.view = self.view.entries(state) if self.view else None
+        request.made_at = Moment(
+            len(conversation.messages), conversation.step_count, state.spending.usage, state.context
+        )
 
 
 @define
@@ -70,7 +70,7 @@ class Replied(Change):
     """
 
     trigger = "reply"
-    timed = True
+    ends_active_time = True
 
     response: ModelResponse
     final: bool = False
@@ -80,41 +80,55 @@ class Replied(Change):
     error: RunError | None = None
 
     def apply(self, state: RunState) -> None:
-        response, error = self.response, self.error
-        message = response.message
-        state.steps[state.step_count :] = [
+        self._count_step(state)
+        if self.error:
+            state.stop = Stop.failure(self.error)
+            return
+        conversation, message = state.conversation, self.response.message
+        conversation.add(message)
+        for position, call in enumerate(message.tool_calls):
+            arguments = Arguments(call.input, call.input)
+            state.calls[call.id] = OpenCall(call.id, call.name, position, call.input, arguments)
+            conversation.call_ids.add(call.id)
+        state.has_output = self.final
+        state.output = self.output[0] if self.output else message.content
+        state.pause_id = None
+        if self.review:
+            state.review = Review(self.review, self.later(self.review.expires_after))
+            state.name_pause()
+        if self.feedback:
+            state.request.invalid_outputs += 1
+            state.add_user_message(self.feedback)
+
+    def _count_step(self, state: RunState) -> None:
+        response, request, conversation = self.response, state.request, state.conversation
+        conversation.put_step(
             RunStep(
-                state.step_count,
-                "failed" if error else "completed",
-                state.failed_attempts + 1,
-                message.tool_calls,
+                conversation.step_count,
+                "failed" if self.error else "completed",
+                request.attempts.failed + 1,
+                response.message.tool_calls,
                 response.request_id,
                 response.provider,
                 response.model,
                 response.finish_reason,
-                error.message if error else None,
+                self.error.message if self.error else None,
                 response.usage,
             )
-        ]
-        state.step_count += 1
-        state.failed_attempts = state.retries = state.fallbacks = state.crashes = 0
-        state.spend(response.usage, state.setup.model)
-        if error:
-            state.stop_reason, state.error = error.kind, error
-            return
-        state.messages.append(message)
-        state.closed_positions.clear()
-        for position, call in enumerate(message.tool_calls):
-            state.calls[call.id] = OpenCall(call, position, call)
-            state.call_ids.add(call.id)
-        state.has_output = self.final
-        state.output = self.output[0] if self.output else message.content
-        state.review, state.pause_id = self.review, None
-        if self.review:
-            state.name_pause()
-        if self.feedback:
-            state.invalid_outputs += 1
-            state.say(self.feedback)
+        )
+        conversation.step_count += 1
+        request.attempts, state.driving.crashes = Attempts(), 0
+        guess = 0 if response.usage.total_tokens else _guess_tokens(state, response.message)
+        state.spending = state.spending.after(response.usage, request.options.model, guess)
+
+
+def _guess_tokens(state: RunState, reply: Message) -> int:
+    """The size of a request and its reply, for a client that reports no usage."""
+    request, characters = state.request, state.conversation.text_characters
+    if request.view is not None:
+        characters = sum(len(message.content) for message in shown_messages(state, request.view))
+    characters += len(request.options.instructions) + len(reply.content)
+    return 1 + characters // CHARACTERS_PER_TOKEN
 
 
 @define
@@ -122,14 +136,16 @@ class Retried(Change):
     """An attempt failed. The same request goes out again after `delay` seconds."""
 
     trigger = "retry"
-    timed = True
+    ends_active_time = True
 
     error: RunError
     delay: float
 
     def apply(self, state: RunState) -> None:
-        state.failed_attempts += 1
-        state.retries += 1
+        attempts = state.request.attempts
+        attempts.failed += 1
+        attempts.retries += 1
+        attempts.delay = self.delay
 
 
 @define
@@ -137,14 +153,13 @@ class FellBack(Change):
     """A model is out of retries, and the next fallback takes the step."""
 
     trigger = "fall_back"
-    timed = True
+    ends_active_time = True
 
     error: RunError
 
     def apply(self, state: RunState) -> None:
-        state.failed_attempts += 1
-        state.retries = 0
-        state.fallbacks += 1
+        attempts = state.request.attempts
+        state.request.attempts = Attempts(attempts.failed + 1, 0, attempts.fallbacks + 1)
 
 
 @define
@@ -152,21 +167,21 @@ class GaveUp(Change):
     """No model answered. The failed step uses no allowance, and a later try replaces it."""
 
     trigger = "give_up"
-    timed = True
+    ends_active_time = True
 
     error: RunError
 
     def apply(self, state: RunState) -> None:
-        error, index = self.error, state.step_count
-        state.failed_attempts += 1
-        state.steps[index:] = [
+        request, conversation = state.request, state.conversation
+        request.attempts.failed += 1
+        conversation.put_step(
             RunStep(
-                index,
+                conversation.step_count,
                 "failed",
-                state.failed_attempts,
-                request_id=error.request_id,
-                model=state.setup.model,
-                error=error.message,
+                request.attempts.failed,
+                request_id=self.error.request_id,
+                model=request.options.model,
+                error=self.error.message,
             )
-        ]
-        state.stop_reason, state.error = error.kind, error
+        )
+        state.stop = Stop.failure(self.error)

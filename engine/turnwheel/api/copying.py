@@ -1,0 +1,108 @@
+"""Brings runs into a store, from a file or from another store."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from turnwheel.api.upkeep import Progress, scan
+from turnwheel.core.changes import Loaded, Paused
+from turnwheel.core.snapshots import fold
+from turnwheel.core.state.calls import IN_FLIGHT, UNDECIDED
+from turnwheel.errors import RunConflict, RunNotFound
+from turnwheel.records.runs import AWAITING_TOOLS
+from turnwheel.records.storage import Query, Store
+from turnwheel.runtime.copies import CopyJournal
+from turnwheel.runtime.host import Host
+from turnwheel.runtime.io import BLOCKING, finish
+from turnwheel.runtime.journal import Journal
+from turnwheel.runtime.reading import on_store, read
+from turnwheel.runtime.signals import cancel_children, commit_and_release
+
+log = logging.getLogger("turnwheel")
+_POLL_SECONDS = 0.2
+
+
+class Copied(list[str]):
+    """The ids of the runs that were copied. `skipped` gives the reason for each of the others."""
+
+    def __init__(self) -> None:
+        self.skipped: dict[str, str] = {}
+
+
+def copy_all(source: Host, target: Host, progress: Progress) -> Copied:
+    """A run that has an owner is waited for, since a dead owner's lease soon runs out."""
+    copied, deadline = Copied(), time.monotonic() + source.lease_seconds
+    # Parents go first, so that a cancel which waits for one reaches its children in time.
+    for run_id in progress([run.id for run in scan(source, Query())][::-1]):
+        try:
+            with suppress(RunNotFound):  # It was deleted meanwhile.
+                _take_in_signals(source, run_id, deadline)
+                bring_in(target, {run_id: read(source.store, run_id)})
+                copied.append(run_id)
+        except _NotCopyable as reason:
+            copied.skipped[run_id] = str(reason)
+            log.warning("Run %r was not copied: %s", run_id, reason)
+    copied.reverse()
+    return copied
+
+
+class _NotCopyable(Exception):
+    """A copy of the run, as it stands, could repeat its effects."""
+
+
+def _take_in_signals(host: Host, run_id: str, deadline: float) -> None:
+    """Make any cancel or message that waits for the run part of its history."""
+    while True:
+        state = fold(run_id, read(host.store, run_id))
+        if state.seq < state.origin.copied_through:
+            raise _NotCopyable("It is a fork or an import whose copying never finished. Delete it.")
+        try:
+            finish(commit_and_release(BLOCKING, Journal(host, state)))
+        except RunConflict:
+            if time.monotonic() > deadline:
+                raise _NotCopyable("It has a live owner. Stop that, then copy again.") from None
+            time.sleep(_POLL_SECONDS)
+        else:
+            if state.is_cancelled:
+                cancel_children(host, state)
+            return
+
+
+def bring_in(host: Host, histories: Mapping[str, Sequence[bytes]]) -> None:
+    """Save the runs that the store lacks, children first."""
+    missing = [id for id, snapshots in histories.items() if not _holds(host.store, id, snapshots)]
+    for run_id in reversed(missing):
+        journal = CopyJournal(host, run_id, histories[run_id])
+        state, calls = journal.state, journal.state.calls.values()
+        unspent = (c for c in calls if c.approval and c.phase not in IN_FLIGHT)
+        if any(unspent) or any(call.child and call.child.answers for call in calls):
+            journal.record(Loaded())
+            if state.status is AWAITING_TOOLS and not any(c.phase in UNDECIDED for c in calls):
+                journal.record(Paused())
+        finish(commit_and_release(BLOCKING, journal))
+
+
+def _holds(store: Store, run_id: str, snapshots: Sequence[bytes]) -> bool:
+    """Whether the store has this history already. Any other run under its id is a conflict."""
+    from turnwheel.debug.exports import portable
+
+    try:
+        stored = read(store, run_id)
+    except RunNotFound:
+        return False
+    held, wanted = portable(run_id, stored), portable(run_id, snapshots)
+    if (
+        held == wanted[: len(held)]
+        and len(stored) <= fold(run_id, stored[:1]).origin.copied_through
+    ):
+        on_store(store.delete, run_id)  # An earlier copy was cut short.
+        return False
+    if held[: len(wanted)] != wanted:
+        raise RunConflict(
+            f"The store holds a different history for run {run_id!r}, and keeps it. "
+            "Load into another store, or delete that run first."
+        )
+    return True

@@ -1,0 +1,104 @@
+"""Makes a stream of events, sync or async, from an operation."""
+
+from __future__ import annotations
+
+import gc
+import threading
+import weakref
+from collections.abc import AsyncGenerator, Callable, Generator
+from contextlib import suppress
+from contextvars import copy_context
+from typing import Any, TypeVar
+
+from turnwheel.errors import AgentError
+from turnwheel.records.runs import AgentEvent
+from turnwheel.runtime.io import IO, BlockingIO, Consumer, Operation, finish
+from turnwheel.runtime.leases import keeper
+from turnwheel.runtime.loops import user_loops
+
+T = TypeVar("T")
+_collecting_threads: set[int] = set()
+
+
+def _note_collection(phase: str, info: dict[str, Any]) -> None:
+    note = _collecting_threads.add if phase == "start" else _collecting_threads.discard
+    note(threading.get_ident())
+
+
+def sync_stream(
+    start: Callable[[IO], Operation[T]], consumer: Consumer
+) -> Generator[AgentEvent | T, None, None]:
+    """The operation runs only while the consumer waits for its next event."""
+    if _note_collection not in gc.callbacks:
+        gc.callbacks.append(_note_collection)
+    keeper().start()
+    operation, context = start(BlockingIO(consumer)), copy_context()
+
+    def wind_down() -> None:
+        with suppress(AgentError):  # It is saved with the run, and nobody is left to tell.
+            context.run(finish, operation)
+
+    while True:
+        try:
+            with user_loops().stepping_aside():
+                event = context.run(operation.send, None)
+        except StopIteration as end:
+            result = end.value
+            break
+        try:
+            yield event
+        except BaseException:
+            consumer.has_left = True
+            # The garbage collector can close a stream anywhere, even while this thread holds the
+            # store's lock. The last commit must then be made by another thread.
+            if threading.get_ident() in _collecting_threads:
+                keeper().defer(wind_down)
+            else:
+                wind_down()
+            raise
+    yield result
+
+
+def async_stream(
+    start: Callable[[IO], Operation[T]], consumer: Consumer
+) -> AsyncGenerator[AgentEvent | T, None]:
+    """As `sync_stream`: the operation, a task, waits at each event until the next is asked for."""
+    import asyncio
+
+    from turnwheel.runtime.aio import AsyncIO, dropped_streams
+
+    queue: asyncio.Queue[AgentEvent | None] = asyncio.Queue()
+    running: dict[str, asyncio.Task[T]] = {}
+
+    async def publish(event: AgentEvent) -> None:
+        queue.put_nowait(event)
+        await queue.join()
+
+    async def events() -> AsyncGenerator[AgentEvent | T, None]:
+        task = asyncio.create_task(start(AsyncIO(consumer, publish)))
+        task.add_done_callback(lambda _: queue.put_nowait(None))
+        try:
+            while event := await queue.get():
+                running[event.run_id] = task
+                try:
+                    yield event
+                finally:
+                    queue.task_done()
+        except BaseException as error:
+            consumer.has_left = True
+            if not isinstance(error, GeneratorExit):
+                task.cancel()
+            while not queue.empty():
+                queue.get_nowait()
+                queue.task_done()
+            await asyncio.gather(task, return_exceptions=True)
+            raise
+        finally:
+            for run_id in running:
+                dropped_streams.pop(run_id, None)
+            running.clear()
+        yield task.result()
+
+    stream = events()
+    weakref.finalize(stream, dropped_streams.update, running)
+    return stream

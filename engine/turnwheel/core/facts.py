@@ -1,0 +1,99 @@
+"""What the core knows during one drive besides the run, and what it tells hooks and tools."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from attrs import Factory, define, evolve, field
+
+from turnwheel.core.effects import CallHook, Deciding
+from turnwheel.core.state.calls import OpenCall
+from turnwheel.core.state.requests import Moment
+from turnwheel.core.state.run import RunState
+from turnwheel.definition.agent import AgentDefinition, Toolbox
+from turnwheel.definition.contexts import History, RuntimeContext, RunView
+from turnwheel.records.budget import Budget
+from turnwheel.records.model import ToolCall
+from turnwheel.records.runs import HumanReviewRequest
+from turnwheel.records.secrets import describe, secrets_in
+from turnwheel.records.values import to_json, to_text
+
+
+@define
+class Facts:
+    """Today's definition, with the drive's `deps`.
+
+    The driver sets `is_family_over_budget` when this run, the sub-agents in flight and the runs
+    above have together spent a budget that they share.
+    """
+
+    definition: AgentDefinition[Any]
+    deps: Any = field(default=None, repr=False)
+    client_secrets: set[str] = field(default=Factory(set), repr=False)
+    chosen_tools: Toolbox | None = None
+    is_family_over_budget: bool = False
+
+    def secrets(self) -> Iterable[str]:
+        return [*self.client_secrets, *secrets_in(self.deps)]
+
+    def describe(self, error: BaseException) -> str:
+        return describe(error, self.secrets())
+
+    def budget(self, state: RunState) -> Budget | None:
+        own, override = self.definition.budget, state.driving.overrides.budget
+        return own | override if own else override
+
+    def view(self, state: RunState, moment: Moment | None = None) -> RunView:
+        """The run as hooks see it: now, or at an earlier `moment`."""
+        conversation = state.conversation
+        moment = moment or Moment(
+            len(conversation.messages), conversation.step_count, state.spending.usage, state.context
+        )
+        return RunView(
+            state.id,
+            state.origin.agent_id,
+            moment.step_index,
+            moment.context,
+            History(conversation.messages, moment.message_count),
+            moment.usage,
+            dict(state.origin.labels),
+            self.deps,
+            tuple(conversation.turn.requests),
+        )
+
+    def context(self, state: RunState, call: OpenCall, input: Any) -> RuntimeContext:
+        return RuntimeContext(
+            state.id,
+            state.origin.agent_id,
+            state.conversation.step_count - 1,
+            state.context,
+            ToolCall(call.id, call.name, input),
+            f"{state.origin.nonce}-{call.id}",
+            call.decision,
+            self.deps,
+        )
+
+    def toolbox(self, state: RunState) -> Deciding[Toolbox]:
+        """The tools that were on offer for the latest request, as today's code defines them."""
+        choose = self.definition.tools
+        if not callable(choose):
+            assert self.definition.toolbox is not None
+            return self.definition.toolbox
+        if self.chosen_tools is None:
+            view = self.view(state, state.request.made_at)
+            self.chosen_tools = Toolbox((yield CallHook(choose, (view,))))
+        return self.chosen_tools
+
+    def verdict(
+        self, what: str, hook: Callable[..., Any], *args: Any
+    ) -> Deciding[HumanReviewRequest | bool]:
+        """Consult a gate or the review callback. If it fails, a person is asked."""
+        try:
+            verdict = yield CallHook(hook, args)
+            if not isinstance(verdict, HumanReviewRequest):
+                return bool(verdict)
+            payload = to_json(verdict.payload, "The payload")
+            return evolve(verdict, reason=to_text(verdict.reason, "The reason"), payload=payload)
+        except Exception as error:
+            return HumanReviewRequest(f"{what} failed: {self.describe(error)}")

@@ -1,0 +1,69 @@
+"""The messages and steps of a run, and its user turns."""
+
+from __future__ import annotations
+
+from bisect import bisect
+
+from attrs import Factory, define
+
+from turnwheel.records.model import Message
+from turnwheel.records.runs import RunStep
+
+CHARACTERS_PER_TOKEN = 4
+
+
+@define
+class Turn:
+    """One user turn. `number` counts follow-ups, so that a late cancel cannot end the next turn.
+
+    `requests` are the indexes of the user's messages, and `tools` the tools called so far.
+    """
+
+    number: int = 0
+    first_step: int = 0
+    requests: list[int] = Factory(list)
+    tools: set[str] = Factory(set)
+
+
+@define
+class Conversation:
+    """`waiting` messages join `messages` once every open call and review is settled.
+
+    `keys` are those of the requests that must land only once.
+    """
+
+    messages: list[Message] = Factory(list)
+    waiting: list[Message] = Factory(list)
+    steps: list[RunStep] = Factory(list)
+    call_ids: set[str] = Factory(set)
+    keys: set[str] = Factory(set)
+    step_count: int = 0
+    text_characters: int = 0
+    turn: Turn = Factory(Turn)
+    closed_positions: list[int] = Factory(list)
+    last_human_input: str | None = None
+
+    def begin_turn(self, number: int) -> None:
+        self.turn = Turn(number, self.step_count)
+
+    def add(self, message: Message) -> None:
+        if message.role == "user":
+            self.turn.requests.append(len(self.messages))
+        self.messages.append(message)
+        self.text_characters += len(message.content)
+        self.closed_positions.clear()
+
+    def add_result(self, result: Message, position: int) -> None:
+        """Results arrive in any order, and stand in the order of their calls."""
+        closed = self.closed_positions
+        rank = bisect(closed, position)
+        self.messages.insert(len(self.messages) - len(closed) + rank, result)
+        self.text_characters += len(result.content)
+        closed.insert(rank, position)
+
+    def put_step(self, step: RunStep) -> None:
+        """Add a step, in place of an earlier record of the same one."""
+        if step.index < len(self.steps):
+            self.steps[step.index] = step
+        else:
+            self.steps.append(step)

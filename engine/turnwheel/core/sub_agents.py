@@ -1,0 +1,70 @@
+"""Decides what a child run's state means for its parent's call."""
+
+from collections.abc import Sequence
+
+from turnwheel.core.answers import surface
+from turnwheel.core.changes import CallFinished, Change, ChildReported
+from turnwheel.core.results import failure, result
+from turnwheel.core.state.calls import Answers, OpenCall
+from turnwheel.core.state.run import RunState
+from turnwheel.records.budget import Budget
+from turnwheel.records.runs import COMPLETED, PAUSED, PendingToolCall, RunError
+
+# The model did answer in these cases, so it is the child's task that failed, and not its provider.
+_BAD_ANSWERS = ("empty_reply", "invalid_output")
+_BUDGET_FIELDS = {"max_tokens": "tokens", "max_cost": "cost", "max_seconds": "seconds"}
+
+
+def unspent_answers(call: OpenCall, child: RunState) -> list[Answers]:
+    assert call.child
+    landed = child.conversation.keys
+    return [
+        answers
+        for answers in call.child.answers
+        if (answers.key or "") not in landed and answers.pause_id == child.pause_id
+    ]
+
+
+def is_worth_resuming(call: OpenCall, child: RunState, own_budget: Budget | None) -> bool:
+    """Whether a child that has stopped should go on from where it is."""
+    is_second_try = call.approval is not None and call.approval.question.kind == "interrupted"
+    return child.has_stopped and (
+        is_second_try or _outage(child) is not None or _spent_shared_budget(child, own_budget)
+    )
+
+
+def report(
+    call: OpenCall, child: RunState, own_budget: Budget | None, tools_in_doubt: Sequence[str]
+) -> Sequence[Change]:
+    """The changes to the parent. The call stays open wherever the child's work can be kept."""
+    if child.status is PAUSED and not child.has_work:
+        return (ChildReported(call.id, child.spending, surface(call.id, child), child.pause_id),)
+    reported = ChildReported(call.id, child.spending, outage=_outage(child))
+    if child.status is COMPLETED:
+        return reported, CallFinished(result(call, child.output))
+    if not child.stop or reported.outage or _spent_shared_budget(child, own_budget):
+        return (reported,)
+    cause = child.stop.error.message if child.stop.error else child.stop.reason
+    problem = f"The sub-agent failed: {cause}"
+    if tools_in_doubt:
+        reason = f"{problem}. It may have run: {', '.join(tools_in_doubt)}"
+        question = PendingToolCall(call.call, "interrupted", reason)
+        return (ChildReported(call.id, child.spending, (question,), f"stop_{child.seq}"),)
+    results = (m for m in child.conversation.messages if m.role == "tool" and not m.is_error)
+    if done := dict.fromkeys(str(message.name) for message in results):
+        problem += f". These tools had already run, so do not have that repeated: {', '.join(done)}"
+    return reported, CallFinished(failure(call, problem))
+
+
+def _outage(child: RunState) -> RunError | None:
+    error = child.stop.error if child.stop else None
+    return error if error and error.retryable and error.kind not in _BAD_ANSWERS else None
+
+
+def _spent_shared_budget(child: RunState, own: Budget | None) -> bool:
+    """Whether the child ran out of its parent's budget, and not of its own."""
+    kind = child.stop.kind if child.stop else ""
+    # Format 1 stored what the parent had left as the child's override.
+    field = _BUDGET_FIELDS.get(kind, "")
+    handed_down = getattr(child.driving.overrides.budget, field, None)
+    return kind == "parent_budget" or handed_down not in (None, getattr(own, field, None))

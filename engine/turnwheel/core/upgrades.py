@@ -1,0 +1,59 @@
+"""Reads a snapshot of an earlier format as today's. Stored snapshots are never rewritten."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+Snapshot = dict[str, Any]
+_LIMIT = re.compile(
+    r"(max_(?:steps|tokens|cost|seconds|recoveries)):([0-9]+(?:\.[0-9]+)?(?:e[+-][0-9]+)?)"
+)
+
+
+def _create(data: Snapshot) -> None:
+    if "whole_at" in data:
+        data["copied_through"] = data.pop("whole_at")
+
+
+def _start_call(data: Snapshot) -> None:
+    data["raw"] = True
+
+
+def _finish_call(data: Snapshot) -> None:
+    if keys := data.pop("context", None):
+        data["edits"] = [{"path": [key], "value": value} for key, value in keys.items()]
+
+
+def _report_child(data: Snapshot) -> None:
+    usage = data.pop("usage")
+    data["spending"] = {"reported": usage, "known_cost": usage.get("cost") or 0.0}
+    if usage.get("cost") is None and usage.get("total_tokens"):
+        data["spending"]["unpriced"] = {"a sub-agent": usage}  # Format 1 did not name the model.
+
+
+def _stop(data: Snapshot) -> None:
+    reason, error = data.pop("reason"), data.pop("error", None)
+    data["stop"] = {"kind": "error", "error": error} if error else stop_from_reason(reason)
+
+
+def stop_from_reason(reason: str) -> Snapshot:
+    """A stop as data, from the text that format 1 and the Rust crate store."""
+    if limit := _LIMIT.fullmatch(reason):
+        return {"kind": limit[1], "limit": float(limit[2])}
+    return {"kind": "cancelled"} if reason == "cancelled" else {"kind": "condition", "text": reason}
+
+
+_BY_TRIGGER: dict[str, Callable[[Snapshot], None]] = {
+    "create": _create,
+    "start_call": _start_call,
+    "finish_call": _finish_call,
+    "report_child": _report_child,
+    "stop": _stop,
+}
+
+
+def upgrade_format_1(data: Snapshot) -> Snapshot:
+    if upgrade := _BY_TRIGGER.get(data["trigger"]):
+        upgrade(data)
+    data["v"] = 2
+    return data

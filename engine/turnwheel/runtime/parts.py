@@ -1,0 +1,131 @@
+"""What an agent brings to each of its drives, wherever its runs are kept."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from functools import partial
+from inspect import isroutine
+from typing import Any
+
+from attrs import Factory, define, field
+
+from turnwheel.core.changes import Created
+from turnwheel.core.reports import record_of
+from turnwheel.core.state.run import Overrides, RunState
+from turnwheel.definition.agent import AgentDefinition
+from turnwheel.definition.delegates import Delegate
+from turnwheel.errors import ConfigError, DefinitionMismatch
+from turnwheel.records.model import Message, ModelClient, split_model
+from turnwheel.records.runs import RunRecord
+from turnwheel.runtime.host import Host
+from turnwheel.runtime.io import IO
+from turnwheel.runtime.journal import Journal
+from turnwheel.runtime.observers import Tracer
+from turnwheel.runtime.plugins import open_client
+from turnwheel.runtime.user_code import UserCall
+
+CHOSEN_PER_TURN = "(chosen per turn)"
+ClientFactory = Callable[[RunRecord, str], Any]
+
+
+@define(kw_only=True)
+class AgentParts:
+    """A definition with its clients, deps and tracer. `opened` holds the clients of plugins."""
+
+    definition: AgentDefinition[Any]
+    client: ModelClient | None = None
+    make_client: ClientFactory | None = None
+    deps: Any = field(default=None, repr=False)
+    tracer: Tracer | None = None
+    opened: dict[str, ModelClient] = Factory(dict)
+
+    def model_for(self, overrides: Overrides) -> str:
+        model = overrides.model or self.definition.model
+        return model if isinstance(model, str) else CHOSEN_PER_TURN
+
+    async def client_for(self, io: IO, state: RunState, model: str) -> ModelClient:
+        if self.make_client:
+            return check_client(
+                await io.execute(UserCall(self.make_client, (record_of(state), model)))
+            )
+        if self.client is not None and not self._is_foreign_fallback(state, model):
+            return self.client
+        if model not in self.opened:
+            self.opened.setdefault(model, await io.offload(open_client, model))
+        return self.opened[model]
+
+    def _is_foreign_fallback(self, state: RunState, model: str) -> bool:
+        """Whether `model` is a fallback at another provider than the one that `client` reaches."""
+        is_fallback = model in self.definition.fallback_models
+        if not is_fallback or split_model(model)[0] == split_model(state.driving.model)[0]:
+            return False
+        serves = getattr(self.client, "serves", None)
+        return serves is not None and not serves(model)
+
+    @property
+    def makes_deps(self) -> bool:
+        """Whether `deps` is a function. Other callables, such as a session maker, are deps."""
+        return isroutine(self.deps) or isinstance(self.deps, partial)
+
+    async def deps_for(self, io: IO, state: RunState, given: Any) -> Any:
+        if given is not None:
+            return given
+        if self.makes_deps:
+            return await io.execute(UserCall(self.deps, (record_of(state),)))
+        if state.driving.has_own_deps:
+            raise ConfigError(
+                f"Run {state.id!r} was given its own deps, which are never stored. Pass deps= "
+                "again, or give create_agent a function that makes them from the RunRecord."
+            )
+        return self.deps
+
+    def create(
+        self, host: Host, run_id: str, message: Message, overrides: Overrides, **fields: Any
+    ) -> Journal:
+        """A new run, not yet saved. `fields` are those of `Created`."""
+        definition, journal = self.definition, Journal(host, RunState(run_id))
+        model, max_steps = self.model_for(overrides), overrides.max_steps or definition.max_steps
+        nonce = host.new_id()
+        journal.record(
+            Created(definition.id, nonce, model, max_steps, message, overrides=overrides, **fields)
+        )
+        return journal
+
+    def check_owns(self, state: RunState, run_id: str | None = None) -> None:
+        if state.origin.agent_id != self.definition.id:
+            raise DefinitionMismatch(
+                f"Run {run_id or state.id!r} belongs to agent {state.origin.agent_id!r}, "
+                f"not {self.definition.id!r}."
+            )
+
+
+@define
+class SubAgent(Delegate):
+    """The `execute` of the tool that `Agent.as_tool` makes."""
+
+    parts: AgentParts
+
+
+def check_client(client: Any) -> ModelClient:
+    if not hasattr(client, "generate"):
+        raise ConfigError("A client needs a method generate(request) that returns a ModelResponse.")
+    return client  # type: ignore[no-any-return]
+
+
+def check_live_tools(definition: AgentDefinition[Any], names: Collection[str]) -> tuple[str, ...]:
+    """`live_tools`, once each is known to be a tool of the agent or of a sub-agent."""
+    if isinstance(names, str):
+        raise ConfigError(f"live_tools must be a list, as in live_tools=[{names!r}].")
+    known: set[str] = set()
+    definitions = [definition]
+    for each in definitions:
+        if each.toolbox is None:  # The tools are chosen per turn, so any name may come up.
+            return tuple(names)
+        known.update(each.toolbox)
+        executors = (tool.execute for tool in each.toolbox.values())
+        definitions += [e.parts.definition for e in executors if isinstance(e, SubAgent)]
+    if unknown := set(names) - known:
+        raise ConfigError(
+            f"live_tools names {min(unknown)!r}. The tools: {', '.join(sorted(known))}."
+        )
+    return tuple(names)

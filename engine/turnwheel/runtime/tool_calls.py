@@ -1,0 +1,141 @@
+"""Performs the effects on a run's calls, and records how each came out."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+from attrs import frozen
+
+from turnwheel.core import outcomes
+from turnwheel.core.changes import CallFinished, CallSlept, CallWithdrawn, Change
+from turnwheel.core.effects import CallEffect, Reconcile, RunSubAgent, RunTool
+from turnwheel.core.state.calls import IN_FLIGHT, OpenCall
+from turnwheel.definition.contexts import RuntimeContext
+from turnwheel.records.values import copy_json
+from turnwheel.runtime.children import DriveRun, run_child
+from turnwheel.runtime.drive import Drive
+from turnwheel.runtime.io import IO, Group, resolve
+from turnwheel.runtime.journal import Journal
+from turnwheel.runtime.observers import UNTRACED
+from turnwheel.runtime.user_code import UserCall
+
+
+@frozen
+class Outcome:
+    """How an effect came out. `context` is set if its updates are to be saved with the result."""
+
+    call_id: str
+    changes: Sequence[Change]
+    context: RuntimeContext | None = None
+
+
+class ToolCalls:
+    """`queued` effects are on record as started, and have not been dispatched."""
+
+    def __init__(self, drive: Drive, drive_child: DriveRun) -> None:
+        self.drive, self._drive_child = drive, drive_child
+        self.queued: list[CallEffect] = []
+        self.has_unsaved_result = False
+        self._dispatched = 0
+        self._group: Group[Outcome] | None = None
+        self._tries: dict[str, tuple[UserCall, RuntimeContext]] = {}  # These have no outcome yet.
+        self._timed_out: dict[str, list[UserCall]] = {}
+
+    @property
+    def any_in_flight(self) -> bool:
+        return self._dispatched > 0 or len(self.queued) > 0
+
+    def withdraw_queued(self) -> None:
+        while self.queued:
+            self.drive.journal.record(CallWithdrawn(self.queued.pop().call_id))
+
+    async def perform(self) -> None:
+        """Dispatch the queued effects, and record the first outcome."""
+        if len(self.queued) == 1 and not self._dispatched:
+            outcome = await self._perform(self.queued.pop())
+        else:
+            self._group = self._group or self.drive.io.group()
+            while self.queued:
+                # If no thread can be started, the call stays in doubt, which is the safe side.
+                self._group.spawn(self._perform(self.queued.pop(0)))
+                self._dispatched += 1
+            outcome = await self._group.next()
+            self._dispatched -= 1
+        await self._record(self.drive.io, self.drive.journal, outcome)
+        self._tries.pop(outcome.call_id, None)
+        self.drive.children.pop(outcome.call_id, None)
+
+    async def abort(self) -> None:
+        if self._group:
+            await self._group.abort()
+
+    async def record_returned(self, io: IO, journal: Journal) -> None:
+        """After an interrupt, record what tools have returned that the driver had not taken."""
+        for call_id, (user_call, context) in list(self._tries.items()):
+            call = journal.state.calls.get(call_id)
+            if user_call.returned and call and call.phase in IN_FLIGHT:
+                change = outcomes.returned(call, user_call.returned[0], journal.clock())
+                await self._record(io, journal, Outcome(call_id, [change], context))
+
+    async def _record(self, io: IO, journal: Journal, outcome: Outcome) -> None:
+        updates = outcome.context and outcome.context.updates
+        for change in outcome.changes:
+            if isinstance(change, CallFinished | CallSlept):
+                self.has_unsaved_result = True
+                if updates and updates.writes:
+                    deciding = outcomes.with_context_updates(
+                        journal.state, self.drive.facts, change, updates
+                    )
+                    change = await resolve(io, deciding)
+            journal.record(change)
+
+    async def _perform(self, effect: CallEffect) -> Outcome:
+        drive, tracer = self.drive, self.drive.tracer
+        call = drive.state.calls[effect.call_id]
+        context = drive.facts.context(drive.state, call, call.arguments.shown)
+        with tracer.tool(context) if tracer else UNTRACED as span:
+            match effect:
+                case RunTool():
+                    outcome = await self._run_tool(effect, call, context)
+                case Reconcile():
+                    outcome = await self._reconcile(effect, call, context)
+                case RunSubAgent():
+                    changes = await run_child(drive, effect.tool, call, self._drive_child)
+                    outcome = Outcome(call.id, changes)
+            if isinstance(last := outcome.changes[-1], CallFinished):
+                span.record(last.result)
+        return outcome
+
+    async def _run_tool(self, effect: RunTool, call: OpenCall, context: RuntimeContext) -> Outcome:
+        drive, tool, outside = self.drive, effect.tool, sys.exception()
+        assert tool.execute
+        if effect.delay:
+            await drive.io.sleep(effect.delay)
+        user_call = UserCall(tool.execute, (copy_json(call.arguments.shown), context), tool.timeout)
+        self._tries[call.id] = user_call, context
+        try:
+            output = await drive.io.execute(user_call)
+        except Exception as error:
+            if not user_call.has_ended:
+                self._timed_out.setdefault(call.id, []).append(user_call)
+            return Outcome(call.id, [outcomes.raised(drive.facts, tool, call, error, outside)])
+        return Outcome(call.id, [outcomes.returned(call, output, drive.journal.clock())], context)
+
+    async def _reconcile(
+        self, effect: Reconcile, call: OpenCall, context: RuntimeContext
+    ) -> Outcome:
+        drive, tool, failure = self.drive, effect.tool, None
+        assert tool.reconcile
+        # This is read first, because a try that ends during the check may be missed by it.
+        is_still_running = not all(each.has_ended for each in self._timed_out.get(call.id, ()))
+        arguments = copy_json(call.arguments.shown), context
+        try:
+            output = await drive.io.execute(UserCall(tool.reconcile, arguments, tool.timeout))
+            if output is not None:
+                found = outcomes.returned(call, output, drive.journal.clock())
+                return Outcome(call.id, [found], context)
+        except Exception as error:
+            failure = error
+        change = outcomes.unreconciled(drive.facts, call, failure, is_still_running)
+        return Outcome(call.id, [change])
