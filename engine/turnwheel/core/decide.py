@@ -2,8 +2,10 @@
 
 from turnwheel.core import limits
 from turnwheel.core.changes import Paused, Proceeded, Stopped
+from turnwheel.core.compaction import token_limit
 from turnwheel.core.effects import AskModel, Deciding, Decision
 from turnwheel.core.facts import Facts
+from turnwheel.core.paging import READ_RESULT, clip_length, read_result
 from turnwheel.core.requests import next_request
 from turnwheel.core.screening import screen
 from turnwheel.core.state.calls import UNDECIDED
@@ -47,6 +49,8 @@ def _next_call(state: RunState, facts: Facts, slots: int) -> Deciding[Decision |
             outage = call.child and call.child.outage
             if stop := Stop.failure(outage) if outage else limits.over_budget(state, facts):
                 return _once_calls_are_back(state, Stopped(stop))
+            if (settings := facts.definition.compaction) and call.name == READ_RESULT.id:
+                return Decision(read_result(state, call, clip_length(token_limit(state, settings))))
             return (yield from screen(state, facts, call))
     return _once_calls_are_back(state, Paused())
 

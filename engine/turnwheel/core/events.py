@@ -37,7 +37,18 @@ def _replied(change: changes.Replied, state: RunState) -> Described:
     }
 
 
-def _retried(change: changes.Retried | changes.FellBack, state: RunState) -> Described:
+def _summary_requested(change: changes.SummaryRequested, state: RunState) -> Described:
+    return "compaction.started", {"model": change.model, "through": change.through}
+
+
+def _compacted(change: changes.Compacted, state: RunState) -> Described:
+    details = {"through": change.through, "usage": copy_json(change.usage)}
+    return "compaction.completed", {**details, **_error(change.error)}
+
+
+def _retried(
+    change: changes.Retried | changes.Overflowed | changes.FellBack, state: RunState
+) -> Described:
     return "model.request.retrying", {
         "step_index": state.conversation.step_count,
         "attempt": state.request.attempts.failed,
@@ -83,6 +94,9 @@ _BY_TRIGGER: dict[str, Callable[[Any, RunState], Described]] = {
     "reply": _replied,
     "retry": _retried,
     "fall_back": _retried,
+    "overflow": _retried,
+    "request_summary": _summary_requested,
+    "compact": _compacted,
     "start_call": _started,
     "finish_call": _finished,
     "lose_call": _lost,

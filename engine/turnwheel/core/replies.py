@@ -7,7 +7,8 @@ import re
 import msgspec
 from attrs import evolve
 
-from turnwheel.core.changes import FellBack, GaveUp, Replied, Retried
+from turnwheel.core.changes import Compacted, FellBack, GaveUp, Overflowed, Replied, Retried
+from turnwheel.core.compaction import after_overflow
 from turnwheel.core.effects import Deciding
 from turnwheel.core.facts import Facts
 from turnwheel.core.limits import cost_unknown
@@ -30,13 +31,9 @@ _EMPTY = RunError("empty_reply", "The model's reply was empty.", retryable=True)
 def judge(state: RunState, facts: Facts, response: ModelResponse) -> Deciding[Replied]:
     """The change that an admitted reply makes."""
     definition, message = facts.definition, response.message
-    if budget := facts.budget(state):
-        response = _priced(response, budget.prices.get(state.request.options.model))
-        if response.usage.cost is None and budget.cost is not None:
-            return Replied(response, error=cost_unknown(state.request.options.model))
-    if response.finish_reason in ("refusal", "content_filter"):
-        said = f"{_REFUSED.message} {message.content[:500]}".strip()
-        return Replied(response, error=evolve(_REFUSED, message=said))
+    response, error = _usable(state, facts, response)
+    if error:
+        return Replied(response, error=error)
     if message.tool_calls or response.finish_reason == "pause_turn":
         change = Replied(response)
     elif response.finish_reason == "length":
@@ -51,6 +48,32 @@ def judge(state: RunState, facts: Facts, response: ModelResponse) -> Deciding[Re
     if definition.human_review and not change.error:
         change.review = yield from _review(state, facts, response)
     return change
+
+
+def judge_summary(state: RunState, facts: Facts, response: ModelResponse) -> Compacted:
+    """The change that the reply to a request for a summary makes."""
+    assert state.request.summarising
+    response, error = _usable(state, facts, response)
+    text = response.message.content.strip()
+    if not error and (response.finish_reason == "length" or not text):
+        error = RunError("empty_reply", "The summary was empty.", retryable=True)
+        if text:
+            error = RunError("truncated", "The summary was cut off. Ask for a shorter one.")
+    return Compacted(text, state.request.summarising.through, response.usage, error)
+
+
+def _usable(
+    state: RunState, facts: Facts, response: ModelResponse
+) -> tuple[ModelResponse, RunError | None]:
+    """The reply with its price, and what rules it out whatever it was asked for."""
+    if budget := facts.budget(state):
+        response = _priced(response, budget.prices.get(state.request.model))
+        if response.usage.cost is None and budget.cost is not None:
+            return response, cost_unknown(state.request.model)
+    if response.finish_reason in ("refusal", "content_filter"):
+        said = f"{_REFUSED.message} {response.message.content[:500]}".strip()
+        return response, evolve(_REFUSED, message=said)
+    return response, None
 
 
 def _priced(response: ModelResponse, price: Price | None) -> ModelResponse:
@@ -108,10 +131,13 @@ def as_data(facts: Facts, cause: Exception) -> RunError:
 
 def after_failure(
     state: RunState, facts: Facts, error: RunError, jitter: float
-) -> Retried | FellBack | GaveUp:
-    """Retry, fall back or give up. `jitter` is a random number from 0 to 1."""
+) -> Retried | Overflowed | FellBack | GaveUp:
+    """Retry, shorten the request, fall back or give up. `jitter` is a random number from 0 to 1."""
     definition, hint = facts.definition, error.retry_after or 0.0
-    attempts = state.request.attempts
+    attempts, compaction = state.request.attempts, definition.compaction
+    is_too_long = error.kind == "context_overflow"
+    if compaction and is_too_long and (overflowed := after_overflow(state, compaction, error)):
+        return overflowed
     if error.retryable and attempts.retries < definition.model_retries and hint <= MAX_RETRY_AFTER:
         delay = definition.retry_backoff
         if delay is None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
+from turnwheel.core.state.conversation import CHARACTERS_PER_TOKEN
+from turnwheel.core.state.logs import PackedLog
+from turnwheel.core.state.requests import SummaryRequest
 from turnwheel.core.state.run import RunState
 from turnwheel.definition.contexts import Prefix
 from turnwheel.records.model import Message, ModelRequest
@@ -18,7 +21,9 @@ from turnwheel.records.runs import (
     RunResult,
 )
 from turnwheel.records.storage import RunSummary
-from turnwheel.records.values import copy_json
+from turnwheel.records.values import copy_json, to_text
+
+T = TypeVar("T")
 
 
 def shown_messages(state: RunState, view: Sequence[int | Message]) -> list[Message]:
@@ -29,6 +34,15 @@ def shown_messages(state: RunState, view: Sequence[int | Message]) -> list[Messa
 def request_of(state: RunState) -> ModelRequest:
     """The latest model request."""
     request, options = state.request, state.request.options
+    if asked := request.summarising:
+        transcript = Message.user(_transcript(state, asked))
+        return ModelRequest(
+            state.origin.agent_id,
+            asked.model,
+            asked.instructions,
+            [transcript],
+            context=state.context,
+        )
     return ModelRequest(
         state.origin.agent_id,
         options.model,
@@ -42,6 +56,24 @@ def request_of(state: RunState) -> ModelRequest:
         options.output_schema or None,
         state.origin.nonce,
     )
+
+
+def _transcript(state: RunState, asked: SummaryRequest) -> str:
+    """The messages to summarise as one text, so that the model reads them and does not reply."""
+    summary = state.conversation.summary
+    parts = [f"Summary so far: {summary.text}"] if summary else []
+    for message in state.conversation.messages[summary.through if summary else 0 : asked.through]:
+        speaker = f"Result of {message.name}" if message.role == "tool" else message.role.title()
+        # A user's words are never shown clipped, so the summary gets more of them.
+        most = asked.clip if message.role == "tool" else asked.clip * CHARACTERS_PER_TOKEN
+        said = [message.content[:most], "[clipped]" * (len(message.content) > most)]
+        said += [
+            f"[calls {c.name} with {to_text(c.input, 'It')[:most]}]" for c in message.tool_calls
+        ]
+        said += ["[an image]" for _ in message.images]
+        said += [f"[a file: {file.name or 'unnamed'}]" for file in message.files]
+        parts.append(f"{speaker}: {' '.join(filter(None, said))}")
+    return "\n\n".join(["The conversation:", *parts, "Now write the summary."])
 
 
 def pause_of(state: RunState) -> HumanPause | None:
@@ -97,13 +129,19 @@ def record_of(state: RunState) -> RunRecord:
     )
 
 
-def result_of(state: RunState) -> RunResult[Any]:
+def _as_it_stands(log: Sequence[T]) -> list[T]:
+    """A `RunResult` makes a list of a packed log when that is first read."""
+    return cast("list[T]", log.copy()) if isinstance(log, PackedLog) else list(log)
+
+
+def result_of(state: RunState, typed: Callable[[Any], Any] = copy_json) -> RunResult[Any]:
+    """`typed` makes the caller's output from the stored JSON."""
     conversation = state.conversation
     return RunResult(
         run=record_of(state),
-        steps=list(conversation.steps),
-        output=copy_json(state.output) if state.status is COMPLETED else None,
-        messages=list(conversation.messages),
+        steps=_as_it_stands(conversation.steps),
+        output=typed(state.output) if state.status is COMPLETED else None,
+        messages=_as_it_stands(conversation.messages),
         usage=state.spending.usage,
         seq=state.seq,
         waiting_messages=list(conversation.waiting),

@@ -8,10 +8,13 @@ from typing import Any
 
 from attrs import evolve
 
-from turnwheel.core.changes import Requested
+from turnwheel.core.changes import Requested, SummaryRequested
 from turnwheel.core.changes.steps import View
+from turnwheel.core.compaction import request_summary, shown_entries
 from turnwheel.core.effects import CallHook, Deciding
 from turnwheel.core.facts import Facts
+from turnwheel.core.paging import READ_RESULT
+from turnwheel.core.reports import shown_messages
 from turnwheel.core.snapshots import converter
 from turnwheel.core.state.requests import ViewPart
 from turnwheel.core.state.run import RunState
@@ -22,8 +25,37 @@ from turnwheel.records.model import Message, ModelSettings
 from turnwheel.records.values import to_json
 
 
-def next_request(state: RunState, facts: Facts) -> Deciding[Requested]:
-    definition, before = facts.definition, state.request.options
+def next_request(state: RunState, facts: Facts) -> Deciding[Requested | SummaryRequested]:
+    definition, before, compaction = (
+        facts.definition,
+        state.request.options,
+        facts.definition.compaction,
+    )
+    chosen = yield from _choices(state, facts)
+    if compaction:
+        model = _after_fallbacks(state, facts, compaction.model or chosen["model"])
+        if summary := request_summary(state, compaction, model):
+            return summary
+    specs = (yield from facts.toolbox(state)).specs
+    today = {
+        "model": _after_fallbacks(state, facts, chosen["model"]),
+        "instructions": chosen["instructions"],
+        # The paging tool is offered from the start, so that the cached prefix does not change.
+        "tools": (*specs, READ_RESULT) if compaction and specs else specs,
+        "settings": _without_spent_forcing(state, chosen["settings"]),
+        "output_schema": definition.output_shape.schema if definition.output_shape else {},
+    }
+    change = Requested(**{k: value for k, value in today.items() if value != getattr(before, k)})
+    entries = shown_entries(state, compaction) if compaction else None
+    if definition.shape_messages:
+        entries = yield from _shape(state, facts, entries)
+    change.view = None if entries is None else _as_view(state, entries)
+    return change
+
+
+def _choices(state: RunState, facts: Facts) -> Deciding[dict[str, Any]]:
+    """The options that may be functions of the run, as they are for this request."""
+    definition = facts.definition
     chosen: dict[str, Any] = {}
     for name, check in CHOICES.items():
         value = (name == "model" and state.driving.overrides.model) or getattr(definition, name)
@@ -32,18 +64,12 @@ def next_request(state: RunState, facts: Facts) -> Deciding[Requested]:
         chosen[name] = value
     if callable(definition.tools):
         facts.chosen_tools = chosen["tools"]
-    models = (chosen["model"], *definition.fallback_models)
-    today = {
-        "model": models[min(state.request.attempts.fallbacks, len(models) - 1)],
-        "instructions": chosen["instructions"],
-        "tools": (yield from facts.toolbox(state)).specs,
-        "settings": _without_spent_forcing(state, chosen["settings"]),
-        "output_schema": definition.output_shape.schema if definition.output_shape else {},
-    }
-    change = Requested(**{k: value for k, value in today.items() if value != getattr(before, k)})
-    if definition.shape_messages:
-        change.view = _as_view(state, (yield from _shape(state, facts)))
-    return change
+    return chosen
+
+
+def _after_fallbacks(state: RunState, facts: Facts, model: str) -> str:
+    models = (model, *facts.definition.fallback_models)
+    return models[min(state.request.attempts.fallbacks, len(models) - 1)]
 
 
 def _without_spent_forcing(state: RunState, settings: ModelSettings) -> ModelSettings:
@@ -54,9 +80,15 @@ def _without_spent_forcing(state: RunState, settings: ModelSettings) -> ModelSet
     return settings
 
 
-def _shape(state: RunState, facts: Facts) -> Deciding[list[int | Message]]:
+def _shape(
+    state: RunState, facts: Facts, compacted: list[int | Message] | None
+) -> Deciding[list[int | Message]]:
     """What the hook shows the model: each message by its index, unless the hook made it."""
     view, hook = facts.view(state), facts.definition.shape_messages
+    if compacted is not None:
+        requests = [at for at, entry in enumerate(compacted) if entry in view.turn_requests]
+        view.messages = History(shown_messages(state, compacted), len(compacted))
+        view.turn_requests = requests
     assert hook and isinstance(view.messages, History)
     shown = list((yield CallHook(hook, (view,))))
     _check_conversation(shown)
@@ -66,7 +98,7 @@ def _shape(state: RunState, facts: Facts) -> Deciding[list[int | Message]]:
             stored = to_json(converter.unstructure(message), "A shaped message")
             entries.append(converter.structure(stored, Message))
         else:
-            entries.append(index)
+            entries.append(index if compacted is None else compacted[index])
     return entries
 
 

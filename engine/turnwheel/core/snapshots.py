@@ -12,9 +12,12 @@ from cattrs.gen import make_dict_unstructure_fn, override
 
 from turnwheel.core import changes
 from turnwheel.core.changes import Change
+from turnwheel.core.state.attachments import Attachments
+from turnwheel.core.state.logs import Names
 from turnwheel.core.state.run import RunState
 from turnwheel.core.upgrades import upgrade_format_1
 from turnwheel.errors import StoreError
+from turnwheel.records.model import Message
 from turnwheel.records.runs import RunStatus
 
 FORMAT = 2
@@ -30,6 +33,9 @@ CHANGES: dict[str, type[Change]] = {
         changes.Retried,
         changes.FellBack,
         changes.GaveUp,
+        changes.SummaryRequested,
+        changes.Compacted,
+        changes.Overflowed,
         changes.CallStarted,
         changes.CallWithdrawn,
         changes.CallLost,
@@ -72,6 +78,14 @@ converter.register_structure_hook_func(
 )
 converter.register_unstructure_hook_factory(_is_sequence, _list_of)
 converter.register_structure_hook(RunStatus, lambda name, _: STATUSES[name])
+converter.register_structure_hook(
+    int | Message,
+    lambda entry, _: converter.structure(entry, Message) if type(entry) is dict else entry,
+)
+# A checkpoint packs these apart from the rest of the state.
+for _packed_apart in (Names, Attachments):
+    converter.register_unstructure_hook(_packed_apart, lambda _: None)
+    converter.register_structure_hook(_packed_apart, lambda _, kind: kind())
 
 _HEADER = {name: override(omit=True) for name in ("seq", "at", "status")}
 _dumps = msgspec.json.Encoder().encode
@@ -123,8 +137,10 @@ def parse(run_id: str, seq: int, snapshot: bytes) -> dict[str, Any]:
         raise _unreadable(run_id, seq, f"a field is missing or wrong: {error!r}") from error
 
 
-def decode(run_id: str, seq: int, snapshot: bytes) -> Change:
-    data = parse(run_id, seq, snapshot)
+def decode(state: RunState, seq: int, snapshot: bytes) -> Change:
+    """The next change of `state`, whose earlier attachments it may refer to."""
+    run_id = state.id
+    data = parse(run_id, seq, state.attachments.expand(snapshot, seq))
     try:
         return _structurer(data["trigger"])(data, None)
     except Exception as error:
@@ -147,14 +163,14 @@ def restore(state: RunState, change: Change) -> Change:
 def follow(state: RunState, snapshots: Iterable[bytes]) -> Iterator[Change]:
     """Apply the next snapshots to `state`, and yield each change once it is applied."""
     for seq, snapshot in enumerate(snapshots, state.seq + 1):
-        yield restore(state, decode(state.id, seq, snapshot))
+        yield restore(state, decode(state, seq, snapshot))
 
 
 def fold(run_id: str, snapshots: Sequence[bytes]) -> RunState:
     """The run that these snapshots add up to."""
     state = RunState(run_id)
     for seq, snapshot in enumerate(snapshots):
-        restore(state, decode(run_id, seq, snapshot))
+        restore(state, decode(state, seq, snapshot))
     return state
 
 

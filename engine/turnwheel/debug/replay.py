@@ -117,7 +117,7 @@ class Replay(Iterator[Transition]):
         # A fork's inherited history and a foreign import were made by other code.
         inherited = self._last_fork()
         for seq, snapshot in enumerate(self._snapshots):
-            recorded = decode(state.id, seq, snapshot)
+            recorded = decode(state, seq, snapshot)
             check = (
                 _CHECKS.get(recorded.trigger) if seq > inherited and state.driving.drives else None
             )

@@ -15,6 +15,7 @@ from turnwheel.api.agent import Agent, create_agent
 from turnwheel.declared.folders import Folder
 from turnwheel.declared.imports import import_named, nearest
 from turnwheel.definition.agent import AgentDefinition
+from turnwheel.definition.compaction import Compaction
 from turnwheel.definition.functions import define_tool
 from turnwheel.definition.tools import Tool
 from turnwheel.errors import AgentError, ConfigError
@@ -41,6 +42,7 @@ AGENT: Table = {
     "shape_messages": str,
     "stop_when": list[str],
     "budget": Table,
+    "compaction": Table,
     "settings": Table,
     "tools": list[str | Table],
     "mcp": dict[str, Table],
@@ -193,6 +195,9 @@ _BUILDERS: Table = {
     "model": _model,
     "fallback_models": lambda names, folder: [_model(name, folder) for name in names],
     "budget": _budget,
+    "compaction": lambda table, _: Compaction(
+        **_checked(table, get_type_hints(Compaction), "at_tokens")
+    ),
     "settings": lambda table, _: ModelSettings(**_checked(table, get_type_hints(ModelSettings))),
     "output_type": _imported,
     "human_review": import_named,

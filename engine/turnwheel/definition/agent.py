@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from attrs import evolve, field, frozen
 
 from turnwheel.definition.annotations import shape_of
+from turnwheel.definition.compaction import Compaction
 from turnwheel.definition.contexts import HumanReviewContext, RunView
 from turnwheel.definition.functions import define_tool
 from turnwheel.definition.schemas import Shape
@@ -104,6 +105,7 @@ class AgentDefinition(Generic[Output]):
     stop_when: Sequence[Hook[str | bool | None]] = field(default=(), kw_only=True)
     fallback_models: Sequence[str] = field(default=(), kw_only=True)
     shape_messages: Hook[Iterable[Message]] | None = field(default=None, kw_only=True)
+    compaction: Compaction | None = field(default=None, kw_only=True)
 
     toolbox: Toolbox | None = field(default=None, init=False, repr=False)
     output_shape: Shape | None = field(default=None, init=False, repr=False)
@@ -140,6 +142,7 @@ class AgentDefinition(Generic[Output]):
             ("max_parallel_tools", _at_least(self.max_parallel_tools, 1), "1 or more"),
             ("retry_backoff", _at_least(self.retry_backoff or 0, 0), "0 or more seconds"),
             ("budget", isinstance(self.budget, Budget | None), "a Budget"),
+            ("compaction", isinstance(self.compaction, Compaction | None), "a Compaction"),
             ("human_review", callable(self.human_review or bool), "a function"),
             ("shape_messages", callable(self.shape_messages or bool), "a function"),
             ("fallback_models", isinstance(self.fallback_models, list | tuple), "a list"),

@@ -176,6 +176,27 @@ class RunResult(Generic[Output]):
     seq: int
     waiting_messages: list[Message] = Factory(list)
 
+    @property
+    def last_message(self) -> Message:
+        """`messages[-1]`, without unpacking the rest of a long conversation."""
+        return _MESSAGES.__get__(self)[-1]  # type: ignore[no-any-return]
+
+
+def _listed_on_first_use(slot: Any) -> property:
+    """A long run's messages and steps arrive packed, and most callers read none of them."""
+
+    def read(result: RunResult[Any]) -> Any:
+        if type(items := slot.__get__(result)) is not list:
+            slot.__set__(result, items := list(items))
+        return items
+
+    return property(read, slot.__set__)
+
+
+_MESSAGES = vars(RunResult)["messages"]
+for _name in ("messages", "steps"):
+    setattr(RunResult, _name, _listed_on_first_use(vars(RunResult)[_name]))
+
 
 @frozen
 class AgentEvent:

@@ -10,6 +10,7 @@ from attrs import evolve
 
 from turnwheel.core.reports import summary_of
 from turnwheel.core.snapshots import fold, parse
+from turnwheel.core.state.run import Checkpointed
 from turnwheel.records.values import MAX_VALUE_BYTES
 from turnwheel.runtime.host import Host
 from turnwheel.runtime.io import IO
@@ -26,6 +27,7 @@ class CopyJournal(Journal):
         history = [msgspec.json.encode(first), *snapshots[1:]]
         super().__init__(host, fold(run_id, history))
         self.unsaved, self.saved_count = history, 0
+        self.state.checkpointed = Checkpointed(bytes_since=sum(map(len, history)))
 
     async def commit(self, io: IO, release: bool) -> bool:
         """The history goes in batches, and its last snapshot with what was recorded after it."""

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from turnwheel.core import checkpoints
 from turnwheel.core.changes import Change
 from turnwheel.core.events import events_of
 from turnwheel.core.reports import summary_of
 from turnwheel.core.snapshots import encode
-from turnwheel.core.state.run import RunState
+from turnwheel.core.state.run import Checkpointed, RunState
 from turnwheel.records.runs import AgentEvent
 from turnwheel.records.storage import Commit, RunSummary
 from turnwheel.runtime.clock import random_id, steady
 from turnwheel.runtime.host import Host
 from turnwheel.runtime.io import IO
 from turnwheel.runtime.leases import Lease
-from turnwheel.runtime.reading import on_store
+from turnwheel.runtime.reading import has_checkpoints, on_store
 
 
 class Journal:
@@ -28,22 +29,38 @@ class Journal:
         self.saved_count = state.seq + 1
         self.last_signal = 0  # The next commit drops the signals up to this number.
         self.events: list[AgentEvent] | None = None  # These are collected only for a listener.
+        if state.seq < 0:
+            state.checkpointed = Checkpointed()
 
     def record(self, change: Change) -> None:
         state = self.state
         change.at = self.clock()
         change.advance(state)
         change.seq, change.status = state.seq, state.status
-        self.unsaved.append(encode(change))
+        snapshot = state.attachments.shrink(encode(change), state.seq)
+        self.unsaved.append(snapshot)
+        if state.checkpointed:
+            state.checkpointed.bytes_since += len(snapshot)
         if self.events is not None:
             self.events += events_of(change, state)
 
     async def commit(self, io: IO, release: bool) -> bool:
         """Save what was recorded. True if signals wait, in which case the lease is still held."""
-        return await self.append(io, self.unsaved, summary_of(self.state), release)
+        state, summary = self.state, summary_of(self.state)
+        if not (self.unsaved and checkpoints.is_due(state) and has_checkpoints(self.host.store)):
+            return await self.append(io, self.unsaved, summary, release)
+        checkpoint, covered = checkpoints.pack(state)
+        has_signals = await self.append(io, self.unsaved, summary, release, checkpoint)
+        state.checkpointed = covered
+        return has_signals
 
     async def append(
-        self, io: IO, snapshots: Sequence[bytes], summary: RunSummary, release: bool
+        self,
+        io: IO,
+        snapshots: Sequence[bytes],
+        summary: RunSummary,
+        release: bool,
+        checkpoint: bytes | None = None,
     ) -> bool:
         lease = self.lease
         take = None if lease.is_held else lease.seconds
@@ -56,6 +73,7 @@ class Journal:
             take,
             release,
             self.last_signal,
+            checkpoint,
         )
         signals = lease.signals = await io.append(self.host.commits, commit)
         self.saved_count += len(snapshots)

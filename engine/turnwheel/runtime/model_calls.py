@@ -59,7 +59,10 @@ class ModelCalls:
             self._cause, self._backoff = error, failure.delay if type(failure) is Retried else 0
             drive.journal.record(failure)
             return
-        drive.journal.record(await resolve(io, replies.judge(state, facts, response)))
+        if state.request.summarising:
+            drive.journal.record(replies.judge_summary(state, facts, response))
+        else:
+            drive.journal.record(await resolve(io, replies.judge(state, facts, response)))
 
     def safe_cause(self) -> Exception | None:
         """The client's last exception, unless printing it would show a secret."""
@@ -70,7 +73,9 @@ class ModelCalls:
 
     def _wants_deltas(self) -> bool:
         consumer = self.drive.io.consumer
-        return consumer is not None and (not self.drive.parent or consumer.wants_sub_agent_deltas)
+        if consumer is None or self.drive.state.request.summarising:
+            return False
+        return not self.drive.parent or consumer.wants_sub_agent_deltas
 
     async def _wait_out_backoff(self) -> bool:
         """False if a signal came meanwhile, or the caller left."""

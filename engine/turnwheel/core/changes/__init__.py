@@ -26,6 +26,7 @@ from turnwheel.core.changes.lifecycle import (
 )
 from turnwheel.core.changes.pauses import Answered, Paused, Proceeded, Woken
 from turnwheel.core.changes.steps import FellBack, GaveUp, Replied, Requested, Retried
+from turnwheel.core.changes.summaries import Compacted, Overflowed, SummaryRequested
 
 __all__ = [
     "Answered",
@@ -40,6 +41,7 @@ __all__ = [
     "CancelReceived",
     "Change",
     "ChildReported",
+    "Compacted",
     "Created",
     "Driven",
     "FellBack",
@@ -47,6 +49,7 @@ __all__ = [
     "Forked",
     "GaveUp",
     "Loaded",
+    "Overflowed",
     "Paused",
     "Proceeded",
     "Received",
@@ -55,6 +58,7 @@ __all__ = [
     "Requested",
     "Retried",
     "Stopped",
+    "SummaryRequested",
     "Suspended",
     "Woken",
 ]

@@ -55,6 +55,7 @@ class Requested(Change):
         request.options = self.options(request.options)
         if not request.attempts.fallbacks:
             state.driving.model = request.options.model
+        request.summarising, request.has_overflowed = None, False
         request.view = self.view.entries(state) if self.view else None
         request.made_at = Moment(
             len(conversation.messages), conversation.step_count, state.spending.usage, state.context
@@ -86,6 +87,9 @@ class Replied(Change):
             return
         conversation, message = state.conversation, self.response.message
         conversation.add(message)
+        usage = self.response.usage
+        state.request.counted_tokens = usage.input_tokens + usage.output_tokens
+        state.request.counted_messages = len(conversation.messages)
         for position, call in enumerate(message.tool_calls):
             arguments = Arguments(call.input, call.input)
             state.calls[call.id] = OpenCall(call.id, call.name, position, call.input, arguments)
@@ -174,13 +178,14 @@ class GaveUp(Change):
     def apply(self, state: RunState) -> None:
         request, conversation = state.request, state.conversation
         request.attempts.failed += 1
+        request.fitting_tokens = None  # Shorter requests did not help, so nothing was learned.
         conversation.put_step(
             RunStep(
                 conversation.step_count,
                 "failed",
                 request.attempts.failed,
                 request_id=self.error.request_id,
-                model=request.options.model,
+                model=request.model,
                 error=self.error.message,
             )
         )

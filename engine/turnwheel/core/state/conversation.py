@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from bisect import bisect
+from collections.abc import MutableSequence, Sequence
 
-from attrs import Factory, define
+from attrs import Factory, define, frozen
 
+from turnwheel.core.state.logs import Names
 from turnwheel.records.model import Message
 from turnwheel.records.runs import RunStep
 
@@ -25,6 +27,15 @@ class Turn:
     tools: set[str] = Factory(set)
 
 
+@frozen
+class Summary:
+    """`text` stands for the first `through` messages. Those at `requests` are still shown."""
+
+    text: str
+    through: int
+    requests: Sequence[int] = ()
+
+
 @define
 class Conversation:
     """`waiting` messages join `messages` once every open call and review is settled.
@@ -32,16 +43,17 @@ class Conversation:
     `keys` are those of the requests that must land only once.
     """
 
-    messages: list[Message] = Factory(list)
+    messages: MutableSequence[Message] = Factory(list)
     waiting: list[Message] = Factory(list)
-    steps: list[RunStep] = Factory(list)
-    call_ids: set[str] = Factory(set)
-    keys: set[str] = Factory(set)
+    steps: MutableSequence[RunStep] = Factory(list)
+    call_ids: Names = Factory(Names)
+    keys: Names = Factory(Names)
     step_count: int = 0
     text_characters: int = 0
     turn: Turn = Factory(Turn)
     closed_positions: list[int] = Factory(list)
     last_human_input: str | None = None
+    summary: Summary | None = None
 
     def begin_turn(self, number: int) -> None:
         self.turn = Turn(number, self.step_count)

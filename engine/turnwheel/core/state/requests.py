@@ -37,6 +37,16 @@ class ViewPart:
     message: Message | None = None
 
 
+@frozen
+class SummaryRequest:
+    """A request to summarise the first `through` messages, each clipped to `clip` characters."""
+
+    model: str
+    instructions: str
+    through: int
+    clip: int
+
+
 @define
 class Moment:
     """How far the run had come at some point."""
@@ -69,3 +79,12 @@ class Request:
     made_at: Moment = Factory(Moment)
     attempts: Attempts = Factory(Attempts)
     invalid_outputs: int = 0
+    summarising: SummaryRequest | None = None
+    counted_tokens: int = 0  # The provider counted this many for the first `counted_messages`.
+    counted_messages: int = 0
+    has_overflowed: bool = False
+    fitting_tokens: int | None = None
+
+    @property
+    def model(self) -> str:
+        return self.summarising.model if self.summarising else self.options.model

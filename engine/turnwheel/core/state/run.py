@@ -9,6 +9,7 @@ from typing import Any
 from attrs import Factory, define, frozen
 
 from turnwheel.core.machine import RUN_TABLE
+from turnwheel.core.state.attachments import Attachments
 from turnwheel.core.state.calls import IN_FLIGHT, UNDECIDED, OpenCall
 from turnwheel.core.state.conversation import Conversation
 from turnwheel.core.state.requests import Request
@@ -90,6 +91,19 @@ class Review:
     due_at_ms: int | None = None
 
 
+@define
+class Checkpointed:
+    """How much of each kind the latest checkpoint covers, and the snapshots' bytes since."""
+
+    seq: int = -1
+    messages: int = 0
+    steps: int = 0
+    call_ids: int = 0
+    keys: int = 0
+    head_bytes: int = 0
+    bytes_since: int = 0
+
+
 @define(eq=False)
 class RunState:
     """A run after snapshot `seq`. The properties that `machine.toml` names are its guards."""
@@ -111,6 +125,9 @@ class RunState:
     output: Any = None
     is_cancelling: bool = False
     stop: Stop | None = None
+    # These two concern how the run is stored, so no change writes to them.
+    attachments: Attachments = Factory(Attachments)
+    checkpointed: Checkpointed | None = None
 
     @property
     def has_stopped(self) -> bool:

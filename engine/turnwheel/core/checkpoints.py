@@ -1,0 +1,152 @@
+"""Checkpoints let a long run open without going through all of its snapshots.
+
+One holds the run's small state whole, and the messages and steps added since the one before, in
+compressed blocks. They are derived data: a run opens without them, and replay never reads them.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+from attrs import evolve
+
+from turnwheel.core.snapshots import converter
+from turnwheel.core.state.attachments import Attachments
+from turnwheel.core.state.logs import Block, Names, PackedLog
+from turnwheel.core.state.run import Checkpointed, RunState
+from turnwheel.records.model import Message
+from turnwheel.records.runs import RunStep
+
+T = TypeVar("T")
+LAYOUT = (
+    1  # Raise this whenever the state's records change. Older checkpoints are then passed over.
+)
+_SNAPSHOTS_BETWEEN = 64
+_BLOCK_ITEMS = 64
+# Most runs end within one drive and are never opened again, so they do without until this length.
+_SNAPSHOTS_IN_ONE_DRIVE = 1024
+# Heads make up at most this share of a run's bytes, so that a large context keeps its size linear.
+_HEAD_SHARE = 1 / 8
+# Where snapshots are larger than this, reading them is the cost, and a second copy would not help.
+_LARGE_SNAPSHOT_BYTES = 8192
+
+
+class Checkpoint(NamedTuple):
+    """It follows the one of snapshot `after`, or nothing if that is -1."""
+
+    layout: int
+    after: int
+    seq: int
+    head: bytes
+    messages: list[Block]
+    steps: list[Block]
+    call_ids: str
+    keys: str
+
+
+_decode = msgspec.msgpack.Decoder(Checkpoint).decode
+
+
+def is_due(state: RunState) -> bool:
+    """Only a run with nothing open is packed, because its messages can no longer move."""
+    last = state.checkpointed
+    if last is None or state.seq - last.seq < _SNAPSHOTS_BETWEEN or state.calls or state.review:
+        return False
+    if state.driving.drives <= 1 and state.seq < _SNAPSHOTS_IN_ONE_DRIVE:
+        return False
+    is_worth_it = last.bytes_since <= (state.seq - last.seq) * _LARGE_SNAPSHOT_BYTES
+    return is_worth_it and last.head_bytes <= last.bytes_since * _HEAD_SHARE
+
+
+def pack(state: RunState) -> tuple[bytes, Checkpointed]:
+    """The next checkpoint, and what `state.checkpointed` becomes once that is saved."""
+    last, conversation = state.checkpointed, state.conversation
+    assert last
+
+    def compress(plain: Any) -> bytes:
+        return zlib.compress(state.attachments.shrink(msgspec.json.encode(plain), None), 1)
+
+    def blocks(items: Sequence[T], kind: type[T]) -> list[Block]:
+        unstructure = converter.get_unstructure_hook(kind)
+        parts = (items[at : at + _BLOCK_ITEMS] for at in range(0, len(items), _BLOCK_ITEMS))
+        return [(len(part), compress([*map(unstructure, part)])) for part in parts]
+
+    # A step whose requests all failed is replaced by the next try, so it stays in the head.
+    steps, failed = conversation.steps, conversation.steps[conversation.step_count :]
+    bare = evolve(conversation, messages=[], steps=failed, call_ids=Names(), keys=Names())
+    head = compress(
+        {
+            "state": converter.unstructure(evolve(state, conversation=bare, checkpointed=None)),
+            "name_counts": [len(conversation.call_ids), len(conversation.keys)],
+        }
+    )
+    checkpoint = Checkpoint(
+        LAYOUT,
+        last.seq,
+        state.seq,
+        msgspec.msgpack.encode([sorted({*state.attachments.first_seen.values()}), head]),
+        blocks(conversation.messages[last.messages :], Message),
+        blocks(steps[last.steps : conversation.step_count], RunStep),
+        conversation.call_ids.pack_from(last.call_ids),
+        conversation.keys.pack_from(last.keys),
+    )
+    return msgspec.msgpack.encode(checkpoint), _checkpointed(state, len(head))
+
+
+def unpack(stored: Sequence[bytes], read_snapshot: Callable[[int], bytes]) -> RunState:
+    """The run as of the last checkpoint. Raises `ValueError` if they do not add up to one.
+
+    Attachments are kept only in their snapshots, which are read now.
+    """
+    chain = _chain(stored)
+    attachments = Attachments()
+    seqs_with_attachments, head = msgspec.msgpack.decode(chain[-1].head)
+    for seq in seqs_with_attachments:
+        attachments.expand(read_snapshot(seq), seq)
+    plain = _decompress(attachments, head)
+    state = converter.structure(plain["state"], RunState)
+    conversation, failed = state.conversation, state.conversation.steps
+    conversation.messages = PackedLog(
+        [block for each in chain for block in each.messages], partial(_items, Message, attachments)
+    )
+    conversation.steps = PackedLog(
+        [block for each in chain for block in each.steps], partial(_items, RunStep, attachments)
+    )
+    conversation.steps += failed
+    call_id_count, key_count = plain["name_counts"]
+    conversation.call_ids = Names("".join([each.call_ids for each in chain]), call_id_count)
+    conversation.keys = Names("".join([each.keys for each in chain]), key_count)
+    state.attachments, state.checkpointed = attachments, _checkpointed(state, len(head))
+    return state
+
+
+def _chain(stored: Sequence[bytes]) -> list[Checkpoint]:
+    """The last checkpoint with those that it builds on, oldest first."""
+    chain: list[Checkpoint] = []
+    for data in reversed(stored):
+        checkpoint = _decode(data)
+        if checkpoint.layout != LAYOUT or (chain and chain[-1].after != checkpoint.seq):
+            break
+        chain.append(checkpoint)
+        if checkpoint.after == -1:
+            return chain[::-1]
+    raise ValueError("A checkpoint is missing, or has another layout.")
+
+
+def _checkpointed(state: RunState, head_bytes: int) -> Checkpointed:
+    talk = state.conversation
+    counts = len(talk.messages), talk.step_count, len(talk.call_ids), len(talk.keys)
+    return Checkpointed(state.seq, *counts, head_bytes)
+
+
+def _decompress(attachments: Attachments, data: bytes) -> Any:
+    return msgspec.json.decode(attachments.expand(zlib.decompress(data), None))
+
+
+def _items(kind: type[T], attachments: Attachments, block: bytes) -> list[T]:
+    structure = converter.get_structure_hook(kind)
+    return [structure(item, kind) for item in _decompress(attachments, block)]

@@ -1,0 +1,93 @@
+"""Collections that grow with a run. Their early parts stay packed until something reads them."""
+
+from __future__ import annotations
+
+from bisect import bisect
+from collections.abc import Callable, Collection, Iterator, MutableSequence, Sequence
+from itertools import accumulate, chain, islice
+from typing import Any, TypeVar, overload
+
+T = TypeVar("T")
+Block = tuple[int, bytes]  # A block is a count of items, and those items packed.
+
+
+class PackedLog(MutableSequence[T]):
+    """A list whose first items are in `blocks`. Only the items after those can be changed."""
+
+    def __init__(self, blocks: Sequence[Block], unpack: Callable[[bytes], list[T]]) -> None:
+        self._blocks, self._unpack = blocks, unpack
+        self._starts = [0, *accumulate([count for count, _ in blocks])]
+        self._unpacked: dict[int, list[T]] = {}
+        self._recent: list[T] = []
+
+    def __len__(self) -> int:
+        return self._starts[-1] + len(self._recent)
+
+    def __iter__(self) -> Iterator[T]:
+        return chain.from_iterable(map(self._part, range(len(self._starts))))
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[T]: ...
+    def __getitem__(self, index: int | slice) -> T | list[T]:
+        found = range(len(self))[index]
+        return self._at(found) if isinstance(found, int) else [*map(self._at, found)]
+
+    def __setitem__(self, index: Any, item: Any) -> None:
+        self._recent[self._recent_index(index)] = item
+
+    def __delitem__(self, index: Any) -> None:
+        del self._recent[self._recent_index(index)]
+
+    def insert(self, index: int, value: T) -> None:
+        self._recent.insert(self._recent_index(index), value)
+
+    def copy(self) -> PackedLog[T]:
+        """The log as it stands, which later changes do not reach."""
+        copied = PackedLog[T]((), self._unpack)
+        vars(copied).update(vars(self), _recent=list(self._recent))
+        return copied
+
+    def _recent_index(self, index: int) -> int:
+        if index < self._starts[-1]:
+            raise IndexError(f"Item {index} is packed, and cannot be changed.")
+        return index - self._starts[-1]
+
+    def _at(self, index: int) -> T:
+        part = bisect(self._starts, index) - 1
+        return self._part(part)[index - self._starts[part]]
+
+    def _part(self, number: int) -> list[T]:
+        if number == len(self._blocks):
+            return self._recent
+        if number not in self._unpacked:
+            self._unpacked[number] = self._unpack(self._blocks[number][1])
+        return self._unpacked[number]
+
+
+class Names(Collection[str]):
+    """A set of one-line names. Those from `packed`, one to a line, are searched in place."""
+
+    def __init__(self, packed: str = "", count: int = 0) -> None:
+        self._packed, self._packed_count = f"\n{packed}", count
+        self._recent: dict[str, None] = {}
+
+    def __len__(self) -> int:
+        return self._packed_count + len(self._recent)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._recent or f"\n{name}\n" in self._packed
+
+    def __iter__(self) -> Iterator[str]:
+        return chain(self._packed.split("\n")[1:-1], self._recent)
+
+    def add(self, name: str) -> None:
+        if name not in self:
+            self._recent[name] = None
+
+    def pack_from(self, start: int) -> str:
+        """The names that were added after the first `start`."""
+        return "".join(
+            f"{name}\n" for name in islice(self._recent, start - self._packed_count, None)
+        )
