@@ -1,7 +1,7 @@
 """The one value rule: whatever a run holds is JSON, and is the same live and reloaded."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableSequence
 from os import PathLike, fspath
 from typing import Any, Final
 
@@ -26,6 +26,8 @@ def _convert(value: Any) -> Any:
         return fspath(value)
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, MutableSequence):
+        return list(value)
     if any(base.__module__ == "numpy" for base in type(value).__mro__) and hasattr(value, "tolist"):
         return _from_numpy(value)
     for base, exact in ((str, str.__str__), (int, int), (float, float)):

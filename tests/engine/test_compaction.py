@@ -1,0 +1,156 @@
+import json
+import re
+
+import pytest
+
+from tests.support import kit
+from tests.support.kit import call, recorder, reply
+from turnwheel import Budget, ConfigError, Message, ModelError, window
+from turnwheel.core.requests import unpaired
+from turnwheel.definition.compaction import Compaction
+
+FACT = re.compile(r"fact-\d+")
+
+
+def size(request):
+    return sum(len(message.content) + 20 for message in request.messages) // 4
+
+
+class Model:
+    """Counts tokens, has a window, and summarises by listing the facts that it was shown."""
+
+    def __init__(self, steps, window=10**9, summary=None):
+        self.steps, self.window, self.summary = steps, window, summary
+        self.asked, self.summaries = [], []
+
+    def __call__(self, request):
+        if size(request) > self.window:
+            return ModelError("Too long.", kind="context_overflow", retryable=False)
+        assert unpaired(request.messages) is None
+        if request.cache_key is None:
+            self.summaries.append(request)
+            facts = " ".join(sorted({*FACT.findall(request.messages[0].content)}))
+            return self.summary or reply(f"Known: {facts}", tokens=size(request))
+        self.asked.append(list(request.messages))
+        calls = [call("look", ""), call("look", "")] if len(self.asked) < self.steps else []
+        return reply("Noted.", *calls, tokens=size(request))
+
+
+def agent_for(make, model, compaction, result="x" * 300, **options):
+    tool = recorder("look", [], result)
+    return make(model, tool, compaction=compaction, max_steps=1000, **options)
+
+
+def test_summaries_are_few_counted_and_keep_the_prefix_between_them(make):
+    model = Model(steps=200)
+    agent = agent_for(make, model, Compaction(4000, keep=6, model="test/small"))
+    done = agent.run("Remember fact-1.")
+    assert len(done.messages) == 1 + 199 * 3 + 1 and len(done.steps) == 200
+    assert 5 < len(model.summaries) < 15
+    assert {request.model for request in model.summaries} == {"test/small"}
+    summarised = sum(map(size, model.summaries))
+    assert done.usage.total_tokens == sum(s.usage.total_tokens for s in done.steps) + summarised
+    assert max(step.usage.total_tokens for step in done.steps) <= 4000
+    pairs = zip(model.asked, model.asked[1:], strict=False)
+    assert sum(later[: len(earlier)] != earlier for earlier, later in pairs) == len(model.summaries)
+    assert "fact-1" in model.asked[-1][0].content
+    assert model.asked[-1][1] == Message.user("Remember fact-1.")
+    assert agent.runs.request(done).messages == model.asked[-1]
+    count = len(model.summaries)
+    assert agent.replay(done).divergence is None and len(model.summaries) == count
+
+
+@pytest.mark.parametrize("shape", [None, window(3)])
+def test_facts_outlast_many_turns_and_the_current_request_stays(make, shape):
+    model = Model(steps=0)
+    agent = agent_for(make, model, Compaction(500, keep=2), shape_messages=shape)
+    result = agent.run("fact-0")
+    for turn in range(1, 40):
+        result = agent.follow_up(result, said := f"fact-{turn} {'so ' * 60}")
+        assert model.asked[-1][-1].content == said
+    assert "fact-0 " in model.summaries[-1].messages[0].content
+    assert len(model.asked[-1]) <= (4 if shape else 20)
+    assert agent.replay(result).divergence is None
+
+
+def test_an_overflow_is_summarised_and_not_met_again(make):
+    model = Model(steps=60, window=2000)
+    agent = agent_for(make, model, Compaction(100_000))
+    done = agent.run("fact-1")
+    assert done.output == "Noted." and "fact-1" in model.asked[-1][0].content
+    assert sum(each.trigger == "overflow" for each in agent.runs.history(done)) == 1
+    assert agent.replay(done).divergence is None
+
+
+def test_an_overflow_that_nothing_can_shorten_fails_at_once(make):
+    agent = agent_for(make, Model(steps=0, window=100), Compaction(1000))
+    with pytest.raises(ModelError, match="Too long"):
+        agent.run("x" * 2000)
+    assert len(agent.client.requests) == 1
+
+
+def test_a_history_far_past_the_window_is_summarised_in_parts(make):
+    model = Model(steps=0, window=1500)
+    history = [
+        message
+        for n in range(100)
+        for message in (Message.user(f"fact-{n} {'so ' * 50}"), Message.assistant("Yes."))
+    ]
+    agent_for(make, model, Compaction(1000, keep=2)).run("And?", history=history)
+    assert len({fact for m in model.asked[0] for fact in FACT.findall(m.content)}) == 100
+
+
+def test_a_large_result_is_clipped_kept_whole_and_paged_through(make):
+    text, pages = "".join(f"{n:05} " for n in range(2000)), []
+
+    def model(request):
+        last = request.messages[-1]
+        if request.cache_key is None:
+            return "Reading."
+        if last.role == "user":
+            return call("look")
+        page, _, note = last.content.partition("\n[Clipped")
+        pages.append(page)
+        assert "read_clipped_result" in [tool.id for tool in request.tools]
+        if not note:
+            return "Read."
+        offset = int(re.search(r"offset (\d+)", note)[1])
+        return call("read_clipped_result", "", tool_call_id="c1", offset=offset)
+
+    agent = agent_for(make, model, Compaction(2000), result=text)
+    done = agent.run("Read it.")
+    assert "".join(pages) == text == done.messages[2].content and max(map(len, pages)) <= 2000
+    assert agent.replay(done).divergence is None
+
+
+@pytest.mark.parametrize("input", [{"tool_call_id": "no", "offset": 0}, {"tool_call_id": "c1"}])
+def test_a_bad_page_is_an_error_result(make, input):
+    script = [call("look"), call("read_clipped_result", "c2", **input), "Done."]
+    done = agent_for(make, script, Compaction(2000)).run("Go.")
+    assert "error" in json.loads(kit.results(done)["c2"])
+
+
+@pytest.mark.parametrize("summary", [reply(" ", tokens=1), reply("Half", finish_reason="length")])
+def test_an_unusable_summary_replaces_nothing_and_can_be_tried_again(make, summary):
+    model = Model(steps=20, summary=summary)
+    agent = agent_for(make, model, Compaction(1000))
+    with pytest.raises(ModelError, match="summary") as failure:
+        agent.run("fact-1")
+    model.summary = None
+    assert agent.continue_run(failure.value.result).output == "Noted."
+    assert "fact-1" in model.asked[-1][0].content
+
+
+def test_a_summary_counts_against_the_budget_and_is_not_streamed():
+    model = Model(steps=20, summary=reply("Secret summary.", tokens=10**6))
+    agent = agent_for(kit.make, model, Compaction(1000), budget=Budget(tokens=10**6))
+    *events, stopped = agent.stream("Go.")
+    assert stopped.run.stop_reason == "max_tokens:1000000" and len(model.summaries) == 1
+    assert [e.event_type for e in events[-3:-1]] == ["compaction.started", "compaction.completed"]
+    assert "Secret" not in str(events)
+
+
+@pytest.mark.parametrize("options", [{"at_tokens": 0}, {"at_tokens": 9, "keep": -1}])
+def test_bad_settings_are_refused(options):
+    with pytest.raises(ConfigError, match="Compaction"):
+        Compaction(**options)
