@@ -57,6 +57,50 @@ def test_the_sweep_finds_abandoned_runs_and_those_a_broker_outage_missed(
         assert (faults(figures), figures["effects"]) == ({}, 12)
 
 
+def queued(app):
+    """Take every message off the broker, as the arguments of its task."""
+    with app.connection() as broker, broker.SimpleQueue("celery", no_ack=True) as queue:
+        return [queue.get_nowait().payload[0] for _ in range(queue.qsize())]
+
+
+def test_sweeps_add_one_message_each_to_a_backlog_and_wake_timers():
+    app, now = Celery(broker="memory://", set_as_current=False), [1_800_000_000_000]
+    agent = kit.make(lambda _: "Done.", setup={"clock": lambda: now[0]})
+    agent.run("Hi", run_id="broken", deps="its own")
+    agent.runs.send("broken", "No worker has these deps.")
+    for _ in range(100):
+        agent.submit("Help.")
+    register_agents(app, agent)
+    agent.submit("Later.", start_at=60)
+    sweep, drive = (app.tasks[f"turnwheel.{task}.support"] for task in ("sweep", "drive"))
+
+    def work_off(sweeps):
+        for _ in range(sweeps):
+            sweep()
+        sent = 0
+        while messages := queued(app):
+            sent += len(messages)
+            for arguments in messages:
+                drive.apply(arguments)
+        return sent, len(agent.runs.list(status="completed"))
+
+    sent, completed = work_off(sweeps=20)
+    assert completed == 100 and sent <= 100 + 2 * 20
+    agent.runs.delete("broken")
+    assert work_off(sweeps=20) == (0, 100)
+    now[0] += 60_000
+    assert work_off(sweeps=1) == (1, 101)
+
+
+def test_a_soft_time_limit_in_a_tool_is_an_unknown_outcome(sqlite_url, redis_url, tmp_path):
+    with Site(sqlite_url, redis_url, tmp_path, seconds=30, parallel=1) as site:
+        site.agent.submit("Help.", run_id="slow")
+        with site.worker(processes=1, options=["--soft-time-limit=1"]):
+            history = partial(site.runs.history, "slow")
+            wait_for(lambda: "lose_call" in [each.trigger for each in history()])
+        assert not kit.results(site.runs.get("slow"))
+
+
 def test_each_agent_has_its_own_tasks_on_one_app_only():
     app, other = (Celery(broker="memory://", set_as_current=False) for _ in range(2))
     register_agents(app, kit.make([], id="a"), kit.make([], id="b"), sweep_seconds=5)

@@ -9,7 +9,7 @@ from uuid import uuid4
 
 from tests.support import kit
 from tests.support.kit import ANY_OBJECT, by_step, call, results
-from turnwheel import AgentError, Tool, ToolOutput
+from turnwheel import AgentError, NotRun, Tool, ToolOutput
 
 # One turn of parallel, gated, external and idempotent calls, then one of plain calls.
 SCRIPT = by_step(
@@ -68,6 +68,13 @@ class Ledger:
 
         return Tool(name, f"The {name} tool.", ANY_OBJECT, execute, **options)
 
+    def find(self, input, ctx):
+        """A `reconcile`. It is sure, because a killed process has nothing on its way here."""
+        self.add(ctx.run_id, "reconciled", ctx.tool_call.id)
+        if receipts := self.entries(ctx.run_id, "effect").get(ctx.tool_call.id):
+            return receipts[-1]
+        raise NotRun
+
     def witness(self, event):
         """An `on_event` that notes how often a call had run when its result was announced."""
         if event.event_type == "tool.completed":
@@ -75,11 +82,12 @@ class Ledger:
             self.add(event.run_id, "announced", call_id, self.effects(event.run_id)[call_id])
 
 
-def desk(store, ledger, script=SCRIPT, seconds=0, **options):
+def desk(store, ledger, script=SCRIPT, seconds=0, reconcile=False, **options):
+    find = ledger.find if reconcile else None
     tools = [
-        ledger.tool("lookup", seconds, idempotent=True),
-        ledger.tool("email", seconds),
-        ledger.tool("refund", seconds, require_approval=True),
+        ledger.tool("lookup", seconds, idempotent=True, reconcile=find),
+        ledger.tool("email", seconds, reconcile=find),
+        ledger.tool("refund", seconds, require_approval=True, reconcile=find),
         Tool.external("ship", "The ship tool.", ANY_OBJECT),
     ]
     return kit.make(script, *tools, store=store, **{"max_parallel_tools": 3, **options})
@@ -136,7 +144,7 @@ def _audit_calls(ledger, run_id, stored):
         ledger.entries(run_id, kind)
         for kind in ("effect", "key", "announced", "second try", "found done")
     )
-    figures = Counter()
+    figures = Counter({"reconciled calls": len(ledger.entries(run_id, "reconciled"))})
     for id in {*effects, *announced, *stored} - {"ship1"}:
         receipts, allowed = effects.get(id, []), 1 + len(set(second_tries.get(id, ())))
         figures["effects"] += len(receipts)

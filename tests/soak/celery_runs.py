@@ -75,6 +75,8 @@ def soak(postgres, broker_url, folder, runs, seed=0):
 
 def problems(figures):
     ended = figures.get("completed", 0) + figures.get("paused as interrupted", 0)
+    if figures.get("paused as interrupted", 0) > figures["runs"] / 1000:
+        return "more than 1 run in 1,000 needs a person"
     return faults(figures) or (ended < figures["runs"] and "runs that did not end")
 
 

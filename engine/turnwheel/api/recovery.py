@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from attrs import evolve
 
-from turnwheel.api.upkeep import list_page
+from turnwheel.api.upkeep import list_page, scan
 from turnwheel.core.reports import summary_of
 from turnwheel.core.state.run import RunState
 from turnwheel.core.state.stops import HOOK_ERROR
@@ -61,16 +61,23 @@ class Sweep:
 
     async def all(self, labels: Mapping[str, str], concurrency: int, limit: float) -> None:
         mine = Query(agent_id=self.agent.definition.id, labels=labels)
-        # Failed runs first, so that one which fails in this sweep is not tried again in it.
-        queries = [evolve(mine, status=[RunStatus.FAILED])] if self.retry_failed else []
-        for query in (*queries, evolve(mine, due=True)):
-            await self._pages(query, concurrency, limit)
+        # These are listed first, so that a run which fails in this sweep is not tried again in it.
+        failed = await self.io.offload(self._failed, mine) if self.retry_failed else []
+        await self._drive_all(deque(), evolve(mine, due=True), concurrency, limit)
+        await self._drive_all(deque(failed), None, concurrency, limit)
         for run_id in self.suspects:
             if len(self.driven) < limit:
                 await self._guarded(run_id, alone=True)
 
-    async def _pages(self, query: Query | None, concurrency: int, limit: float) -> None:
-        waiting: deque[RunSummary] = deque()
+    def _failed(self, mine: Query) -> list[str]:
+        """The least recently tried come first, so that with a limit each gets its turn."""
+        failed = scan(self.host, evolve(mine, status=[RunStatus.FAILED]))
+        return [id for _, id in sorted((r.updated_at_ms, r.id) for r in failed if not r.parent_id)]
+
+    async def _drive_all(
+        self, waiting: deque[str], query: Query | None, concurrency: int, limit: float
+    ) -> None:
+        """Drive the runs in `waiting`, then those that `query` finds, a page at a time."""
         group, running = self.io.group(), 0
         try:
             while running or ((waiting or query) and len(self.driven) < limit):
@@ -79,12 +86,12 @@ class Sweep:
                     running -= 1
                 elif not waiting and query:
                     page = await self.io.offload(list_page, self.host, query)
-                    waiting += page
+                    waiting += (run.id for run in page)
                     query = evolve(query, cursor=page.cursor) if page.cursor else None
                 elif concurrency == 1:
-                    await self._guarded(waiting.popleft().id, alone=True)
+                    await self._guarded(waiting.popleft(), alone=True)
                 else:
-                    group.spawn(self._guarded(waiting.popleft().id, alone=False))
+                    group.spawn(self._guarded(waiting.popleft(), alone=False))
                     running += 1
         except BaseException:
             self.audience.is_closing = True  # Runs in other threads stop at their next commit.

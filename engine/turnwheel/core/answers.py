@@ -29,8 +29,11 @@ def check_in_time(state: RunState, answers: Answers, now_ms: int) -> None:
     """Refuse an answer that comes after its deadline, whether or not a worker has come by."""
     woken = wake(state, now_ms)
     review_id = answers.pause_id or state.pause_id or ""
+    # A fork's new sub-agent may ask under an id that ended in the original's.
+    asked = {question.call.id for question in state.questions}
     for id in [review_id] if answers.for_review else _ids(answers):
-        if (woken and id in woken.ended) or ended_key(id) in state.conversation.keys:
+        ended_earlier = id not in asked and ended_key(id) in state.conversation.keys
+        if ended_earlier or (woken and id in woken.ended):
             raise InvalidAnswer(
                 f"The time for {id!r} of run {state.id!r} has passed, so it takes no answer."
             )

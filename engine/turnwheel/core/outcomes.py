@@ -45,7 +45,8 @@ def raised(
     text = facts.describe(error)
     trace = scrub("".join(format_exception(error)), facts.secrets())
     # An error on a second try, such as a refused connection, does not settle the first.
-    is_unsettled = call.is_in_doubt and not call.approval
+    # Whoever approves one accepts a repeat, unless they count on the key to prevent it.
+    is_unsettled = call.is_in_doubt and (tool.idempotent or not call.approval)
     if not tool.read_only and (is_unsettled or is_unknown_outcome(error, outside)):
         return CallLost(call.id, text.rstrip("."), trace)
     return CallFinished(failure(call, text), traceback=trace)

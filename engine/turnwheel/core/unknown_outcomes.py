@@ -21,8 +21,9 @@ _BEFORE_SENDING = re.compile(
     r"Connect(Error|Timeout)|ConnectionTimeout|ConnectionRefused|ClientConnector|NewConnection"
     r"|EndpointConnection|NameResolution|gaierror|PoolTimeout|CertVerification"
 )
+_REFUSED_BY_THE_SYSTEM = re.compile(r"^(ConnectionRefusedError|gaierror)$")
 _VAGUE = re.compile(
-    r"Time[dD]?[Oo]ut|DeadlineExceeded|ConnectionError|AutoReconnect|CancelledError"
+    r"Time[dD]?[Oo]ut|DeadlineExceeded|ConnectionError|AutoReconnect|CancelledError|^EOFError"
 )
 _VAGUE_TEXT = re.compile(
     r"timed out|deadline.exceeded|connection (was |is |has been )?(reset|closed|lost|aborted)"
@@ -40,6 +41,13 @@ def is_unknown_outcome(error: BaseException, outside: BaseException | None = Non
     if isinstance(error, BaseExceptionGroup):
         return any(is_unknown_outcome(each, outside) for each in error.exceptions)
     chain = list(_with_wrapped(error, outside))
+    # The system's refusal of a connection wraps nothing, so what came before it is an earlier try.
+    earlier = [each.__context__ for each in chain if _is_named(each, _REFUSED_BY_THE_SYSTEM)]
+    tries = [list(_with_wrapped(each, outside)) for each in earlier if each and each is not outside]
+    return any(map(_may_have_been_sent, [chain, *tries]))
+
+
+def _may_have_been_sent(chain: list[BaseException]) -> bool:
     if any(_is_named(each, _AFTER_SENDING) or _came_from_gateway(each) for each in chain):
         return True
     if any(_is_named(each, _BEFORE_SENDING) for each in chain):

@@ -27,7 +27,7 @@ def register_agents(app: Celery, *agents: Agent[Any], sweep_seconds: float = 30)
     """Have `app`'s workers drive every run of `agents` that is submitted, answered or abandoned.
 
     Each agent gets the tasks `turnwheel.drive.ID` and `turnwheel.sweep.ID`. Celery's beat sends
-    the second every `sweep_seconds`, and it queues the runs that have work and no live owner.
+    the second every `sweep_seconds`, and it has the workers go through the runs that are due.
     """
     ids = [agent.definition.id for agent in agents if isinstance(agent, Agent)]
     if not ids or len(set(ids)) < len(agents):
@@ -40,26 +40,34 @@ def register_agents(app: Celery, *agents: Agent[Any], sweep_seconds: float = 30)
 
 def enqueue(app: Celery, run: RunSummary) -> None:
     """Ask a worker to drive `run`. A broker's failure is only logged: the sweep finds the run."""
+    _send(app, run.agent_id, f"Run {run.id!r} is saved, and waits", run.id)
+
+
+def _send(app: Celery, agent_id: str, what_waits: str, *arguments: str | None) -> None:
     try:
-        _send(app, run)
+        app.send_task(_DRIVE.format(agent_id), arguments, ignore_result=True, retry=False)
     except Exception as error:
-        log.warning("Run %r is saved, and waits for the next sweep: %s", run.id, describe(error))
-
-
-def _send(app: Celery, run: RunSummary) -> None:
-    app.send_task(_DRIVE.format(run.agent_id), (run.id,), ignore_result=True, retry=False)
+        log.warning("%s for the next sweep: %s", what_waits, describe(error))
 
 
 def _register(app: Celery, agent: Agent[Any], sweep_seconds: float) -> None:
     agent_id = agent.definition.id
 
-    def drive(run_id: str) -> None:
-        with suppress(RunNotFound):  # deleted while it was queued
+    def drive(run_id: str | None = None, cursor: str | None = None) -> None:
+        """Drive one run: the one named, or else the next that is due after `cursor`."""
+        if run_id is None:
+            if not (due := agent.runs.list(agent_id=agent_id, due=True, limit=1, cursor=cursor)):
+                return
+            run_id = due[0].id
+            if due.cursor:  # This goes first, so that another worker takes the next run meanwhile.
+                _send(app, agent_id, "Other due runs wait", None, due.cursor)
+        with suppress(RunNotFound):  # It was deleted while it was queued.
             agent.recover(run_id)
 
     def sweep() -> None:
-        for run in agent.runs.scan(agent_id=agent_id, due=True):
-            _send(app, run)
+        """Send one message, however long the backlog, since a queued run looks like a lost one."""
+        if agent.runs.list(agent_id=agent_id, due=True, limit=1):
+            _send(app, agent_id, "Due runs wait")
 
     for name, task in ((_DRIVE, drive), (_SWEEP, sweep)):
         app.task(task, name=name.format(agent_id), shared=False, ignore_result=True)

@@ -40,9 +40,9 @@ def check_moment(moment: Moment) -> Moment:
 
 
 def unix_ms(moment: Moment, now_ms: int) -> int:
-    """A moment in Unix milliseconds. One that has passed is now."""
+    """A moment in Unix milliseconds, from now up to a thousand years on."""
     if isinstance(moment, datetime):
-        return max(round(moment.timestamp() * 1000), now_ms)
+        return min(max(round(moment.timestamp() * 1000), now_ms), now_ms + _MAX_SECONDS * 1000)
     return now_ms + max(round((_seconds(moment) or 0) * 1000), 0)
 
 

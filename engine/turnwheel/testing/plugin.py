@@ -1,0 +1,1 @@
+"""Turnwheel's pytest plugin."""
