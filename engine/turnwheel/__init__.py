@@ -2,8 +2,10 @@
 
 from turnwheel.api.agent import Agent, create_agent
 from turnwheel.api.runs import Runs, open_runs
+from turnwheel.debug.digests import Digest
 from turnwheel.debug.history import Interval, Transition
 from turnwheel.debug.replay import Divergence, Replay, ReplayReport
+from turnwheel.debug.stats import Stats
 from turnwheel.definition.agent import AgentDefinition
 from turnwheel.definition.contexts import HumanReviewContext, RuntimeContext, RunView
 from turnwheel.definition.functions import define_tool
@@ -70,6 +72,7 @@ __all__ = [
     "Commit",
     "ConfigError",
     "DefinitionMismatch",
+    "Digest",
     "Divergence",
     "File",
     "ForkOrigin",
@@ -110,6 +113,7 @@ __all__ = [
     "RuntimeContext",
     "Signal",
     "Sleep",
+    "Stats",
     "Store",
     "StoreError",
     "Tool",

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, nullcontext
 from datetime import timedelta
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, Unpack
 
 from attrs import evolve
 
@@ -15,18 +15,22 @@ from turnwheel.api.answers import answers_of
 from turnwheel.api.copying import Copied
 from turnwheel.api.inputs import user_turn
 from turnwheel.api.options import AnswerOptions, check_keywords
+from turnwheel.api.search import Filters, SearchFilters, Statuses, find, query_of
 from turnwheel.api.upkeep import Progress
 from turnwheel.core.answers import answer, check_in_time
 from turnwheel.core.reports import result_of, summary_of
+from turnwheel.core.snapshots import fold
 from turnwheel.core.state.run import RunState
 from turnwheel.debug import history
 from turnwheel.debug.diffs import diff
+from turnwheel.debug.digests import Digest, digest_of
 from turnwheel.debug.history import Interval, Transition
+from turnwheel.debug.stats import Stats, stats_of
 from turnwheel.errors import ConfigError, InvalidAnswer, InvalidValue, RunConflict, RunNotFound
 from turnwheel.records.model import Message, ModelRequest
-from turnwheel.records.runs import FAILED, FINISHED, RunResult, RunStatus
-from turnwheel.records.storage import Page, Query, RunSummary, Store
-from turnwheel.records.values import check_labels, check_name
+from turnwheel.records.runs import FAILED, FINISHED, RunResult
+from turnwheel.records.storage import Page, RunSummary, Store
+from turnwheel.records.values import check_name
 from turnwheel.runtime import signals
 from turnwheel.runtime.children import check_forwarded
 from turnwheel.runtime.host import Host
@@ -36,21 +40,6 @@ from turnwheel.runtime.plugins import open_store
 from turnwheel.runtime.reading import load, on_store, read
 
 RunRef = str | RunResult[Any] | RunSummary
-Statuses = str | Iterable[str] | None
-
-
-class Filters(TypedDict, total=False):
-    """Which runs to list. `due` keeps those that need a worker and have no live owner."""
-
-    status: Statuses
-    agent_id: str | None
-    labels: Mapping[str, str] | None
-    parent_id: str | None
-    forked_from: str | None
-    id_prefix: str | None
-    created_after_ms: int | None
-    updated_before_ms: int | None
-    due: bool
 
 
 def id_of(run: RunRef) -> str:
@@ -66,24 +55,6 @@ def load_root(store: Store, run: RunRef) -> RunState:
             f"Run {state.id!r} is a sub-agent's. Go through its parent, {state.origin.parent_id!r}."
         )
     return state
-
-
-def _query(filters: Filters) -> Query:
-    fields: dict[str, Any] = {name: value for name, value in filters.items() if value is not None}
-    if unknown := filters.keys() - Filters.__annotations__.keys():
-        raise ConfigError(
-            f"No filter is named {min(unknown)!r}. Use {', '.join(Filters.__annotations__)}."
-        )
-    names = fields.get("status", ())
-    try:
-        fields["status"] = tuple(map(RunStatus, [names] if isinstance(names, str) else names))
-    except ValueError as error:
-        raise ConfigError(f"{error}. The statuses: {', '.join(RunStatus)}.") from None
-    fields["labels"] = check_labels(fields.get("labels", {}))
-    for name in ("agent_id", "parent_id", "forked_from", "id_prefix"):
-        if fields.get(name):
-            check_name(fields[name], name)
-    return Query(**fields)
 
 
 class Runs:
@@ -105,7 +76,7 @@ class Runs:
 
         With `limit`, pass the page's `.cursor` to get the next.
         """
-        query = evolve(_query(filters), cursor=cursor)
+        query = evolve(query_of(filters), cursor=cursor)
         if limit is None:
             return Page(upkeep.scan(self.host, query))
         if limit < 1:
@@ -114,7 +85,25 @@ class Runs:
 
     def scan(self, **filters: Unpack[Filters]) -> Iterator[RunSummary]:
         """Every matching summary, fetched a page at a time."""
-        return upkeep.scan(self.host, _query(filters))
+        return upkeep.scan(self.host, query_of(filters))
+
+    def search(self, **filters: Unpack[SearchFilters]) -> Iterator[RunSummary]:
+        """`scan`, with filters on what a run holds. Summaries come as they are found."""
+        return (found.run for found in find(self.host, filters))
+
+    def digests(self, **filters: Unpack[SearchFilters]) -> Iterator[Digest]:
+        """`search`, with each run's request, stop reason, calls and model requests."""
+        return (each.digest for each in find(self.host, filters, with_digests=True) if each.digest)
+
+    def digest(self, run: RunRef) -> Digest:
+        """The digest of one run."""
+        snapshots = read(self.store, id_of(run))
+        summary = run if isinstance(run, RunSummary) else summary_of(fold(id_of(run), snapshots))
+        return digest_of(summary, snapshots)
+
+    def stats(self, by: str = "agent", **filters: Unpack[SearchFilters]) -> builtins.list[Stats]:
+        """Statistics by `tool`, `model`, `agent`, `day`, `version` or `label:NAME`."""
+        return stats_of(self.digests(**filters), by)
 
     def resolve(self, prefix: str) -> str:
         """The id of the one run that `prefix` is, or begins."""
@@ -219,7 +208,7 @@ class Runs:
         """Delete and wipe every run under `labels`, open ones, children and forks too."""
         if not labels:
             raise ConfigError("erase needs at least one label.")
-        return upkeep.erase(self.host, _query({"labels": labels}), progress)
+        return upkeep.erase(self.host, query_of({"labels": labels}), progress)
 
     def prune(
         self,
@@ -233,7 +222,7 @@ class Runs:
     ) -> builtins.list[str]:
         """Delete finished runs untouched for `older_than` (or seconds), and return their ids."""
         seconds = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
-        query = _query({"status": status or FINISHED, "agent_id": agent_id, "labels": labels})
+        query = query_of({"status": status or FINISHED, "agent_id": agent_id, "labels": labels})
         if (
             not isinstance(seconds, int | float)
             or seconds < 0

@@ -21,7 +21,8 @@ from turnwheel import (
 from turnwheel.cli import views
 from turnwheel.cli.options import EXIT_CODES, json_object
 from turnwheel.cli.screen import Screen
-from turnwheel.cli.words import brief, plain
+from turnwheel.cli.words import plain
+from turnwheel.debug.formatting import brief
 
 Result = RunResult[Any]
 _CHOICES = {

@@ -15,8 +15,9 @@ from turnwheel.cli import options, views
 from turnwheel.cli.options import DIFFERENT, EXIT_CODES, agent_in, parsed, runs_in
 from turnwheel.cli.screen import Screen
 from turnwheel.cli.upkeep import read_export
-from turnwheel.cli.words import count, plain
+from turnwheel.cli.words import plain
 from turnwheel.core.machine import CALL_TABLE, RUN_TABLE, Table
+from turnwheel.debug.formatting import count
 from turnwheel.records.runs import FINISHED
 from turnwheel.runtime.clock import now_ms
 from turnwheel.runtime.plugins import CLIENTS, STORES, installed

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -11,6 +10,8 @@ from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 import click
 import msgspec
+
+from turnwheel.debug.formatting import PART_OF_PROSE, reveal
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -20,18 +21,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Span = str | tuple[str, str]  # text, or text and its style
 
-# Controls, line separators, direction marks, invisible characters and lone surrogates.
-UNSAFE = re.compile(
-    r"[\x00-\x1f\x7f-\x9f\xad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u206f\ufeff"
-    r"\ufff9-\ufffb\ud800-\udfff\U000e0000-\U000e007f]"
-)
-
 
 def safe(text: str, *, lines: bool = False) -> str:
     """`text` with each unsafe character spelled out. With `lines`, newlines and tabs stay."""
-    kept = "\n\t" if lines else ""
     text = text.replace("\r\n", "\n") if lines else text
-    return UNSAFE.sub(lambda found: found[0] if found[0] in kept else ascii(found[0])[1:-1], text)
+    return reveal(text, keep=PART_OF_PROSE + ("\n\t" if lines else ""), quote=ascii)
 
 
 def _text(*spans: Span) -> Text:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Sequence
 from functools import partial
@@ -13,8 +12,8 @@ import click
 from turnwheel import InvalidValue
 from turnwheel.cli import options, views
 from turnwheel.cli.options import parsed, runs_in
-from turnwheel.cli.screen import UNSAFE, Screen, safe
-from turnwheel.cli.words import count
+from turnwheel.cli.screen import Screen, safe
+from turnwheel.debug.formatting import count, reveal
 
 
 def read_export(file: str) -> bytes:
@@ -42,7 +41,7 @@ def export(store: str, run: str, file: str | None, force: bool) -> None:
     runs = runs_in(store)
     text = runs.export(runs.resolve(run))
     # Apart from its line breaks, these can only be inside strings, where an escape means the same.
-    data = UNSAFE.sub(lambda c: c[0] if c[0] == "\n" else json.dumps(c[0])[1:-1], text).encode()
+    data = reveal(text, keep="\n").encode()
     if file in (None, "-"):
         return click.echo(data, nl=False)
     try:

@@ -24,7 +24,8 @@ from turnwheel import (
     scrub,
 )
 from turnwheel.cli.screen import Screen, Span
-from turnwheel.cli.words import brief, dollars, duration, moment, plain, spent, told
+from turnwheel.cli.words import plain, spent, told
+from turnwheel.debug.formatting import brief, dollars, duration, moment
 from turnwheel.records.runs import ACTIVE
 
 _COLOURS = {RunStatus.COMPLETED: "green", RunStatus.FAILED: "red", RunStatus.PAUSED: "yellow"}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -12,6 +11,8 @@ import msgspec
 from turnwheel import Transition, UsageSummary
 from turnwheel.core.snapshots import converter
 from turnwheel.core.state.stops import Stop
+from turnwheel.debug.formatting import count as count
+from turnwheel.debug.formatting import dollars
 
 
 def plain(value: Any, indent: int | None = None) -> str:
@@ -19,33 +20,6 @@ def plain(value: Any, indent: int | None = None) -> str:
     if isinstance(value, str):
         return value
     return json.dumps(msgspec.to_builtins(value), ensure_ascii=False, indent=indent)
-
-
-def brief(text: str, most: int = 160) -> str:
-    short = " ".join(text[: most * 4].split())
-    return short if len(short) <= most and len(text) <= most * 4 else f"{short[: most - 1]}…"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def duration(ms: float) -> str:
-    for size, unit in (86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s"):
-        if ms >= size:
-            return f"{ms / size:.1f}{unit}"
-    return f"{ms:.0f}ms"
-
-
-def moment(ms: int) -> str:
-    try:
-        return f"{datetime.fromtimestamp(ms / 1000):%Y-%m-%d %H:%M:%S}"
-    except (ValueError, OverflowError, OSError):  # an imported file may hold any number
-        return f"{ms} ms"
-
-
-def dollars(cost: float | None) -> str:
-    return "" if cost is None else f"${cost:.{6 if 0 < cost < 0.001 else 4}f}"
 
 
 def spent(steps: int, usage: UsageSummary) -> str:

@@ -1,0 +1,124 @@
+"""Picks runs from a store: by their index fields, and by what they hold."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypedDict
+
+from attrs import evolve, fields_dict
+
+from turnwheel.api.upkeep import scan
+from turnwheel.core.snapshots import parse
+from turnwheel.debug.dates import When, bound_ms
+from turnwheel.debug.digests import Digest, digest_of
+from turnwheel.debug.search import Criteria, Phrase
+from turnwheel.errors import ConfigError, RunNotFound, StoreError
+from turnwheel.records.runs import RunStatus
+from turnwheel.records.storage import Query, RunSummary
+from turnwheel.records.values import check_labels, check_name
+from turnwheel.runtime.host import Host
+from turnwheel.runtime.reading import on_store
+
+log = logging.getLogger("turnwheel")
+Statuses = str | Iterable[str] | None
+# Wraps the stream of runs that are looked at, as `tqdm` does.
+StreamProgress = Callable[[Iterable[Any]], Iterable[Any]]
+
+
+class Filters(TypedDict, total=False):
+    """Which runs to list. `due` keeps those that need a worker and have no live owner."""
+
+    status: Statuses
+    agent_id: str | None
+    labels: Mapping[str, str] | None
+    parent_id: str | None
+    forked_from: str | None
+    id_prefix: str | None
+    created_after_ms: int | None
+    updated_before_ms: int | None
+    due: bool
+
+
+class SearchFilters(Filters, total=False):
+    """`since` and `until` are about when a run was created, and include the days that they name."""
+
+    text: str | None
+    tool: str | None
+    errored: bool | None
+    rejected: bool | None
+    stop_reason: str | None
+    version: str | None
+    since: When | None
+    until: When | None
+    progress: StreamProgress
+
+
+class Found(NamedTuple):
+    """A run that matched. What the filters did not need to read is `None`."""
+
+    run: RunSummary
+    snapshots: Sequence[bytes] | None = None
+    digest: Digest | None = None
+
+
+def query_of(filters: Mapping[str, Any], known: type = Filters) -> Query:
+    if unknown := filters.keys() - known.__annotations__.keys():
+        raise ConfigError(
+            f"No filter is named {min(unknown)!r}. Use {', '.join(known.__annotations__)}."
+        )
+    fields = {
+        name: filters[name] for name in Filters.__annotations__ if filters.get(name) is not None
+    }
+    names = fields.get("status", ())
+    try:
+        fields["status"] = tuple(map(RunStatus, [names] if isinstance(names, str) else names))
+    except ValueError as error:
+        raise ConfigError(f"{error}. The statuses: {', '.join(RunStatus)}.") from None
+    fields["labels"] = check_labels(fields.get("labels", {}))
+    for name in ("agent_id", "parent_id", "forked_from", "id_prefix"):
+        if fields.get(name):
+            check_name(fields[name], name)
+    return Query(**fields)
+
+
+def find(host: Host, filters: Mapping[str, Any], *, with_digests: bool = False) -> Iterator[Found]:
+    """The matching runs, as they are found. The filters are checked at once."""
+    query, now_ms = query_of(filters, SearchFilters), host.clock()
+    for name in ("text", "tool", "stop_reason", "version"):
+        if not isinstance(filters.get(name), str | None):
+            raise ConfigError(f"{name} must be text, not {type(filters[name]).__name__}.")
+    if (since := filters.get("since")) is not None:
+        after_ms = max(bound_ms(since, now_ms) - 1, query.created_after_ms or -1)
+        query = evolve(query, created_after_ms=after_ms)
+    runs: Iterable[RunSummary] = scan(host, query)
+    if (until := filters.get("until")) is not None:
+        before_ms = bound_ms(until, now_ms, end=True)
+        runs = (run for run in runs if run.created_at_ms < before_ms)
+    runs = filters.get("progress", iter)(runs)
+    phrase = Phrase(filters["text"]) if filters.get("text") else None
+    criteria = Criteria(**{name: filters.get(name) for name in fields_dict(Criteria)})
+    needs_digests = with_digests or criteria != Criteria()
+    if not (phrase or needs_digests):
+        return map(Found, runs)
+    return _matching(host, runs, phrase, criteria if needs_digests else None)
+
+
+def _matching(
+    host: Host, runs: Iterable[RunSummary], phrase: Phrase | None, criteria: Criteria | None
+) -> Iterator[Found]:
+    for run in runs:
+        try:
+            snapshots = on_store(host.store.read, run.id, 0, None)
+        except RunNotFound:  # It was deleted meanwhile.
+            continue
+        try:
+            if phrase and not phrase.is_in(run.id, snapshots):
+                parse(run.id, 0, snapshots[0])  # Bytes that are encrypted must not pass as a miss.
+                continue
+            digest = digest_of(run, snapshots) if criteria else None
+        except (StoreError, IndexError) as error:
+            log.error("Run %r is left out. %s", run.id, error)
+            continue
+        if not (criteria and digest) or criteria.admit(digest):
+            yield Found(run, snapshots, digest)
