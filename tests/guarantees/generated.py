@@ -1,9 +1,12 @@
 """An agent with every feature switched on, whose model says whatever it was last told to."""
 
 import itertools
+import re
 from collections import Counter, deque
+from typing import Annotated
 
-from attrs import frozen
+from attrs import evolve, frozen
+from pydantic import AfterValidator
 
 from tests.support import kit
 from tests.support.kit import ANY_OBJECT, call, reply
@@ -12,21 +15,57 @@ from turnwheel import (
     HumanReviewRequest,
     ModelError,
     ModelSettings,
-    OutcomeUnknown,
+    NotRun,
+    Sleep,
     Tool,
+    define_tool,
     window,
 )
 
-TOOLS = ("read", "write", "pay", "ship", "sign", "hang", "raise", "note", "helper", "missing")
+HOUR, LIMIT = 3600, 100
+TOOLS = (
+    *("read", "write", "pay", "charge", "wire", "hang", "raise", "note", "nap"),
+    *("ship", "sign", "helper", "missing"),
+)
+TROUBLES = ("lost reply", "lost request", "refused")
 REPLIES = {
     "answer": lambda: reply('{"total": 1}', tokens=3, cost=0.25),
     "invalid": lambda: reply("One.", tokens=3, cost=0.25),
     "review": lambda: reply('{"total": 99}', tokens=3, cost=0.25),
-    "review calls": lambda: reply("99", call("write"), tokens=3, cost=0.25),
-    "cut off": lambda: reply(call("write"), tokens=3, cost=0.25, finish_reason="length"),
+    "review calls": lambda: reply("99", ask("write"), tokens=3, cost=0.25),
+    "cut off": lambda: reply(ask("write"), tokens=3, cost=0.25, finish_reason="length"),
     "busy": lambda: ModelError("Busy.", kind="rate_limit"),
     "down": lambda: ModelError("No key.", kind="auth", retryable=False),
 }
+
+
+_intents = itertools.count()
+
+
+def ask(name):
+    """A call. Its `intent` stands for the one effect that the model wants of it."""
+    if name == "helper":
+        return call(name, input="Go.")
+    number = next(_intents)
+    return call(name, intent=number, **{"cents": 5} if name == "pay" and number % 2 else {})
+
+
+def told_failed(request):
+    """The calls of the latest reply that the model has been told failed, and no more than that."""
+    asked = next((m.tool_calls for m in reversed(request.messages) if m.role == "assistant"), ())
+    errors = {m.tool_call_id: m.content for m in request.messages if m.is_error}
+    return [
+        evolve(each, id="c1")
+        for each in asked
+        if each.id in errors
+        and each.name in ("write", "pay", "charge", "wire", "hang")
+        and not re.search("may or may not have run|cut off", errors[each.id])
+    ]
+
+
+@define_tool(id="pay", expires_after=HOUR)
+def PAY(intent: int, cents: Annotated[int, AfterValidator(lambda n: n * 100)] = 700):
+    """Its default and its validator both take it over the limit."""
 
 
 @frozen
@@ -51,9 +90,10 @@ class World:
         self.features = features
         self.replies = deque()
         self.requests = []
-        self.effects = Counter()  # of tools that are not idempotent, by run and call
-        self.keys = {}
-        self.ticks = itertools.count(1_800_000_000_000)
+        self.troubles = deque()
+        self.effects = Counter()  # These are counted by run and intent.
+        self.keys, self.applied, self.payments = {}, set(), []
+        self.clock = kit.Clock()
 
     def agent(self, store):
         """The agent of one process, which does nothing more once its `Mortal` store is dead."""
@@ -81,21 +121,23 @@ class World:
             with store.lock:
                 store.check_alive()
                 self.requests.append(list(request.messages))
+                self.clock.advance(0.001)
+                if again := told_failed(request):
+                    return reply(*again, tokens=5, cost=0.5)
                 plan = self.replies.popleft() if self.replies else "answer"
             if isinstance(plan, str):
                 return REPLIES[plan]()
-            return reply(*(call(name, input="Go.") for name in plan), tokens=5, cost=0.5)
+            return reply(*map(ask, plan), tokens=5, cost=0.5)
 
         def review(context):
-            return (
-                HumanReviewRequest("Large.") if "99" in context.response.message.content else None
-            )
+            is_large = "99" in context.response.message.content
+            return HumanReviewRequest("Large.", expires_after=HOUR) if is_large else None
 
         return kit.make(
             model,
             id=id,
             store=store,
-            setup={"clock": self.ticks.__next__},
+            setup=self.clock.setup,
             tools=tools,
             human_review=review,
             max_steps=4,
@@ -109,18 +151,44 @@ class World:
             name, call = ctx.tool_call.name, (ctx.run_id, ctx.tool_call.id)
             with store.lock:
                 store.check_alive()
-                self.effects[call] += name != "read"
+                trouble = self.troubles.popleft() if self.troubles else None
                 self.keys.setdefault(call, set()).add(ctx.idempotency_key)
-            if name in ("hang", "raise"):
-                raise OutcomeUnknown("No reply.") if name == "hang" else ValueError("No.")
+                if name == "raise":
+                    raise ValueError("No.")
+                if name not in ("read", "nap") and trouble not in ("lost request", "refused"):
+                    self._take_effect(name, input, ctx)
+            if trouble or name == "hang":
+                raise ConnectionRefusedError if trouble == "refused" else TimeoutError
             if name == "note":
-                ctx.update_context(step=ctx.step_index)
-            return "ok"
+                ctx.update_context(steps=lambda steps: [*(steps or []), ctx.step_index])
+            return Sleep(HOUR, "rested") if name == "nap" else "ok"
 
+        def find(input, ctx):
+            with store.lock:
+                store.check_alive()
+                if ctx.idempotency_key not in self.applied:
+                    raise NotRun
+            return "found"
+
+        def gate(input, ctx):
+            return input.get("cents", 0) > LIMIT
+
+        plain = ("write", "hang", "raise", "note")
         return [
-            Tool("read", "", ANY_OBJECT, execute, idempotent=True),
-            Tool("pay", "", ANY_OBJECT, execute, require_approval=lambda input, ctx: True),
-            *(Tool(name, "", ANY_OBJECT, execute) for name in ("write", "hang", "raise", "note")),
-            Tool.external("ship", "", ANY_OBJECT),
+            *(kit.tool(name, execute, read_only=True) for name in ("read", "nap")),
+            *(kit.tool(name, execute) for name in plain),
+            kit.tool("charge", execute, idempotent=True),
+            kit.tool("wire", execute, reconcile=find),
+            evolve(PAY, execute=execute, require_approval=gate),
+            Tool.external("ship", "", ANY_OBJECT, expires_after=2 * HOUR),
             Tool.external("sign", "", ANY_OBJECT, require_approval=True),
         ]
+
+    def _take_effect(self, name, input, ctx):
+        """The outside ledger. Only `charge` dedupes on the key."""
+        if name == "charge" and ctx.idempotency_key in self.applied:
+            return
+        self.applied.add(ctx.idempotency_key)
+        self.effects[ctx.run_id, input["intent"]] += 1
+        if name == "pay":
+            self.payments.append((input["intent"], input["cents"]))

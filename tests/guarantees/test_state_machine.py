@@ -1,8 +1,9 @@
-"""Random replies, answers, crashes and cancels, with the rules of a run checked after each."""
+"""Random replies, answers, timeouts, waits, crashes, copies and cancels, checked after each."""
 
 import itertools
+import os
 import tomllib
-from collections import Counter
+from collections import Counter, deque
 from contextlib import suppress
 from importlib.resources import files
 
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from tests.guarantees.crashes import Mortal
-from tests.guarantees.generated import REPLIES, TOOLS, Features, World
+from tests.guarantees.generated import HOUR, REPLIES, TOOLS, TROUBLES, Features, World
 from tests.guarantees.sizes import FULL
 from tests.support.kit import through_async
 from turnwheel import (
@@ -33,11 +34,14 @@ DECLARED = {
 }
 
 numbers = st.integers(0, 50)
-calls = st.lists(st.sampled_from((*TOOLS, "helper", "write")), min_size=1, max_size=3)
+calls = st.lists(
+    st.sampled_from((*TOOLS, "helper", "helper", "pay", "charge")), min_size=1, max_size=3
+)
 verdicts = st.lists(st.sampled_from(["yes", "yes", "edit", "no", "output", "later"]), min_size=1)
-# How one request goes: the model's replies, the moment of a crash, and whether it is async.
+# How one request goes: the replies, the tools' troubles, when it crashes, and whether it is async.
 conditions = st.tuples(
     st.lists(st.one_of(calls, calls, st.sampled_from(list(REPLIES))), max_size=4),
+    st.lists(st.sampled_from([None, *TROUBLES]), max_size=6),
     st.none() | st.integers(0, 12),
     st.booleans(),
 )
@@ -58,14 +62,17 @@ def answers_to(pause, verdicts):
     answers = {"approvals": [], "rejections": [], "tool_outputs": []}
     for pending, verdict in zip(pause.pending_tool_calls, itertools.cycle(verdicts)):
         id = pending.call.id
-        if verdict == "no":
+        if verdict == "no" and pending.kind != "timer":
             answers["rejections"].append(id)
         elif verdict == "later":
             continue
-        elif pending.kind == "external_output" or (verdict, pending.kind[0]) == ("output", "i"):
+        elif pending.kind in ("external_output", "timer") or (
+            verdict == "output" and pending.kind == "interrupted"
+        ):
             answers["tool_outputs"].append(ToolOutput(id, "supplied"))
         else:
-            edit = {"input": "Edited."} if verdict == "edit" else None
+            change = {"cents": 3} if pending.call.name == "pay" else {"input": "Edited."}
+            edit = {**pending.call.input, **change} if verdict == "edit" else None
             answers["approvals"].append(ToolDecision(id, input=edit))
     return answers
 
@@ -78,7 +85,7 @@ class Runs(RuleBasedStateMachine):
         self.world, self.id = World(features), "run"
         self.use(open_store("memory:"))
         self.roots, self.checked, self.earlier_answers = [self.id], {}, []
-        self.second_tries = Counter()
+        self.second_tries, self.approved, self.cancelled = Counter(), set(), {}
         self.agent.submit("Help.", run_id=self.id)
         self.recover(how)
 
@@ -88,9 +95,8 @@ class Runs(RuleBasedStateMachine):
 
     def attempt(self, how, request):
         """Make a request in a process of its own. False if it was refused."""
-        replies, moment, is_async = how
-        self.world.replies.clear()
-        self.world.replies.extend(replies)
+        replies, troubles, moment, is_async = how
+        self.world.replies, self.world.troubles = deque(replies), deque(troubles)
         agent = self.world.agent(Mortal(self.store, moment, crash))
         before = self.runs.list()
         try:
@@ -127,8 +133,11 @@ class Runs(RuleBasedStateMachine):
         answers = answers_to(result.run.pause, verdicts)
         approved = {decision.tool_call_id for decision in answers.get("approvals", ())}
         for pending in result.run.pause.pending_tool_calls:
-            if pending.kind == "interrupted" and pending.call.id in approved:
-                self.second_tries[pending.call.id.rpartition("/")[2]] += 1
+            if pending.call.id in approved:
+                intent = pending.call.input.get("intent")
+                self.approved.add((intent, pending.call.input.get("cents")))
+                if pending.kind == "interrupted" and pending.call.name != "charge":
+                    self.second_tries[intent] += 1
 
         def request(agent):
             return (agent.continue_run if drive else agent.runs.answer)(result, **answers)
@@ -151,6 +160,7 @@ class Runs(RuleBasedStateMachine):
 
     @rule(how=conditions, key=st.sampled_from([None, "a", "b"]))
     def follow_up(self, how, key):
+        self.cancelled.pop(self.id, None)
         self.attempt(how, lambda agent: agent.follow_up(self.id, f"Turn {key}.", key=key))
 
     @rule(how=conditions, key=st.sampled_from([None, "c", "d"]))
@@ -159,7 +169,24 @@ class Runs(RuleBasedStateMachine):
 
     @rule(how=conditions)
     def cancel(self, how):
-        self.attempt(how, lambda agent: agent.runs.cancel(self.id))
+        def request(agent):
+            if agent.runs.cancel(self.id).run.status != "completed":
+                self.cancelled[self.id] = self.world.effects.total()
+
+        self.attempt(how, request)
+
+    @rule(how=conditions)
+    def let_an_hour_pass(self, how):
+        self.world.clock.advance(HOUR)
+        self.recover(how)
+
+    @rule()
+    def copy_the_store(self):
+        source, before = self.runs, self.runs.get(self.id)
+        self.use(open_store("memory:"))
+        assert not source.copy_to(self.store).skipped
+        assert self.runs.get(self.id).messages[: len(before.messages)] == before.messages
+        self.earlier_answers.clear()
 
     @rule(how=conditions, back=numbers, message=st.sampled_from([None, "What if?"]))
     def fork(self, how, back, message):
@@ -191,8 +218,11 @@ class Runs(RuleBasedStateMachine):
 
     @invariant()
     def no_effect_repeats_without_a_decision(self):
-        for (_, call_id), count in self.world.effects.items():
-            assert count <= 1 + self.second_tries[call_id], "a silent repeat"
+        for (_, intent), count in self.world.effects.items():
+            assert count <= 1 + self.second_tries[intent], "a silent repeat"
+        assert self.approved.issuperset(self.world.payments), "a payment that nobody was shown"
+        if self.id in self.cancelled:
+            assert self.cancelled[self.id] == self.world.effects.total(), "an effect after a cancel"
         keys = [key for each in self.world.keys.values() for key in each]
         assert len(set(keys)) == len(keys) == len(self.world.keys)
 
@@ -224,8 +254,9 @@ class Runs(RuleBasedStateMachine):
         if not hasattr(self, "runs"):
             return
         self.world.replies.clear()
+        self.world.troubles.clear()
         roomy = {"budget": Budget(tokens=10_000), "max_steps": 100}
-        for _ in range(20):
+        for _ in range(40):
             result = self.runs.get(self.id)
             if result.run.status == "completed":
                 return
@@ -239,7 +270,7 @@ class Runs(RuleBasedStateMachine):
 
 
 Runs.TestCase.settings = settings(
-    max_examples=1000 if FULL else 30,
+    max_examples=int(os.environ.get("TURNWHEEL_EXAMPLES", 2000 if FULL else 20)),
     stateful_step_count=20,
     derandomize=True,
     database=None,

@@ -69,3 +69,29 @@ def pending(result):
 
 def results(result):
     return {m.tool_call_id: m.content for m in result.messages if m.role == "tool"}
+
+
+class Clock:
+    """A clock that moves only when told to. Give `setup` to `make`."""
+
+    def __init__(self):
+        self.ms = 1_800_000_000_000
+        self.setup = {"clock": lambda: self.ms}
+
+    def advance(self, seconds):
+        self.ms += round(seconds * 1000)
+
+
+def insistent(name, **input):
+    """A model that asks for one call, and asks again whenever it is told that the call failed."""
+
+    def model(request):
+        last = request.messages[-1]
+        is_done = last.role == "tool" and not last.is_error
+        return "Done." if is_done else call(name, f"c{len(request.messages) // 2 + 1}", **input)
+
+    return model
+
+
+def tool(name, execute, **options):
+    return Tool(name, f"The {name} tool.", ANY_OBJECT, execute, **options)

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 from turnwheel.errors import AgentError
 from turnwheel.records.runs import AgentEvent
 from turnwheel.runtime.io import IO, BlockingIO, Consumer, Operation, finish
-from turnwheel.runtime.leases import keeper
 from turnwheel.runtime.loops import user_loops
 
 T = TypeVar("T")
@@ -31,12 +30,7 @@ def sync_stream(
     """The operation runs only while the consumer waits for its next event."""
     if _note_collection not in gc.callbacks:
         gc.callbacks.append(_note_collection)
-    keeper().start()
     operation, context = start(BlockingIO(consumer)), copy_context()
-
-    def wind_down() -> None:
-        with suppress(AgentError):  # It is saved with the run, and nobody is left to tell.
-            context.run(finish, operation)
 
     while True:
         try:
@@ -49,12 +43,13 @@ def sync_stream(
             yield event
         except BaseException:
             consumer.has_left = True
-            # The garbage collector can close a stream anywhere, even while this thread holds the
-            # store's lock. The last commit must then be made by another thread.
+            # The collector may have closed parts of the operation already. The driver then has
+            # another thread make the last commit.
             if threading.get_ident() in _collecting_threads:
-                keeper().defer(wind_down)
+                operation.close()
             else:
-                wind_down()
+                with suppress(AgentError):  # It is saved with the run, and nobody is left to tell.
+                    context.run(finish, operation)
             raise
     yield result
 

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from typing import Any, Literal
 
-import msgspec
 from attrs import frozen
+from msgspec.json import encode
+
+_Path = tuple[str, ...]
 
 
 @frozen
 class ContextEdit:
-    """At the dict keys in `path`: set `value`, or extend the list or text that is there with it."""
+    """A change at `path`, which holds dict keys, and list indexes as text.
+
+    `extend` adds `value` to a list or a text. With `splice`, `value` is `[start, stop, items]`.
+    """
 
     path: Sequence[str]
     value: Any
-    action: Literal["set", "extend"] = "set"
+    action: Literal["set", "extend", "splice", "delete"] = "set"
 
 
 def edits_for(context: dict[str, Any] | None, values: dict[str, Any]) -> tuple[ContextEdit, ...]:
@@ -23,9 +29,7 @@ def edits_for(context: dict[str, Any] | None, values: dict[str, Any]) -> tuple[C
     return tuple(_key_edits((), context or {}, values))
 
 
-def _key_edits(
-    path: tuple[str, ...], old: dict[str, Any], new: dict[str, Any]
-) -> Iterator[ContextEdit]:
+def _key_edits(path: _Path, old: dict[str, Any], new: dict[str, Any]) -> Iterator[ContextEdit]:
     for key, value in new.items():
         if key in old:
             yield from _edits((*path, key), old[key], value)
@@ -33,30 +37,92 @@ def _key_edits(
             yield ContextEdit((*path, key), value)
 
 
-def _edits(path: tuple[str, ...], old: Any, new: Any) -> Iterator[ContextEdit]:
-    if type(old) is type(new) is dict and list(old) == list(new)[: len(old)]:
-        yield from _key_edits(path, old, new)
-    elif type(old) is type(new) and type(new) in (list, str) and is_same(old, new[: len(old)]):
-        if len(new) > len(old):
-            yield ContextEdit(path, new[len(old) :], "extend")
-    elif not is_same(old, new):
-        yield ContextEdit(path, new)
+def _edits(path: _Path, old: Any, new: Any) -> list[ContextEdit]:
+    """The parts that changed, or the whole value if that is shorter."""
+    if is_same(old, new):
+        return []
+    whole, parts = [ContextEdit(path, new)], None
+    if type(old) is type(new) is dict:
+        kept = [key for key in old if key in new]
+        if kept == list(new)[: len(kept)]:  # Edits cannot change the order of keys.
+            parts = [ContextEdit((*path, key), None, "delete") for key in old if key not in new]
+            parts += _key_edits(path, old, new)
+    elif type(old) is type(new) is list:
+        parts = _list_edits(path, old, new)
+    elif type(old) is type(new) is str and new.startswith(old):
+        parts = [ContextEdit(path, new[len(old) :], "extend")]
+    return parts if parts and len(encode(parts)) < len(encode(whole)) else whole
+
+
+def _list_edits(path: _Path, old: list[Any], new: list[Any]) -> list[ContextEdit]:
+    was, now = [*map(encode, old)], [*map(encode, new)]
+    start = _shared_length(was, now)
+    if start == len(old):
+        return [ContextEdit(path, new[start:], "extend")]
+    shared_end = _shared_length(was[start:][::-1], now[start:][::-1])
+    old_stop, new_stop = len(old) - shared_end, len(new) - shared_end
+    was, now = was[start:old_stop], now[start:new_stop]
+
+    def splice(begin: int, end: int, items: list[Any]) -> ContextEdit:
+        return ContextEdit(path, [begin, end, items], "splice")
+
+    # A list of the latest entries loses some at one end, and gains some at the other.
+    if lost := _shift(was, now):
+        gained = new[old_stop - lost : new_stop]
+        return [splice(old_stop, old_stop, gained), splice(start, start + lost, [])]
+    if count := _shift(now, was):
+        gained = new[start : start + count]
+        return [splice(new_stop - count, old_stop, []), splice(start, start, gained)]
+    if old_stop != new_stop:
+        return [splice(start, old_stop, new[start:new_stop])]
+    return [e for n in range(start, old_stop) for e in _edits((*path, str(n)), old[n], new[n])]
+
+
+def _shared_length(one: list[bytes], other: list[bytes]) -> int:
+    return sum(takewhile(bool, map(bytes.__eq__, one, other)))
+
+
+def _shift(one: list[bytes], other: list[bytes]) -> int:
+    """How many items `one` must lose at its start to be the start of `other`, or else 0."""
+    count = one.index(other[0]) if other and other[0] in one else 0
+    return count if one[count:] == other[: len(one) - count] else 0
 
 
 def is_same(one: Any, other: Any) -> bool:
     """Equality as JSON, which tells `true` from `1` where Python does not."""
-    return one == other and msgspec.json.encode(one) == msgspec.json.encode(other)
+    return one == other and encode(one) == encode(other)
 
 
 def apply_edits(context: Any, edits: Sequence[ContextEdit]) -> Any:
     """A new context. The old one is left as it was, because requests and tools still hold it."""
+    copies: dict[int, Any] = {}  # Each container is copied once, however many edits it gets.
+
+    def own(container: Any) -> Any:
+        copy = container if id(container) in copies else container.copy()
+        return copies.setdefault(id(copy), copy)
+
     for edit in edits:
-        context = _apply(context, edit.path, edit)
+        holder = context = own(context or {})
+        for name in edit.path[:-1]:
+            key = _key(holder, name)
+            holder[key] = own(holder[key])
+            holder = holder[key]
+        _apply(edit, holder, _key(holder, edit.path[-1]))
     return context
 
 
-def _apply(value: Any, path: Sequence[str], edit: ContextEdit) -> Any:
-    if not path:
-        return value + edit.value if edit.action == "extend" else edit.value
-    held = value or {}
-    return {**held, path[0]: _apply(held.get(path[0]), path[1:], edit)}
+def _key(holder: Any, name: str) -> str | int:
+    return int(name) if type(holder) is list else name
+
+
+def _apply(edit: ContextEdit, holder: Any, key: str | int) -> None:
+    match edit.action:
+        case "set":
+            holder[key] = edit.value
+        case "extend":
+            holder[key] = holder[key] + edit.value
+        case "splice":
+            start, stop, items = edit.value
+            holder[key] = holder[key][:start] + items + holder[key][stop:]
+        case "delete":
+            del holder[key]

@@ -23,7 +23,7 @@ from turnwheel.runtime.io import resolve
 from turnwheel.runtime.model_calls import ModelCalls
 from turnwheel.runtime.observers import UNTRACED
 from turnwheel.runtime.parts import CHOSEN_PER_TURN
-from turnwheel.runtime.salvage import salvage
+from turnwheel.runtime.salvage import salvage, salvage_elsewhere
 from turnwheel.runtime.tool_calls import ToolCalls
 
 _OUTAGE_POLLS_PER_LEASE = 30
@@ -171,6 +171,9 @@ class Driver:
 
     async def _abandon(self, error: BaseException) -> None:
         self.drive.is_abandoned = True
+        if isinstance(error, GeneratorExit):
+            salvage_elsewhere(self.drive, self.calls, error)
+            return
         try:
             await self.calls.abort()
         finally:

@@ -15,7 +15,7 @@ from typing import Any, Protocol, TypeVar
 
 from attrs import define
 
-from turnwheel.core.effects import Deciding
+from turnwheel.core.effects import CallHook, Deciding
 from turnwheel.records.model import ModelClient, ModelRequest, ModelResponse
 from turnwheel.records.runs import AgentEvent
 from turnwheel.records.storage import Commit, Signal
@@ -95,12 +95,13 @@ async def resolve(io: IO, deciding: Deciding[T]) -> T:
     try:
         hook = next(deciding)
         while True:
+            resume: Callable[[Any], CallHook] = deciding.send
             try:
-                value = await io.execute(UserCall(hook.function, hook.args))
+                outcome = await io.execute(UserCall(hook.function, hook.args))
             except Exception as error:
-                hook = deciding.throw(error)
-            else:
-                hook = deciding.send(value)
+                resume, outcome = deciding.throw, error
+            # This is outside the handler, so that later errors do not carry an unscrubbed one.
+            hook = resume(outcome)
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
 

@@ -10,8 +10,9 @@ from turnwheel.core.state.calls import IN_FLIGHT
 from turnwheel.errors import AgentError, RunConflict, RunNotFound, StoreError
 from turnwheel.records.runs import ACTIVE
 from turnwheel.runtime.drive import Drive
-from turnwheel.runtime.io import BLOCKING, finish
+from turnwheel.runtime.io import BLOCKING, BlockingIO, finish
 from turnwheel.runtime.journal import Journal
+from turnwheel.runtime.leases import keeper
 from turnwheel.runtime.reading import on_store, read
 from turnwheel.runtime.signals import commit_and_release
 from turnwheel.runtime.tool_calls import ToolCalls
@@ -28,6 +29,18 @@ def salvage(drive: Drive, calls: ToolCalls, error: BaseException) -> None:
             _save_the_rest(_rebuilt(drive.journal), calls, error)
     with suppress(AgentError):
         on_store(lease.store.release, lease.run_id, lease.token)
+
+
+def salvage_elsewhere(drive: Drive, calls: ToolCalls, error: GeneratorExit) -> None:
+    """The garbage collector can end a drive anywhere, even while the store's lock is held."""
+
+    def wind_down() -> None:
+        if isinstance(drive.io, BlockingIO):  # Its threads run on, where tasks end with the drive.
+            with suppress(Exception):
+                finish(calls.record_dispatched())
+        salvage(drive, calls, error)
+
+    keeper().defer(wind_down)
 
 
 def _rebuilt(journal: Journal) -> Journal:

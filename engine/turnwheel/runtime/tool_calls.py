@@ -66,6 +66,12 @@ class ToolCalls:
         self._tries.pop(outcome.call_id, None)
         self.drive.children.pop(outcome.call_id, None)
 
+    async def record_dispatched(self) -> None:
+        """Wait for the effects that run side by side, and start no other."""
+        while self._group and self._dispatched:
+            self._dispatched -= 1
+            await self._record(self.drive.io, self.drive.journal, await self._group.next())
+
     async def abort(self) -> None:
         if self._group:
             await self._group.abort()
