@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
+import asyncio
+import json
 import logging
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 from threading import Event, Thread
+from time import monotonic
 from typing import Any
 
-import msgspec
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from turnwheel import (
-    HumanPause,
     InvalidAnswer,
+    InvalidValue,
     RunConflict,
     RunStatus,
     ToolDecision,
     ToolOutput,
 )
 from turnwheel.records.secrets import describe
-from turnwheel.ui.pages import Pages, number, url
+from turnwheel.runtime.reading import load
+from turnwheel.ui.questions import questions_of
+from turnwheel.ui.site import Site, number, url
 
 log = logging.getLogger("turnwheel")
 Form = dict[str, str]
+SECONDS_TO_WAIT = 60
+_TOO_LATE = "Nothing was changed: this was already answered, its time passed, or the run moved on."
 
 
 def _decision(form: Form, **fields: Any) -> list[ToolDecision]:
@@ -41,78 +47,113 @@ def _text(form: Form) -> str:
 
 def _arguments(form: Form) -> dict[str, Any]:
     try:
-        return msgspec.json.decode(_text(form), type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise InvalidAnswer(f"The arguments must be a JSON object: {error}.") from None
+        arguments = json.loads(_text(form))
+    except (ValueError, RecursionError) as error:
+        raise InvalidAnswer(f"The arguments must be a JSON object. {error}.") from None
+    if not isinstance(arguments, dict):
+        raise InvalidAnswer('The arguments must be a JSON object, such as {"amount": 5}.')
+    return arguments
 
 
-# What each button passes to `answer` or `continue_run`.
-_ANSWERS: dict[str, Callable[[Form], dict[str, Any]]] = {
-    "approve": lambda form: {"approvals": _decision(form)},
-    "edit": lambda form: {"approvals": _decision(form, input=_arguments(form))},
-    "reject": lambda form: {"rejections": _decision(form, reason=form.get("text") or None)},
-    "output": lambda form: {"tool_outputs": [ToolOutput(form.get("call", ""), _text(form))]},
-    "accept": lambda form: {"accept": True},
-    "reply": lambda form: {"human_input": _text(form)},
+def _approve(form: Form) -> dict[str, Any]:
+    return {"approvals": _decision(form)}
+
+
+def _edit(form: Form) -> dict[str, Any]:
+    return {"approvals": _decision(form, input=_arguments(form))}
+
+
+def _reject(form: Form) -> dict[str, Any]:
+    return {"rejections": _decision(form, reason=form.get("text") or None)}
+
+
+def _supply(form: Form) -> dict[str, Any]:
+    return {"tool_outputs": [ToolOutput(form.get("call", ""), _text(form))]}
+
+
+def _accept(form: Form) -> dict[str, Any]:
+    """A sub-agent's review reaches its root as a call, to approve or to reject with a reply."""
+    return _approve(form) if form.get("call") else {"accept": True}
+
+
+def _reply(form: Form) -> dict[str, Any]:
+    text = _text(form)
+    return _reject(form) if form.get("call") else {"human_input": text}
+
+
+# For each button: what it passes to `answer` or `continue_run`, and what its card then says.
+_ANSWERS = {
+    "approve": (_approve, "Approved"),
+    "edit": (_edit, "Approved as edited"),
+    "reject": (_reject, "Rejected"),
+    "output": (_supply, "Output sent"),
+    "accept": (_accept, "Accepted"),
+    "reply": (_reply, "Reply sent"),
 }
 
 
 class Actions:
-    def __init__(self, pages: Pages) -> None:
-        self.pages = pages
+    def __init__(self, site: Site) -> None:
+        self.site, self.runs = site, site.runs
 
     async def answer(self, request: Request) -> Response:
-        return await _submit(request, self._answer)
-
-    async def fork(self, request: Request) -> Response:
-        return await _submit(request, self._fork)
-
-    def _answer(self, form: Form) -> str:
+        form = await _form(request)
         if form.get("action") not in _ANSWERS or not form.get("pause"):
             raise InvalidAnswer(f"An answer needs its pause and one of: {', '.join(_ANSWERS)}.")
-        run = self.pages.folds.view(form.get("id", "")).result.run
-        if not (run.pause and _still_asks(run.pause, form)):
-            raise RunConflict(_too_late(run.status))
-        answers = {**_ANSWERS[form["action"]](form), "pause_id": form["pause"]}
+        read, outcome = _ANSWERS[form["action"]]
+        answers = {**read(form), "pause_id": form["pause"]}
+        # A run takes no answer while another of its calls is running, so wait for that to end.
+        deadline = monotonic() + SECONDS_TO_WAIT
+        while not (sequel := await run_in_threadpool(self._try_answer, form, answers)):
+            if monotonic() > deadline or await request.is_disconnected():
+                raise RunConflict("Nothing was changed: the run is still busy. Answer again later.")
+            await asyncio.sleep(0.2)
+        return self.site.show(request, "answered", outcome=outcome, sequel=sequel, id=form["id"])
+
+    async def fork(self, request: Request) -> Response:
+        return RedirectResponse(await run_in_threadpool(self._fork, await _form(request)), 303)
+
+    def _try_answer(self, form: Form, answers: dict[str, Any]) -> str | None:
+        """Save the answer and say what comes next, or return `None` if the run is busy."""
+        state = load(self.runs.store, form.get("id", ""))
+        asked = {(each.call_id, each.kind) for each in questions_of(state, self.runs.host.clock())}
+        if state.pause_id != form["pause"] or (form.get("call", ""), form.get("kind")) not in asked:
+            raise RunConflict(_TOO_LATE)
+        if state.status is not RunStatus.PAUSED:
+            return None
         try:
-            if agent := self.pages.agent_for(run):
-                _start(partial(agent.continue_run, run.id, **answers))
-                done = "resumed"
-            else:
-                self.pages.runs.answer(run.id, **answers)
-                done = "ready" if self.pages.folds.view(run.id).awaits_worker else "saved"
+            if agent := self.site.agent_for(state):
+                _start(partial(agent.continue_run, state.id, **answers))
+                return "The run carries on."
+            self.runs.answer(state.id, **answers)
         except RunConflict:
-            raise RunConflict(_too_late(RunStatus.RUNNING)) from None
-        if form.get("back") == "inbox":
-            return url("inbox", done=done)
-        return url("run", id=run.id, done="saved")  # that page says for itself what comes next
+            return None
+        has_work = load(self.runs.store, state.id).has_work
+        return "The run is ready for a worker." if has_work else "The answer is saved."
 
     def _fork(self, form: Form) -> str:
         """The form names the new run, so that sending it twice makes one fork."""
-        origin, seq, name = form.get("id", ""), number(form, "seq"), form.get("name", "")
-        message = form.get("text", "").strip() or None
-        fork = self.pages.require_agent(origin).fork
-        _start(partial(fork, origin, seq, message=message, run_id=name))
-        return url("run", id=name, done="forked")
+        origin, name = form.get("id", ""), form.get("name", "").strip()
+        call, output = form.get("call"), form.get("output", "")
+        if not name:
+            raise InvalidValue("The new run's id is blank. Give the fork a name.")
+        if output.strip() and not call:
+            raise InvalidValue("Choose the call whose result this replaces.")
+        fork = partial(
+            self.site.require_agent(origin).fork,
+            origin,
+            number(form, "seq"),
+            run_id=name,
+            message=form.get("text", "").strip() or None,
+            tool_outputs=[ToolOutput(call, output)] if call else [],
+        )
+        _start(fork)
+        return url("run", id=name)
 
 
-async def _submit(request: Request, act: Callable[[Form], str]) -> Response:
+async def _form(request: Request) -> Form:
     async with request.form(max_files=0) as sent:
-        form = {name: str(value).replace("\r\n", "\n") for name, value in sent.items()}
-    return RedirectResponse(await run_in_threadpool(act, form), 303)
-
-
-def _still_asks(pause: HumanPause, form: Form) -> bool:
-    """Whether the question on the page still stands. The engine has the last word."""
-    asked = {(each.call.id, each.kind) for each in pause.pending_tool_calls}
-    stands = "call" not in form or (form["call"], form.get("kind")) in asked
-    return stands and pause.id == form["pause"]
-
-
-def _too_late(status: RunStatus) -> str:
-    busy = status not in (RunStatus.PAUSED, RunStatus.COMPLETED, RunStatus.FAILED)
-    advice = " If it still needs an answer, it will ask again." if busy else ""
-    return f"Nothing was changed: this was already answered, or the run has moved on.{advice}"
+        return {name: str(value).replace("\r\n", "\n") for name, value in sent.items()}
 
 
 def _start(drive: Callable[..., object]) -> None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import secrets
 import socket
+import webbrowser
 from collections.abc import Collection
 from contextlib import suppress
+from threading import Thread
 from typing import Any
 
 from starlette.applications import Starlette
@@ -17,7 +19,9 @@ from starlette.staticfiles import StaticFiles
 from turnwheel import Agent, AgentError, ConfigError, Runs
 from turnwheel.ui.actions import Actions
 from turnwheel.ui.guard import Guard
-from turnwheel.ui.pages import Pages
+from turnwheel.ui.lists import Lists
+from turnwheel.ui.run_pages import RunPages
+from turnwheel.ui.site import Site
 
 _EVERY_INTERFACE = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -29,29 +33,33 @@ def create_app(
     agent: Agent[Any] | None = None,
     read_only: bool = False,
     hosts: Collection[str] = (),
+    target: str | None = None,
 ) -> Starlette:
     """The inspector as an ASGI app. It answers to loopback names and `hosts`, given `token`.
 
     `agent`, on the same store as `runs`, carries on its answered runs, replays and forks.
+    With `target`, its name as `MODULE:NAME` or a file, each replay loads its code afresh.
     """
     if not token:
         raise ConfigError("The inspector needs a token. Make one with secrets.token_urlsafe().")
-    pages = Pages(runs, agent, read_only)
-    actions = Actions(pages)
+    site = Site(runs, agent, read_only, target)
+    lists, pages, actions = Lists(site), RunPages(site), Actions(site)
     return Starlette(
         routes=[
-            Route("/", pages.list),
-            Route("/inbox", pages.inbox),
+            Route("/", lists.runs),
+            Route("/inbox", lists.inbox),
             Route("/run", pages.run),
+            Route("/compare", pages.compare),
             Route("/replay", pages.replay),
             Route("/request", pages.request),
+            Route("/attachment", pages.attachment),
             Route("/export", pages.export),
             Route("/answer", actions.answer, methods=["POST"]),
             Route("/fork", actions.fork, methods=["POST"]),
             Mount("/static", StaticFiles(packages=[("turnwheel.ui", "static")])),
         ],
         middleware=[Middleware(Guard, token, hosts, read_only)],
-        exception_handlers={AgentError: pages.error, HTTPException: pages.error},
+        exception_handlers={AgentError: site.error, HTTPException: site.error},
     )
 
 
@@ -61,6 +69,9 @@ def serve(
     read_only: bool = False,
     host: str = "127.0.0.1",
     port: int = 0,
+    *,
+    target: str | None = None,
+    open_browser: bool = False,
 ) -> None:
     """Print the inspector's URL, with a fresh token, and serve until interrupted.
 
@@ -69,12 +80,15 @@ def serve(
     import uvicorn
 
     token, name = secrets.token_urlsafe(24), _EVERY_INTERFACE.get(host, host)
-    app = create_app(runs, token=token, agent=agent, read_only=read_only, hosts=[name])
+    app = create_app(runs, token=token, agent=agent, read_only=read_only, hosts=[name], target=target)
     # An access log would hold the token.
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
     with _listen(host, port) as listener, suppress(KeyboardInterrupt):
         address = f"[{name}]" if ":" in name else name
-        print(f"http://{address}:{listener.getsockname()[1]}/?token={token}", flush=True)
+        url = f"http://{address}:{listener.getsockname()[1]}/?token={token}"
+        print(url, flush=True)
+        if open_browser:  # A browser in the terminal would block until it is closed.
+            Thread(target=webbrowser.open, args=[url], daemon=True).start()
         server.run([listener])
 
 

@@ -6,12 +6,16 @@ import json
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime
+from hashlib import sha256
 from html import escape
 from typing import Any
 
+import msgspec
 from markupsafe import Markup
 
+from turnwheel import InvalidValue
 from turnwheel.core.snapshots import converter
+from turnwheel.records.values import to_json
 from turnwheel.runtime.clock import now_ms
 
 # Python calls these printable, but they leave no ink: fillers, selectors, the empty Braille cell.
@@ -35,7 +39,7 @@ def _reveal(text: str, template: str, keep: str = "") -> str:
     return _UNUSUAL.sub(show, text)
 
 
-def _pretty(value: Any) -> str:
+def pretty(value: Any) -> str:
     return json.dumps(converter.unstructure(value), indent=2, ensure_ascii=False)
 
 
@@ -46,17 +50,29 @@ def prose(text: str) -> Markup:
 
 def source(value: Any) -> str:
     """JSON that reads back as `value`, with every invisible character as an escape."""
-    return _reveal(_pretty(value), "{}")
+    return _reveal(pretty(value), "{}")
 
 
-def exact(value: Any, limit: int | None = None) -> Markup:
-    """`source` as HTML. Text outside ASCII is set apart, so it can neither pose nor reorder."""
-    html = _FOREIGN.sub(r"<bdi>\g<0></bdi>", escape(_pretty(value)[:limit]))
+def exact(text: str) -> Markup:
+    """JSON text as HTML. What is not ASCII is set apart, so it can neither pose nor reorder."""
+    html = _FOREIGN.sub(r"<bdi>\g<0></bdi>", escape(text))
     return Markup(_reveal(html, "<mark>{}</mark>"))
 
 
-def json_length(value: Any) -> int:
-    return len(_pretty(value))
+def digest(*values: object) -> str:
+    """A short name for some content, by which a page can tell that it has not changed."""
+    return sha256(repr(values).encode()).hexdigest()[:16]
+
+
+def readable(result: str) -> str:
+    """A tool's result with its JSON indented. An error that is only a message is that message."""
+    try:
+        value = to_json(msgspec.json.decode(result), "A result")  # This bounds the nesting.
+    except (msgspec.DecodeError, RecursionError, InvalidValue):
+        return result
+    if isinstance(value, dict) and value.keys() == {"error"} and isinstance(value["error"], str):
+        return value["error"]
+    return msgspec.json.format(result)
 
 
 def duration(ms: int) -> str:
@@ -90,6 +106,6 @@ def words(name: str) -> str:
 
 
 FILTERS: list[Callable[..., object]] = [
-    *(prose, source, exact, json_length, words),
+    *(prose, source, exact, pretty, readable, digest, words),
     *(duration, age, moment, dollars, count),
 ]

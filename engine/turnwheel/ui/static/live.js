@@ -1,101 +1,137 @@
-// The server draws every page. This script fetches the page again and swaps in what changed.
+// The server draws every page. This script asks for it again, and sends its forms without leaving.
+import { holdingStill, shownRuns, showOutcome, updateCards } from "./cards.js";
+import { all, explain, morph, read, withQuery } from "./page.js";
+
 const POLL_MS = 1000;
-const all = (selector, root = document) => [...root.querySelectorAll(selector)];
-const scrubber = document.getElementById("scrubber");
-const trouble = document.getElementById("trouble");
-const drawn = new Map(all("[data-live]").map((part) => [part.id, part.innerHTML]));
+const [scrubber, pane, trouble] = ["scrubber", "pane", "trouble"].map((id) => document.getElementById(id));
+const isFollowing = () => pane && !/[?&](seq|end)=/.test(location.search);
+const showNewest = () => scrollBy(0, Math.max(pane.getBoundingClientRect().bottom + 16 - innerHeight, 0));
+let drawn = { href: location.href, etag: "" };
 
-function setQuery(changes) {
-  const url = new URL(location);
-  for (const [name, value] of Object.entries(changes)) {
-    if (value === null) url.searchParams.delete(name);
-    else url.searchParams.set(name, value);
-  }
-  history.replaceState(null, "", url);
-}
-
-async function read(response) {
-  const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  if (response.ok) return page;
-  throw new Error((page.querySelector("[role=alert]") ?? page.body).textContent);
-}
-
-const explain = (error) => (error instanceof TypeError ? "The inspector cannot be reached." : error.message);
-
-// A question never moves or changes under the pointer: new ones go last, and old ones stay, greyed.
-function updateQuestions(page) {
-  const fresh = new Map(all(".question", page).map((card) => [card.dataset.key, card]));
-  for (const card of all(".question")) {
-    const gone = !fresh.delete(card.dataset.key);
-    card.classList.toggle("gone", gone);
-    card.querySelector("fieldset")?.toggleAttribute("disabled", gone);
-  }
-  document.getElementById("questions")?.append(...fresh.values());
-}
+// Nothing changes between a press and its click. The scrubber is there to be dragged.
+let released = Promise.resolve();
+document.addEventListener("pointerdown", ({ target, button }) => {
+  if (button !== 0 || target.matches("#scrubber, select")) return;
+  released = new Promise((resolve) => {
+    for (const type of ["pointerup", "pointercancel", "contextmenu"]) {
+      document.addEventListener(type, () => setTimeout(resolve), { once: true });
+    }
+  });
+});
 
 function update(page) {
-  for (const part of all("[data-live]", page)) {
-    if (drawn.get(part.id) === part.innerHTML) continue;
-    drawn.set(part.id, part.innerHTML);
-    document.getElementById(part.id).replaceWith(part);
-  }
-  updateQuestions(page);
-  const { max, value } = page.getElementById("scrubber") ?? {};
-  if (scrubber) Object.assign(scrubber, { max, value });
+  const sawTheEnd = pane?.getBoundingClientRect().bottom <= innerHeight;
+  holdingStill(() => {
+    for (const part of all("[data-live]", page)) morph(document.getElementById(part.id), part);
+    updateCards(page);
+  });
+  if (!scrubber) return;
+  const { max, value } = page.getElementById("scrubber");
+  Object.assign(scrubber, { max, value });
+  const isBusy = document.querySelector(".question:not(.settled), aside :focus") || !getSelection().isCollapsed;
+  if (isFollowing() && (drawn.href !== location.href || (sawTheEnd && !isBusy))) showNewest();
 }
 
-let busy = false;
+let isFetching = false;
 async function refresh() {
-  if (busy) return;
-  busy = true;
-  const asked = location.href;
+  if (isFetching) return;
+  isFetching = true;
+  const href = location.href;
+  const keep = href === drawn.href ? pane?.dataset.firstRow : null;
   try {
-    const page = await read(await fetch(asked));
-    if (asked === location.href) update(page);
+    const headers = { "If-None-Match": drawn.etag };
+    const response = await fetch(withQuery({ keep, shown: shownRuns() }), { headers });
+    const page = response.status === 304 ? null : await read(response);
+    await released;
+    if (href === location.href) {
+      if (page) update(page);
+      drawn = { href, etag: response.headers.get("ETag") };
+    }
     trouble.hidden = true;
   } catch (error) {
     Object.assign(trouble, { hidden: false, textContent: `Not updating. ${explain(error)}` });
   }
-  busy = false;
-  if (asked !== location.href) refresh();
+  isFetching = false;
+  if (href !== location.href) refresh();
+}
+
+// A page that is slow to draw is asked for less often.
+async function poll() {
+  const began = performance.now();
+  if (!document.hidden) await refresh();
+  setTimeout(poll, Math.max(POLL_MS, 3 * (performance.now() - began)));
+}
+
+function go(url) {
+  history.replaceState(null, "", url);
+  refresh();
 }
 
 scrubber?.addEventListener("input", () => {
-  setQuery({ seq: scrubber.value === scrubber.max ? null : scrubber.value, end: null });
-  refresh();
+  go(withQuery({ seq: scrubber.value === scrubber.max ? null : scrubber.value, end: null }));
 });
 
 document.addEventListener("keydown", (event) => {
   const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
   const taken = event.altKey || event.ctrlKey || event.metaKey || event.shiftKey;
-  if (!scrubber || !step || taken || event.target.matches("input, textarea")) return;
+  if (!scrubber || !step || taken || event.target.matches("input, textarea, select")) return;
   scrubber.stepUp(step);
   scrubber.dispatchEvent(new Event("input"));
 });
 
-// The second half of a double click could land on the next page's Approve.
 document.addEventListener("click", (event) => {
+  // The second half of a double click could land on a button that has only just appeared.
   if (event.detail > 1 && event.target.matches("[method=post] button")) event.preventDefault();
+  const link = event.target.closest(":is(#position, .tabs, #pane .pager) [href^='run?'], .interval[href]");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  history.pushState(null, "", link.href);
+  refresh();
 });
+if (pane) addEventListener("popstate", refresh);
+
+async function fetchWhole({ target }) {
+  const whole = target.open && target.matches(".long > details") && target.querySelector(".whole:empty");
+  if (!whole) return;
+  const key = target.parentElement.dataset.content;
+  try {
+    const query = { whole: key, seq: pane?.dataset.seq, keep: pane?.dataset.firstRow };
+    const page = await read(await fetch(withQuery(query)));
+    whole.replaceChildren(...page.querySelector(`[data-content="${key}"] .whole`).childNodes);
+  } catch (error) {
+    target.open = false;
+    Object.assign(trouble, { hidden: false, textContent: explain(error) });
+  }
+}
+document.addEventListener("toggle", fetchWhole, true);
 
 // A refusal is shown under its form, so that nothing typed is lost.
 document.addEventListener("submit", async (event) => {
   const { target: form, submitter: button } = event;
   if (form.method !== "post") return;
   event.preventDefault();
-  const body = new URLSearchParams(new FormData(form, button));
-  button.disabled = true;
+  const card = form.closest(".question");
+  const box = card ?? form;
+  if (box.classList.contains("sending")) return;
+  box.classList.add("sending");
   try {
+    const body = new URLSearchParams(new FormData(form, button));
     const response = await fetch(form.getAttribute("action"), { method: "POST", body });
-    await read(response);
-    location.assign(response.url);
+    const page = await read(response);
+    if (!card) return location.assign(response.url);
+    showOutcome(card, page);
   } catch (error) {
-    const card = form.closest(".question") ?? form;
-    const note = card.querySelector("[role=alert]") ?? card.appendChild(document.createElement("p"));
+    const note = box.querySelector("[role=alert]") ?? document.createElement("p");
     Object.assign(note, { role: "alert", className: "notice failed", textContent: explain(error) });
-    button.disabled = false;
+    holdingStill(() => box.append(note));
+  } finally {
+    box.classList.remove("sending");
   }
+  drawn.etag = "";
+  refresh();
 });
 
-setQuery({ token: null, done: null });
-if (drawn.size) setInterval(() => document.hidden || refresh(), POLL_MS);
+history.replaceState(null, "", withQuery({ token: null }));
+drawn.href = location.href;
+if (isFollowing() && "active" in pane.dataset && !shownRuns().length) showNewest();
+if (document.querySelector("[data-live]")) setTimeout(poll, POLL_MS);

@@ -1,0 +1,29 @@
+"""Reads the recent past of a run, at a cost that does not grow with its length."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from turnwheel import ModelRequest, Store, Transition
+from turnwheel.core.reports import request_of
+from turnwheel.core.state.run import RunState
+from turnwheel.debug.history import transition
+from turnwheel.runtime.reading import load, on_store
+
+SNAPSHOTS_PER_READ = 64
+
+
+def transitions_before(store: Store, state: RunState) -> Iterator[Transition]:
+    """The transitions that led to `state`, newest first."""
+    for stop in range(state.seq + 1, 0, -SNAPSHOTS_PER_READ):
+        start = max(stop - SNAPSHOTS_PER_READ, 0)
+        snapshots = on_store(store.read, state.id, start, stop)
+        for seq, snapshot in reversed(list(enumerate(snapshots, start))):
+            yield transition(state.id, seq, snapshot)
+
+
+def latest_request(store: Store, state: RunState) -> ModelRequest | None:
+    for each in transitions_before(store, state):
+        if each.trigger == "request":
+            return request_of(load(store, state.id, each.seq))
+    return None
