@@ -7,7 +7,14 @@ from typing import Any
 
 import click
 
-from turnwheel import AgentDefinition, InvalidAnswer, RunResult, ToolDecision, create_agent
+from turnwheel import (
+    AgentDefinition,
+    ConfigError,
+    InvalidAnswer,
+    RunResult,
+    ToolDecision,
+    create_agent,
+)
 from turnwheel.cli import live, options, views
 from turnwheel.cli.screen import Screen
 from turnwheel.cli.words import count
@@ -16,8 +23,9 @@ from turnwheel.cli.words import count
 @click.command()
 @click.option("--model", help="Use a real model, such as openai:gpt-5-nano. Default: a script.")
 @click.option("--store", metavar="URL", help="Keep the run here. Default: a temporary file.")
+@click.option("--ui", is_flag=True, help="Open the inspector on two weeks of scripted runs.")
 @options.screen
-def demo(screen: Screen, model: str | None, store: str | None) -> int:
+def demo(screen: Screen, model: str | None, store: str | None, ui: bool) -> int:
     """Watch a support agent pause for a refund, then finish.
 
     It needs no key and leaves no file. Without a terminal, it approves the refund itself.
@@ -30,6 +38,10 @@ def demo(screen: Screen, model: str | None, store: str | None) -> int:
 
     ctx = click.get_current_context()
     url = store or f"sqlite:///{ctx.with_resource(TemporaryDirectory())}/runs.db"
+    if ui:
+        if model or screen.as_json:
+            raise click.UsageError("--ui shows scripted runs, so it takes no --model or --json.")
+        return _inspect(screen, url)
     story = Screen(stream=StringIO()) if screen.as_json else screen
     definition = evolve(shop.support, model=model or shop.support.model)
     scripted = "The model is scripted. --model picks a real one."
@@ -52,6 +64,24 @@ def demo(screen: Screen, model: str | None, store: str | None) -> int:
         story.line(("That store was temporary. To keep a run and explore it:", "dim"))
         story.line(("  $ ", "dim"), f"turnwheel run {shop.__name__}:support 'Refund A-1042'")
     return options.EXIT_CODES.get(result.run.status, 0)
+
+
+def _inspect(screen: Screen, url: str) -> int:
+    from turnwheel.cli import shop, showcase
+
+    try:
+        from turnwheel.ui import serve
+    except ImportError as error:
+        raise ConfigError(f"--ui needs an extra: pip install 'turnwheel[ui]' ({error})") from error
+    with create_agent(shop.support, store=url) as agent:
+        if agent.runs.list(limit=1):
+            raise ConfigError("--ui fills its store with made-up runs, so it needs an empty one.")
+        showcase.fill(agent.runs.store)
+        screen.line("These runs are scripted, and their times and costs are made up.")
+        screen.line("One of them waits for you in the inbox. Press Ctrl-C to stop.")
+        target = f"{shop.__name__}:support"
+        serve(agent.runs, agent, target=target, open_browser=screen.can_ask)
+    return 0
 
 
 def _chapter(story: Screen, title: str) -> None:

@@ -1,12 +1,17 @@
 """The demo's support agent: a small shop, its tools, and a script that stands in for a model."""
 
 import json
+import re
 from typing import Any
 
 from turnwheel import AgentDefinition, Message, ModelRequest, RuntimeContext, ToolCall, define_tool
 
 REQUEST = "My kettle arrived broken. Please refund order A-1042."
-ORDERS = {"A-1042": {"item": "Copper kettle", "total": 49.0, "status": "delivered"}}
+ORDERS = {
+    "A-1042": {"item": "Copper kettle", "total": 49.0, "status": "delivered"},
+    "A-1077": {"item": "Glass teapot", "total": 32.5, "status": "delivered"},
+    "A-1103": {"item": "Coffee grinder", "total": 118.0, "status": "delivered"},
+}
 REFUNDS: dict[str, float] = {}
 
 
@@ -32,13 +37,15 @@ def script(request: ModelRequest) -> Message:
     """Replies as a model would, from what the tools really returned."""
     last = request.messages[-1]
     if last.role == "user":
-        call = ToolCall("call_1", "lookup_order", {"order_id": "A-1042"})
+        named = re.search(r"A-\d+", last.content)
+        call = ToolCall("call_1", "lookup_order", {"order_id": named[0] if named else "A-1042"})
         return Message.assistant("Let me look up that order.", [call])
     if last.is_error:
         return Message.assistant("I'm sorry, the refund did not go through.")
     found = json.loads(last.content)
     if last.name == "lookup_order":
-        call = ToolCall("call_2", "refund", {"order_id": "A-1042", "amount": found["total"]})
+        arguments = {"order_id": found["order_id"], "amount": found["total"]}
+        call = ToolCall("call_2", "refund", arguments)
         return Message.assistant(
             f"Sorry about the {found['item'].lower()}. I'll refund it.", [call]
         )

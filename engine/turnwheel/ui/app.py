@@ -47,6 +47,7 @@ def create_app(
     return Starlette(
         routes=[
             Route("/", lists.runs),
+            Route("/overview", lists.overview),
             Route("/inbox", lists.inbox),
             Route("/run", pages.run),
             Route("/compare", pages.compare),
@@ -80,7 +81,9 @@ def serve(
     import uvicorn
 
     token, name = secrets.token_urlsafe(24), _EVERY_INTERFACE.get(host, host)
-    app = create_app(runs, token=token, agent=agent, read_only=read_only, hosts=[name], target=target)
+    app = create_app(
+        runs, token=token, agent=agent, read_only=read_only, hosts=[name], target=target
+    )
     # An access log would hold the token.
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
     with _listen(host, port) as listener, suppress(KeyboardInterrupt):

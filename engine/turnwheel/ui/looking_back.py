@@ -1,10 +1,11 @@
-"""Reads the recent past of a run, at a cost that does not grow with its length."""
+"""Reads parts of a run's past, at a cost that does not grow with its length."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 
-from turnwheel import ModelRequest, Store, Transition
+from turnwheel import ModelRequest, RunNotFound, Store, Transition
 from turnwheel.core.reports import request_of
 from turnwheel.core.state.run import RunState
 from turnwheel.debug.history import transition
@@ -24,6 +25,14 @@ def transitions_before(store: Store, state: RunState) -> Iterator[Transition]:
 
 def latest_request(store: Store, state: RunState) -> ModelRequest | None:
     for each in transitions_before(store, state):
-        if each.trigger == "request":
+        if each.trigger in ("request", "request_summary"):
             return request_of(load(store, state.id, each.seq))
     return None
+
+
+def first_message(store: Store, run_id: str) -> str:
+    """The request that a run began with."""
+    with suppress(RunNotFound):  # It was deleted after it was listed.
+        for snapshot in on_store(store.read, run_id, 0, 1):
+            return str(transition(run_id, 0, snapshot).details["message"].get("content", ""))
+    return ""

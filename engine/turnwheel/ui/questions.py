@@ -49,7 +49,9 @@ class Question:
 
 def _about_call(state: RunState, pending: PendingToolCall) -> Question:
     call, kind, reply = pending.call, str(pending.kind), None
-    if call.name == "human_review" and "/pause_" in call.id:  # A sub-agent's review poses as a call.
+    if (
+        call.name == "human_review" and "/pause_" in call.id
+    ):  # A sub-agent's review poses as a call.
         calls = [ToolCall(**each) for each in call.input["tool_calls"]]
         kind, reply = "review", Message.assistant(call.input["text"], calls)
     return Question(state, kind, pending.reason, pending.payload, pending.due_at_ms, call, reply)
@@ -64,7 +66,9 @@ def questions_of(state: RunState, now_ms: int) -> list[Question]:
     found = [_about_call(state, pending) for pending in state.questions]
     if review := state.review:
         asked, reply = review.request, state.conversation.messages[-1]
-        found = [Question(state, "review", asked.reason, asked.payload, review.due_at_ms, None, reply)]
+        found = [
+            Question(state, "review", asked.reason, asked.payload, review.due_at_ms, None, reply)
+        ]
     return [each for each in found if each.due_at_ms is None or each.due_at_ms > now_ms]
 
 

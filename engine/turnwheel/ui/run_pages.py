@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from base64 import b64decode
-from contextlib import suppress
 from itertools import islice
 from typing import Any
 from urllib.parse import quote, unquote_to_bytes
@@ -14,7 +13,7 @@ from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import Response
 
-from turnwheel import InvalidValue, Message, RunNotFound, RunSummary
+from turnwheel import File, Image, InvalidValue, Message, RunNotFound
 from turnwheel.core.reports import record_of
 from turnwheel.core.snapshots import converter
 from turnwheel.core.state.run import RunState
@@ -22,7 +21,7 @@ from turnwheel.runtime.reading import load
 from turnwheel.ui import conversation, replays, timeline
 from turnwheel.ui.conversation import ROWS_PER_PAGE, annotated, excerpt, page_of
 from turnwheel.ui.display import digest
-from turnwheel.ui.looking_back import latest_request, transitions_before
+from turnwheel.ui.looking_back import first_message, latest_request, transitions_before
 from turnwheel.ui.questions import questions_of
 from turnwheel.ui.site import Site, number
 
@@ -54,7 +53,7 @@ class RunPages:
             tabs=_TABS,
             tab=tab,
             children=children,
-            tasks={child.id: self._task(child) for child in children},
+            tasks={child.id: first_message(self.store, child.id) for child in children},
             forks=forks,
             has_agent=self.site.agent_for(latest) is not None,
             fork_name="fork_" + digest(latest.origin.nonce, [fork.id for fork in forks])[:12],
@@ -81,16 +80,13 @@ class RunPages:
             pane["bars"] = timeline.bars(self.store, state, pane["seqs"], now_ms)
         return pane | {"page": excerpt(state, tab, messages, page_of(len(messages), None))}
 
-    def _task(self, child: RunSummary) -> str:
-        with suppress(RunNotFound):
-            return str(load(self.store, child.id, 0).origin.input)
-        return ""
-
     def compare(self, request: Request) -> Response:
         query = request.query_params
         states = [load(self.store, query.get(side, "").strip()) for side in "ab"]
         a, b = (state.conversation.messages for state in states)
-        differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if _gist(x) != _gist(y))
+        differences = (
+            i for i, (x, y) in enumerate(zip(a, b, strict=False)) if _gist(x) != _gist(y)
+        )
         shared = next(differences, min(len(a), len(b)))
         total, end = max(len(a), len(b)), number(query, "end")
         rows = page_of(total, end) if end is not None else range(max(shared - 1, 0), total)
@@ -124,7 +120,8 @@ class RunPages:
         messages = conversation.messages_in(self.store, state, query.get("source", ""))
         try:
             message = messages[number(query, "row") or 0]
-            item = [*message.images, *message.files][number(query, "item") or 0]
+            items: list[Image | File] = [*message.images, *message.files]
+            item = items[number(query, "item") or 0]
         except IndexError:
             raise RunNotFound(f"Run {state.id!r} has no such attachment.") from None
         return _stored(item.url, getattr(item, "name", None))

@@ -44,7 +44,7 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters.update({function.__name__: function for function in display.FILTERS})
+_TEMPLATES.filters.update(display.FILTERS)
 _TEMPLATES.globals.update(url=url, diagram=diagram, limit=CHARACTERS_SHOWN)
 
 

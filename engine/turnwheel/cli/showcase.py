@@ -1,0 +1,145 @@
+"""Fills a store with two weeks of varied runs, for `turnwheel demo --ui`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from datetime import timedelta
+from random import Random
+from typing import Any
+
+from turnwheel import (
+    Agent,
+    AgentDefinition,
+    Compaction,
+    File,
+    Image,
+    Message,
+    ModelError,
+    ModelRequest,
+    ModelResponse,
+    Sleep,
+    Store,
+    ToolCall,
+    ToolDecision,
+    ToolOutput,
+    UsageSummary,
+    create_agent,
+    define_tool,
+)
+from turnwheel.cli import shop
+from turnwheel.runtime.clock import now_ms
+
+_DAY_MS = 86_400_000
+_REQUESTS = (
+    shop.REQUEST,
+    "The lid of my teapot is cracked. Can I get my money back for A-1077?",
+    "Order A-1103 never turned on. I would like a refund.",
+    "Die Kanne aus Bestellung A-1077 ist undicht. Bitte erstatten Sie den Betrag.",
+    "Please refund A-9999, which I ordered by mistake.",
+)
+_PHOTO = b"""<svg xmlns="http://www.w3.org/2000/svg" width="200" height="130">
+<rect width="200" height="130" fill="#e8eef4"/><path d="M45 30h110v80H45z" fill="#c99a5b"/>
+<path d="M105 30l-12 24 20 16-14 22" fill="none" stroke="#54391a" stroke-width="4"/></svg>"""
+
+
+class _Stage:
+    """A clock that starts in the past, and a model that takes its time and charges for it."""
+
+    def __init__(self, store: Store) -> None:
+        self.store, self.random, self.now_ms = store, Random(0), now_ms() - 14 * _DAY_MS
+        self.scripts: dict[str, Callable[[ModelRequest], Message]] = {}
+
+    def clock(self) -> int:
+        self.now_ms += self.random.randint(10, 120)
+        return self.now_ms
+
+    def generate(self, request: ModelRequest, /) -> ModelResponse:
+        self.now_ms += self.random.randint(400, 1800)
+        reply = self.scripts[request.agent_id](request)
+        read, wrote = 300 + 90 * len(request.messages), self.random.randint(20, 70)
+        usage = UsageSummary(read, wrote, 0, read + wrote, (read * 2 + wrote * 8) / 1e6)
+        return ModelResponse(reply, usage)
+
+    def agent(
+        self, definition: AgentDefinition[Any], script: Callable[[ModelRequest], Message]
+    ) -> Agent[Any]:
+        self.scripts[definition.id] = script
+        return create_agent(definition, store=self.store, client=self, clock=self.clock)
+
+
+def fill(store: Store) -> None:
+    stage = _Stage(store)
+    support, random = stage.agent(shop.support, shop.script), stage.random
+    for day_ms in range(stage.now_ms, now_ms() - 2 * _DAY_MS, _DAY_MS):
+        stage.now_ms = day_ms
+        for _ in range(random.randint(1, 5)):
+            _refund(stage, support)
+    _parcel(stage)
+
+    stage.now_ms = now_ms() - 600_000
+    origin = support.run(_REQUESTS[-1], run_id="wrong-order-number", labels={"channel": "chat"})
+    failed_at = next(
+        each.seq for each in support.runs.history(origin) if "traceback" in each.details
+    )
+    found = ToolOutput("call_1", {"order_id": "A-1077", **shop.ORDERS["A-1077"]})
+    fork = support.fork(origin, failed_at, tool_outputs=[found], run_id="with-the-order-found")
+    support.continue_run(fork, approvals=["call_2"])
+    support.run(shop.REQUEST, run_id="broken-kettle", labels={"channel": "email"})
+
+
+def _refund(stage: _Stage, support: Agent[Any]) -> None:
+    random = stage.random
+    result = support.run(
+        random.choice(_REQUESTS), labels={"channel": random.choice(("chat", "email"))}
+    )
+    stage.now_ms += random.randint(60_000, 1_800_000)
+    if not result.run.pause:
+        return
+    luck = random.random()
+    if luck < 0.15:
+        support.runs.cancel(result)
+    elif luck < 0.35:
+        support.continue_run(result, rejections=[ToolDecision("call_2", "It is past 30 days.")])
+    else:
+        support.continue_run(result, approvals=["call_2"])
+
+
+@define_tool(read_only=True)
+def wait(hours: int) -> Sleep:
+    """Wait some hours."""
+    return Sleep(timedelta(hours=hours), f"{hours} hours have passed.")
+
+
+@define_tool(read_only=True)
+def return_label() -> list[str | File]:
+    """Make a label for sending a parcel back."""
+    return ["The label is ready.", File.from_bytes(b"Return R-2210\n", "text/plain", "label.txt")]
+
+
+def _parcel(stage: _Stage) -> None:
+    """One long run, with a photo, a retry, a sub-agent, a timer, a file and a compaction."""
+    say = Message.assistant
+    replies = [
+        None,
+        say("I'll ask the courier.", [ToolCall("c1", "courier", {"input": "Collect a parcel."})]),
+        say("They come tomorrow. I'll check back then.", [ToolCall("c2", "wait", {"hours": 20})]),
+        say("", [ToolCall("c3", "return_label", {})]),
+        say("The courier is on the way. Please put this label on the box."),
+    ]
+
+    def script(request: ModelRequest) -> Message:
+        if not request.tools:
+            return say("The customer's parcel came damaged, and the courier will collect it.")
+        if reply := replies.pop(0):
+            return reply
+        raise ModelError("The provider is overloaded.", kind="server", status=529)
+
+    courier = stage.agent(AgentDefinition("courier", "demo"), lambda _: say("Booked for tomorrow."))
+    tools = [courier.as_tool(), wait, return_label]
+    definition: AgentDefinition[Any] = AgentDefinition(
+        "returns", "demo", tools=tools, compaction=Compaction(800, keep=2), retry_backoff=0
+    )
+    returns, photo = stage.agent(definition, script), Image.from_bytes(_PHOTO, "image/svg+xml")
+    returns.run(Message.user("My parcel came like this.", [photo]), run_id="damaged-parcel")
+    stage.now_ms += 20 * 3_600_000
+    returns.continue_run("damaged-parcel")
