@@ -10,7 +10,6 @@ from typing import Any
 from turnwheel import (
     Agent,
     AgentDefinition,
-    Compaction,
     File,
     Image,
     Message,
@@ -27,6 +26,7 @@ from turnwheel import (
     define_tool,
 )
 from turnwheel.cli import shop
+from turnwheel.definition.compaction import Compaction
 from turnwheel.runtime.clock import now_ms
 
 _DAY_MS = 86_400_000
@@ -137,7 +137,7 @@ def _parcel(stage: _Stage) -> None:
     courier = stage.agent(AgentDefinition("courier", "demo"), lambda _: say("Booked for tomorrow."))
     tools = [courier.as_tool(), wait, return_label]
     definition: AgentDefinition[Any] = AgentDefinition(
-        "returns", "demo", tools=tools, compaction=Compaction(800, keep=2), retry_backoff=0
+        "returns", "demo", tools=tools, compaction=Compaction(1000, keep=2), retry_backoff=0
     )
     returns, photo = stage.agent(definition, script), Image.from_bytes(_PHOTO, "image/svg+xml")
     returns.run(Message.user("My parcel came like this.", [photo]), run_id="damaged-parcel")

@@ -2,6 +2,7 @@
 import { all, morph } from "./page.js";
 
 const PAUSE_AFTER_MOVING_MS = 1200;
+const MOST_RUNS = 100; // An inbox that is left open does not grow without end.
 const top = (card) => card.querySelector(".controls").getBoundingClientRect().top;
 const unanswered = () => all(".question:not(.answered)");
 
@@ -34,7 +35,7 @@ export function updateCards(page) {
   for (const { dataset } of all(".question.answered")) {
     if (fresh.get(dataset.question)?.dataset.pause === dataset.pause) fresh.delete(dataset.question);
   }
-  document.getElementById("questions")?.append(...fresh.values());
+  if (shownRuns().length < MOST_RUNS) document.getElementById("questions")?.append(...fresh.values());
 }
 
 // A card grows when its user writes again. Scrolling then holds the one under the pointer still,

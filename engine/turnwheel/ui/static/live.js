@@ -4,7 +4,7 @@ import { all, explain, morph, read, withQuery } from "./page.js";
 
 const POLL_MS = 1000;
 const [scrubber, pane, trouble] = ["scrubber", "pane", "trouble"].map((id) => document.getElementById(id));
-const isFollowing = () => pane && !/[?&](seq|end)=/.test(location.search);
+const isFollowing = (href = location.href) => pane && !/[?&](seq|end)=/.test(href);
 const showNewest = () => scrollBy(0, Math.max(pane.getBoundingClientRect().bottom + 16 - innerHeight, 0));
 let drawn = { href: location.href, etag: "" };
 
@@ -20,6 +20,7 @@ document.addEventListener("pointerdown", ({ target, button }) => {
 });
 
 function update(page) {
+  const height = pane?.offsetHeight;
   const sawTheEnd = pane?.getBoundingClientRect().bottom <= innerHeight;
   holdingStill(() => {
     for (const part of all("[data-live]", page)) morph(document.getElementById(part.id), part);
@@ -28,8 +29,10 @@ function update(page) {
   if (!scrubber) return;
   const { max, value } = page.getElementById("scrubber");
   Object.assign(scrubber, { max, value });
-  const isBusy = document.querySelector(".question:not(.settled), aside :focus") || !getSelection().isCollapsed;
-  if (isFollowing() && (drawn.href !== location.href || (sawTheEnd && !isBusy))) showNewest();
+  const isBusy = document.querySelector(".question:is(:not(.settled), :hover), aside :focus") || !getSelection().isCollapsed;
+  const isBack = !isFollowing(drawn.href) && "active" in pane.dataset;
+  const hasGrown = drawn.href === location.href && pane.offsetHeight > height;
+  if (isFollowing() && !isBusy && (isBack || (hasGrown && sawTheEnd))) showNewest();
 }
 
 let isFetching = false;
