@@ -6,7 +6,7 @@ from threading import Thread
 
 import pytest
 import uvicorn
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 from starlette.testclient import TestClient
 
 from tests.support.kit import by_step, call, make, recorder, reply
@@ -21,6 +21,11 @@ OFFLINE = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+QUICK_POLLS = """
+    const wait = setTimeout;
+    setTimeout = (act, ms) => wait(act, act.name === "poll" ? 40 : ms);
+"""
+expect.set_options(timeout=10_000)
 
 
 @pytest.fixture
@@ -30,12 +35,18 @@ def refunds():
 
 
 @pytest.fixture
-def agent(refunds):
+def store():
+    return "memory:"
+
+
+@pytest.fixture
+def agent(refunds, store):
     """An agent whose run `r1` waits for the approval of a refund."""
     script = by_step(reply(call("refund", amount=49), tokens=1200, cost=0.25), reply("All done."))
-    agent = make(script, recorder("refund", refunds, require_approval=True))
+    agent = make(script, recorder("refund", refunds, require_approval=True), store=store)
     agent.run("Refund me.", run_id="r1", labels={"tenant": "acme"})
-    return agent
+    with agent:
+        yield agent
 
 
 @pytest.fixture
@@ -60,7 +71,9 @@ def tab():
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         give_up("chromium is not on PATH (Debian: chromium)")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=OFFLINE).new_page()
+        page = playwright.chromium.launch(executable_path=program, args=OFFLINE).new_page()
+        page.add_init_script(QUICK_POLLS)
+        yield page
 
 
 @pytest.fixture
@@ -69,6 +82,7 @@ def visit(tab):
     page, errors = tab, []
     page.context.clear_cookies()
     page.set_default_timeout(10_000)
+    page.set_viewport_size({"width": 1280, "height": 900})
 
     def note(error):
         errors.append(error)

@@ -96,7 +96,7 @@ def test_a_sub_agent_is_answered_through_its_root(connect, agent, refunds):
     boss.run("Go.", run_id="root")
     (child,) = boss.runs.list(parent_id="root")
     client = connect(boss.runs, agent=agent)  # not the root's agent, so a worker must carry on
-    assert client.get("/inbox").text.count('class="question"') == 1
+    assert client.get("/inbox").text.count('class="question ') == 1
     assert child.id in client.get("/run?id=root").text
     assert not forms(client, f"/run?id={child.id}")
     assert forms(client)["approve"]["call"] == "c1/c1"
@@ -130,6 +130,8 @@ def test_a_fork_sent_twice_is_made_once_and_needs_the_agent(connect, agent):
     form = {"id": "r1", "seq": "0", "name": "r2", "text": "In euros."}
     assert "--agent" in connect(agent.runs).post("/fork", data=form).text
     client = connect(agent.runs, agent=agent)
+    for wrong, says in [({"name": " "}, "id is blank"), ({"output": "paid"}, "Choose the call")]:
+        assert says in client.post("/fork", data=form | wrong).text
     assert [client.post("/fork", data=form).status_code for _ in range(2)] == [200, 409]
     assert agent.runs.get("r2").messages[1].content == "In euros."
     assert 'href="run?id=r2"' in client.get("/run?id=r1").text

@@ -1,107 +1,298 @@
-"""The inspector as a person uses it, in Chromium."""
+"""The inspector as an approver and as a developer use it, in Chromium."""
 
 import re
+from threading import Event
 
+import pytest
 from playwright.sync_api import expect
 
-from tests.support.kit import call, make, recorder, reply, results
+from tests.support.kit import ANY_OBJECT, by_step, call, make, recorder, reply, results
+from turnwheel import File, HumanReviewRequest, Image, Message, Tool
+from turnwheel.ui import lists
 
-expect.set_options(timeout=10_000)
+on_both_stores = pytest.mark.parametrize("store", ["sqlite", "postgres"], indirect=True)
+SQUARE = b'<svg xmlns="http://www.w3.org/2000/svg" width="7" height="7"/>'
 
 
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
+@pytest.fixture
+def store(request):
+    kind = getattr(request, "param", None)
+    return request.getfixturevalue(f"{kind}_url") if kind else "memory:"
 
 
-def test_approving_carries_the_run_on(visit, agent, refunds):
-    page = visit(agent.runs, "/run?id=r1", agent=agent)
-    expect(page.locator(".arguments")).to_have_text('{ "amount": 49 }')
+def button(within, name):
+    return within.get_by_role("button", name=name, exact=True)
+
+
+def card(page, run_id):
+    return page.locator(f".question[data-run={run_id}]")
+
+
+def next_polls(page):
+    """Wait until a whole update has come and gone."""
+    for _ in range(2):
+        page.wait_for_event("response", lambda response: "shown=" in response.url)
+
+
+@on_both_stores
+def test_an_answered_card_stays_and_no_other_takes_its_place(visit, agent, refunds):
+    agent.run("Me too.", run_id="r2")
+    page = visit(agent.runs, "/inbox", agent=agent)
     assert "token" not in page.url
-    press(page, "Approve")
+    top, below = page.locator(".question").all()
+    spot, place = button(top, "Approve").bounding_box(), below.bounding_box()
+    page.mouse.click(spot["x"] + 9, spot["y"] + 9)
+    expect(top.get_by_role("status")).to_contain_text("Approved The run carries on.")
+    expect(page.locator("#count")).to_have_text("1 run waits for you.")
+    page.mouse.click(spot["x"] + 9, spot["y"] + 9)
+    assert below.bounding_box() == place
+    top.get_by_role("link", name="Open run").click()
     expect(page.locator("h1 .badge")).to_have_text("completed")
-    expect(page.locator(".message").last).to_contain_text("All done.")
     assert refunds == [{"amount": 49}]
 
 
-def test_a_bad_edit_is_kept_and_a_good_one_runs(visit, agent, refunds):
+@on_both_stores
+def test_an_edit_turns_approve_off_and_outlives_other_answers(visit, agent, refunds):
+    agent.run("Me too.", run_id="r2")
+    page = visit(agent.runs, "/inbox")
+    edited, other = card(page, "r1"), card(page, "r2")
+    edited.get_by_text("Edit…").click()
+    edited.get_by_label("Arguments").fill('{\n"amount": 5,\n}')
+    expect(button(edited, "Approve")).to_be_disabled()
+    button(edited, "Approve as edited").click()
+    expect(edited.get_by_role("alert")).to_contain_text(re.compile("JSON object.* line 3"))
+
+    other.get_by_text("Reject…").click()
+    other.get_by_label("Reason").fill("Too much")
+    button(other, "Reject").click()
+    expect(other.get_by_role("status")).to_contain_text("Rejected")
+    assert "rejected this call: Too much" in results(agent.runs.get("r2"))["c1"]
+    expect(edited.get_by_label("Arguments")).to_have_value('{\n"amount": 5,\n}')
+
+    edited.get_by_label("Arguments").fill('{"amount": 5}')
+    button(edited, "Approve as edited").click()
+    expect(edited.get_by_role("status")).to_contain_text("as edited The run is ready for a worker")
+    expect(page.get_by_text("Nothing waits for you")).to_be_visible()
+    agent.recover()
+    assert refunds == [{"amount": 5}]
+
+
+@on_both_stores
+def test_a_second_question_stays_while_the_first_call_runs(visit, store, refunds):
+    finish = Event()
+    slow = Tool("slow", "Wait.", ANY_OBJECT, lambda *_: finish.wait(30), require_approval=True)
+    script = by_step(reply(call("slow"), call("refund", "c2", amount=1)), "Done.")
+    with make(
+        script, slow, recorder("refund", refunds, require_approval=True), store=store
+    ) as agent:
+        agent.run("Go.", run_id="r1")
+        page = visit(agent.runs, "/run?id=r1", agent=agent)
+        first, second = page.locator(".question").all()
+        button(first, "Approve").click()
+        expect(page.locator("h1 .badge")).to_have_text("awaiting tools")
+        button(second, "Approve").click()
+        next_polls(page)
+        assert refunds == []
+        finish.set()
+        expect(page.locator("h1 .badge")).to_have_text("completed")
+        expect(page.locator(".outcome b")).to_have_text(["Approved"] * 2)
+        assert refunds == [{"amount": 1}]
+
+
+def test_the_keyboard_cannot_approve_past_an_edit(visit, agent):
     page = visit(agent.runs, "/inbox")
     page.get_by_text("Edit…").click()
-    page.get_by_label("Arguments").fill('{"amount": 20')
-    press(page, "Approve as edited")
-    expect(page.get_by_role("alert")).to_contain_text("must be a JSON object")
-    expect(page.get_by_label("Arguments")).to_have_value('{"amount": 20')
-    page.get_by_label("Arguments").fill('{"amount": 20}')
-    press(page, "Approve as edited")
-    expect(page.get_by_text("The run is ready for a worker")).to_be_visible()
-    expect(page.get_by_text("Nothing waits for you")).to_be_visible()
-    assert refunds == []
-    agent.recover()
-    assert refunds == [{"amount": 20}]
-
-
-def test_rejecting_tells_the_model_why(visit, agent, refunds):
-    page = visit(agent.runs, "/run?id=r1", agent=agent)
-    page.get_by_text("Reject…").click()
-    page.get_by_label("Reason").fill("Too much")
-    press(page, "Reject")
-    expect(page.locator("h1 .badge")).to_have_text("completed")
-    assert "rejected this call: Too much" in results(agent.runs.get("r1"))["c1"]
-    assert refunds == []
+    page.get_by_label("Arguments").fill('{"amount": 5}')
+    for key in ("Shift+Tab", "Shift+Tab"):
+        page.keyboard.press(key)
+    expect(button(page, "Approve")).not_to_be_focused()
+    page.get_by_text("Edit…").click()
+    expect(button(page, "Approve")).to_be_enabled()
 
 
 def test_the_second_half_of_a_double_click_answers_nothing(visit, agent):
     page = visit(agent.runs, "/inbox")
-    page.get_by_role("button", name="Approve", exact=True).hover()
+    button(page, "Approve").hover()
     page.mouse.down(click_count=2)
     page.mouse.up(click_count=2)
-    page.get_by_text("Reject…").click()
-    press(page, "Reject")
-    expect(page.get_by_text("Answer saved")).to_be_visible()
-    assert "rejected" in results(agent.runs.get("r1"))["c1"]
+    next_polls(page)
+    assert agent.runs.get("r1").run.pause.pending_tool_calls
 
 
-def test_scrubbing_by_keyboard_and_mouse_then_forking(visit, agent):
-    last = agent.continue_run("r1", approvals=["c1"]).seq
-    page = visit(agent.runs, "/run?id=r1", agent=agent)
-    lit, change = page.locator(".diagram g.lit"), page.locator("#change h2")
-    expect(lit).to_have_text("completed")
-    page.keyboard.press("ArrowLeft")
-    expect(change).to_have_text(f"Snapshot {last - 1}: request")
-    expect(lit).to_have_text("awaiting model")
-
-    page.get_by_role("slider").click(position={"x": 2, "y": 8})
-    expect(change).to_have_text("Snapshot 0: create")
-    expect(page.locator(".message")).to_have_count(1)
-    for _ in range(3):
-        page.keyboard.press("ArrowRight")
-    expect(change).to_have_text("Snapshot 3: reply")
-    expect(page.locator("#change pre")).to_contain_text('"amount": 49')
-    expect(page).to_have_url(re.compile("seq=3"))
-
-    press(page, "Fork")
-    expect(page.locator("#summary")).to_contain_text("r1 @ 3")
-    expect(page.locator(".question")).to_contain_text("refund")
-
-
-def test_a_live_run_updates_by_itself(visit, agent):
-    agent.submit("Later.", run_id="r2")
-    page = visit(agent.runs, "/run?id=r2")
-    expect(page.get_by_text("ready for a worker")).to_be_visible()
-    agent.recover()
-    expect(page.locator("h1 .badge")).to_have_text("paused")
-    expect(page.locator(".question")).to_contain_text("refund")
-    expect(page.get_by_role("slider")).to_have_value(str(agent.runs.get("r2").seq))
-
-
-def test_a_live_inbox_moves_no_question_and_keeps_what_was_typed(visit, agent):
+def test_cards_stay_usable_off_their_page_and_the_count_is_true(visit, agent, monkeypatch):
+    monkeypatch.setattr(lists, "PAUSES_PER_PAGE", 1)
     page = visit(agent.runs, "/inbox")
     page.get_by_text("Reject…").click()
     page.get_by_label("Reason").fill("Half a thou")
     agent.run("Me too.", run_id="r2")
-    agent.runs.cancel("r1")
+    agent.runs.send("r1", "Stop, I found it!")
     expect(page.locator(".question .id")).to_have_text(["r1", "r2"])
-    expect(page.get_by_role("button", name="Approve", exact=True).first).to_be_disabled()
+    expect(card(page, "r1")).to_contain_text(re.compile("tenant: acme.*Refund me.*found it!", re.S))
+    expect(page.get_by_label("Reason").first).to_be_focused()
     expect(page.get_by_label("Reason").first).to_have_value("Half a thou")
+    expect(button(card(page, "r1"), "Reject")).to_be_enabled()
+
+    page.get_by_text("Older").click()
+    expect(page.locator(".question .id")).to_have_text(["r1"])
+    agent.runs.cancel("r1")
+    expect(page.get_by_text("No longer waiting")).to_be_visible()
+    expect(page.locator("#count")).to_contain_text("1 run waits for you.")
+
+
+def test_a_card_that_grows_does_not_move_the_one_under_the_pointer(visit, agent):
+    for run_id in ("r2", "r3"):
+        agent.run("Me too.", run_id=run_id)
+    page = visit(agent.runs, "/inbox")
+    page.set_viewport_size({"width": 1280, "height": 700})
+    top, below, _ = page.locator(".question").all()
+    button(below, "Approve").hover()
+    place = button(below, "Approve").bounding_box()
+    agent.runs.send(top.get_attribute("data-run"), "One more thing.")
+    expect(top).to_contain_text("One more thing.")
+    assert button(below, "Approve").bounding_box() == pytest.approx(place, abs=1)
+
+
+def test_a_sub_agents_review_looks_like_a_roots(visit):
+    writer = make(["Draft one", "Draft two"], human_review=lambda _: HumanReviewRequest("Tone"))
+    boss = make([reply(call("support", input="Write.")), "Done."], writer.as_tool(), id="boss")
+    boss.run("Go.", run_id="r1")
+    page = visit(boss.runs, "/run?id=r1", agent=boss)
+    expect(page.locator(".question h2")).to_have_text("Review the response")
+    page.get_by_text("Reply instead…").click()
+    expect(button(page, "Accept")).to_be_disabled()
+    page.get_by_label("What the model should do").fill("Be kinder")
+    button(page, "Send reply").click()
+    button(page.locator(".question", has_text="Draft two"), "Accept").click()
+    expect(page.locator("h1 .badge")).to_have_text("completed")
+    assert writer.client.requests[-1].messages[-1].content == "Be kinder"
+
+
+def test_scrubbing_keeps_the_fork_form_which_forks_what_is_shown(visit, agent):
+    last = agent.continue_run("r1", approvals=["c1"]).seq
+    page = visit(agent.runs, "/run?id=r1", agent=agent)
+    lit, change = page.locator(".diagram g.lit"), page.locator("#change h2")
+    page.keyboard.press("ArrowLeft")
+    expect(page.locator("output")).to_have_text(f"Step 1: request {last - 1} of {last}")
+    expect(lit).to_have_text("awaiting model")
+    page.get_by_text("Fork this run…").click()
+    page.get_by_label("Result to replace").select_option("c1")
+    page.get_by_label("Its new output").fill("Declined")
+
+    page.get_by_role("slider").click(position={"x": 2, "y": 8})
+    expect(change).to_have_text("Snapshot 0: create")
+    expect(page.locator(".message")).to_have_count(1)
+    for _ in range(2):
+        page.keyboard.press("ArrowRight")
+    expect(change).to_have_text("Snapshot 2: request")
+    page.get_by_label("Next snapshot").click()
+    expect(page.locator("#change .json")).to_contain_text('"amount": 49')
+    expect(page).to_have_url(re.compile("seq=3"))
+
+    page.get_by_label("New run's id").fill("r2")
+    button(page, "Fork from snapshot 3").click()
+    expect(page.locator("#summary")).to_contain_text("r1 @ 3")
+    assert results(agent.runs.get("r2")) == {"c1": "Declined"}
+
+
+def test_a_live_run_is_followed_and_loses_nothing_to_an_update(visit):
+    agent = make(lambda _: "An answer.")
+    agent.run("First.", run_id="r1")
+    for turn in range(14):
+        agent.follow_up("r1", f"Turn {turn}.")
+    agent.runs.send("r1", "Go on.")
+    page = visit(agent.runs, "/run?id=r1")
+    expect(page.get_by_text("ready for a worker")).to_be_attached()
+    expect(page.locator(".message").last).to_be_in_viewport()
+    page.get_by_label("Previous snapshot").click()
+    expect(page).to_have_url(re.compile("seq="))
+    expect(page.locator(".message").last).to_contain_text("An answer.")
+    page.get_by_label("Next snapshot").click()
+    expect(page.locator(".message").last).to_contain_text("Go on.")
+    agent.recover()
+    agent.follow_up("r1", "Newest.")
+    expect(page.locator(".message", has_text="Newest.")).to_be_in_viewport()
+
+    page.get_by_text("Turn 0.").select_text()
+    agent.follow_up("r1", "Later.")
+    expect(page.locator(".message", has_text="Later.")).to_be_attached()
+    assert page.evaluate("getSelection().toString()") == "Turn 0."
+
+    page.get_by_role("link", name="Timeline").hover()
+    page.mouse.down()
+    with page.expect_response(lambda response: response.status == 200):
+        agent.follow_up("r1", "Last.")
+    page.mouse.up()
+    expect(page.locator(".interval").last).to_be_attached()
+
+
+def test_a_traceback_and_a_long_result_open_and_stay_open(visit):
+    def broken(input, ctx):
+        raise KeyError("the end of it")
+
+    tools = (
+        Tool("broken", "Fail.", ANY_OBJECT, broken),
+        recorder("big", [], "word " * 200_000 + "tail"),
+    )
+    agent = make([reply(call("broken"), call("big", "c2")), "Done.", "Again."], *tools)
+    agent.run("Go.", run_id="r1")
+    page = visit(agent.runs, "/run?id=r1")
+    page.wait_for_event("response", lambda response: response.status == 304)
+    page.locator(".error").get_by_text("Traceback", exact=True).click()
+    page.get_by_text("All 1,000,004 characters").click()
+    whole = page.locator(".whole")
+    page.wait_for_function(
+        "whole => whole.textContent.endsWith('tail')", arg=whole.element_handle()
+    )
+    agent.follow_up("r1", "More.")
+    expect(page.locator(".message").last).to_contain_text("Again.")
+    expect(page.locator(".traceback")).to_be_visible()
+    assert page.locator(".traceback").inner_text().strip().endswith("\nKeyError: 'the end of it'")
+    assert whole.is_visible() and whole.text_content().endswith("tail")
+    page.get_by_text("All 1,000,004 characters").click()
+    expect(whole).to_be_hidden()
+
+
+def test_stored_attachments_are_shown_and_each_paragraph_has_its_direction(visit):
+    images = [Image.from_bytes(SQUARE, "image/svg+xml"), Image("https://images.test/a.png")]
+    agent = make(["Hello!\nשלום!"])
+    agent.run(
+        Message.user("See.", images, [File.from_bytes(b"a,b", "text/csv", "é.csv")]), run_id="r1"
+    )
+    page = visit(agent.runs, "/run?id=r1")
+    expect(page.locator("main img")).to_have_js_property("naturalWidth", 7)
+    expect(page.get_by_text("not fetched: https://images.test/a.png")).to_be_visible()
+    with page.expect_download() as download:
+        page.get_by_text("é.csv").click()
+    assert download.value.path().read_bytes() == b"a,b"
+    english, hebrew = page.locator(".assistant .text").evaluate("""text => [0, 7].map(at => {
+        const range = new Range();
+        range.setStart(text.firstChild, at);
+        range.setEnd(text.firstChild, at + 1);
+        return range.getBoundingClientRect().x;
+    })""")
+    assert hebrew > english + 400
+
+
+def test_nothing_overflows_a_narrow_screen(visit):
+    long = "W" * 60
+    script = by_step(reply(long, call(long, **{long: long}), tokens=10**7, cost=1000.0))
+    agent = make(script, recorder(long, [], require_approval=True), id=long)
+    agent.run(long, run_id=long, labels={long: long})
+    agent.fork(long, run_id="r2")
+    page = visit(agent.runs, "/inbox", agent=agent, read_only=False)
+    expect(card(page, "r2")).to_contain_text("This run is a fork")
+    page.set_viewport_size({"width": 320, "height": 600})
+    base = page.url.removesuffix("inbox")
+    for path in (
+        "inbox",
+        "?status=paused",
+        "overview",
+        "run?id=r2&tab=timeline",
+        f"run?id={long}",
+        f"compare?a=r2&b={long}",
+    ):
+        assert page.goto(base + path).ok
+        assert page.evaluate("document.documentElement.scrollWidth") == 320, path
 
 
 def test_markup_and_invisible_characters_are_shown_literally(visit):
@@ -111,8 +302,8 @@ def test_markup_and_invisible_characters_are_shown_literally(visit):
     agent = make([reply(markup, call("read"), send)], *tools)
     agent.run(markup, run_id="r1")
     page = visit(agent.runs, "/run?id=r1")
-    expect(page.locator(".message .text")).to_have_text([markup] * 3)
-    expect(page.locator("main").locator("img, script, b")).to_have_count(0)
+    expect(page.locator(".message .text:not(.json)")).to_have_text([markup] * 3)
+    expect(page.locator(".message, .about").locator("img, script, b")).to_have_count(0)
     expect(page.locator(".arguments")).to_contain_text('"to": "p\u0430y\\u200b\\u202eexe"')
     expect(page.locator(".arguments bdi").first).to_have_text("\u0430")
 

@@ -60,7 +60,7 @@ def test_a_named_host_is_served_under_a_strict_policy(connect, agent):
 def test_read_only_shows_questions_and_takes_no_form(connect, agent, approval):
     client = connect(agent.runs, agent=agent, read_only=True)
     page = client.get("/run?id=r1").text
-    assert 'class="question"' in page and 'method="post"' not in page
+    assert 'class="question ' in page and 'method="post"' not in page
     assert client.post("/answer", data=approval).status_code == 403
     assert client.post("/fork", data={"id": "r1", "name": "r2"}).status_code == 403
     assert [run.status for run in agent.runs.list()] == ["paused"]

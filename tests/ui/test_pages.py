@@ -1,13 +1,20 @@
 import json
 import re
+import signal
+import subprocess
+import sys
 from html import unescape
+from pathlib import Path
 
+import httpx
 import pytest
 
-from tests.support.kit import call, make, recorder, reply
-from turnwheel import Interval, RunStatus, open_runs
+from tests.support.kit import by_step, call, make, recorder, reply
+from turnwheel import File, Interval, Message, RunStatus, Sleep, create_agent, open_runs
+from turnwheel.cli import shop, showcase
 from turnwheel.core.machine import RUN_TABLE
-from turnwheel.ui import display, drawings, pages
+from turnwheel.declared import load_agent
+from turnwheel.ui import conversation, display, lists, site, timeline
 
 
 def ids(page):
@@ -19,20 +26,25 @@ def follow(client, page, text):
 
 
 def test_the_list_filters_and_pages(connect, agent):
-    for number in range(pages.RUNS_PER_PAGE):
+    for number in range(lists.RUNS_PER_PAGE):
         agent.submit("Later.", run_id=f"q{number}")
     client = connect(agent.runs)
     first = client.get("/").text
-    assert len(ids(first)) == pages.RUNS_PER_PAGE
+    assert len(ids(first)) == lists.RUNS_PER_PAGE
     older = follow(client, first, "Older")
     assert ids(older) == ["r1"] and "1,200" in older and "$0.2500" in older
-    for query in ("status=paused", "label=tenant%3Dacme", "id_prefix=r&agent_id=support&status="):
+    for query in (
+        "status=paused",
+        "label=tenant%3Dacme",
+        "id_prefix=+r&agent_id=support+&status=",
+        "label=+tenant+%3D+acme",
+    ):
         assert ids(client.get(f"/?{query}").text) == ["r1"]
     assert "No runs match" in client.get("/?agent_id=other").text
 
 
 def test_the_inbox_pages_past_sub_agents(connect, agent, monkeypatch):
-    monkeypatch.setattr(pages, "PAUSES_PER_PAGE", 1)
+    monkeypatch.setattr(lists, "PAUSES_PER_PAGE", 1)
     calls = reply(call("support", input="Refund."))
     make([calls], agent.as_tool(), id="boss", store=agent.runs.store).run("Go.", run_id="root")
     client = connect(agent.runs)
@@ -51,7 +63,11 @@ def test_the_inbox_pages_past_sub_agents(connect, agent, monkeypatch):
         ("/replay?id=r1", 400, "--agent"),
         ("/?status=asleep", 400, "The statuses"),
         ("/?label=tenant", 400, "name=value"),
-        ("/?cursor=x", 400, "cursor"),
+        ("/?page=x", 400, "whole number"),
+        ("/?since=soon", 400, "not a date"),
+        ("/overview?days=5", 400, "days must be"),
+        ("/compare?a=r1&b=r2", 404, "no run"),
+        ("/attachment?id=r1&row=9", 404, "no such attachment"),
         ("/nowhere", 404, "Not Found"),
     ],
 )
@@ -73,15 +89,19 @@ def test_every_tab_draws_every_snapshot(connect, agent):
 
 def test_a_long_run_is_paged_and_long_text_is_clipped(connect):
     agent = make(lambda _: reply(call("echo", "")), recorder("echo", []), max_steps=40)
-    agent.run("x" * pages.CHARACTERS_SHOWN + "tail", run_id="long")
+    agent.run("x" * site.CHARACTERS_SHOWN + "tail", run_id="long")
     client = connect(agent.runs)
     page = client.get("/run?id=long").text
-    assert "52–81 of 81" in page and page.count('class="message ') == pages.ROWS_PER_PAGE
+    assert "52–81 of 81" in page and page.count('class="message ') == conversation.ROWS_PER_PAGE
     assert "22–51 of 81" in follow(client, page, "← Earlier")
     first = follow(client, page, "First")
-    assert "xtail" not in first and "xtail" in follow(client, first, "Show the other 4 ")
-    timeline = follow(client, page.replace('" >', '">'), "Timeline")
-    assert timeline.count('class="interval ') == pages.ROWS_PER_PAGE
+    assert "xtail" not in first and "xtail" in client.get("/run?id=long&end=0&whole=1").text
+
+    seqs, page = [], client.get("/run?id=long&tab=timeline").text
+    for each in (follow(client, page, "← Earlier"), page):
+        seqs.append({int(seq) for seq in re.findall(r'id="interval-(\d+)', each)})
+        assert 0 < len(seqs[-1]) < 80 and "…<" not in each
+    assert sorted(seqs[0] | seqs[1]) == [each.seq for each in agent.runs.timeline("long")]
 
 
 def test_an_awkward_id_links_exports_and_gives_its_request(connect, agent):
@@ -96,9 +116,8 @@ def test_an_awkward_id_links_exports_and_gives_its_request(connect, agent):
 
 
 def test_replay_reports_agreement_or_the_first_difference(connect, agent):
-    assert (
-        "does what the record shows" in connect(agent.runs, agent=agent).get("/replay?id=r1").text
-    )
+    page = connect(agent.runs, agent=agent).get("/replay?id=r1").text
+    assert "loaded at the start does what the record shows" in page and "Today" not in page
     changed = make([], *agent.definition.tools, instructions="Be <curt>.", store=agent.runs.store)
     page = connect(agent.runs, agent=changed).get("/replay?id=r1").text
     assert "<b>instructions</b>" in page and "Be &lt;curt&gt;." in page
@@ -109,7 +128,7 @@ def test_replay_reports_agreement_or_the_first_difference(connect, agent):
 )
 def test_arguments_spell_out_what_cannot_be_seen(char):
     value = {f"k{char}": [f"a{char}b", 2**70, "é \\u202e"]}
-    shown = unescape(re.sub("<.*?>", "", display.exact(value)))
+    shown = unescape(re.sub("<.*?>", "", display.exact(display.pretty(value))))
     assert shown == display.source(value)
     assert char not in shown and "é" in shown
     assert json.loads(shown) == value
@@ -121,5 +140,159 @@ def test_prose_spells_out_controls_and_keeps_emoji():
 
 def test_a_long_wait_does_not_hide_the_work():
     intervals = [Interval("model", "m", 0, 0, 0, 500), Interval("waiting", "w", 0, 1, 500)]
-    drawn = [bar[1:] for bar in drawings.bars(intervals, now=86_400_500)]
-    assert drawn == [(500, 0, 49.5), (86_400_000, 49.5, 49.5)]
+    bars = [
+        timeline.Bar(each, each.kind, ms, 0)
+        for each, ms in zip(intervals, (500, 86_400_000), strict=True)
+    ]
+    timeline.place(bars)
+    assert [(bar.left, bar.width) for bar in bars] == [(0, 49.5), (49.5, 49.5)]
+
+
+def words(page):
+    return " ".join(unescape(re.sub("<[^>]*>", " ", page)).split())
+
+
+def test_replay_checks_the_file_as_it_is_now(connect, tmp_path, monkeypatch):
+    file = tmp_path / "agent.toml"
+    text = 'id = "a"\nmodel = "scripted:turnwheel.cli.shop:script"\ninstructions = "Be kind."\n'
+    file.write_text(text)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    agent = load_agent(file, store="memory:")
+    agent.run("Hello.", run_id="r1")
+    client = connect(agent.runs, agent=agent, target=str(file))
+    file.write_text(text.replace("kind", "curt"))
+    page = words(client.get("/replay?id=r1").text)
+    assert "Today's code differs in instructions" in page and "Be curt." in page
+    file.write_text("id = ")
+    assert "The run was not replayed" in client.get("/replay?id=r1").text
+
+
+def test_a_divergence_in_a_sub_agent_says_so(connect):
+    def boss(instructions, store):
+        child = make(["Found."], id="finder", instructions=instructions)
+        script = by_step(reply(call("finder", input="Find it.")), "Done.")
+        return make(script, child.as_tool(), store=store)
+
+    before = boss("Look.", "memory:")
+    before.run("Go.", run_id="r1")
+    client = connect(before.runs, agent=boss("Guess.", before.runs.store))
+    page = words(client.get("/replay?id=r1").text)
+    assert "of the sub-agent finder , whose task was “Find it.”" in page
+
+    before.fork("r1", run_id="r2")
+    for run_id in ("r1", "r2"):
+        page = client.get(f"/run?id={run_id}").text
+        assert "Found." in follow(client, page, "Open the run of finder")
+
+
+def test_the_inbox_leaves_out_sleepers_and_what_has_expired(connect):
+    now = [1_800_000_000_000]
+    tools = (
+        recorder("nap", [], Sleep(600)),
+        recorder("pay", [], require_approval=True, expires_after=60),
+    )
+    agent = make([reply(call("nap")), reply(call("pay"))], *tools, setup={"clock": lambda: now[0]})
+    agent.run("Sleep.", run_id="asleep")
+    agent.run("Pay.", run_id="asking")
+    client = connect(agent.runs)
+    page = client.get("/inbox").text
+    assert ids(page) == ["asking"] and "1 run waits" in page
+    assert "counts as refused at 2027-01-15 08:01:00 UTC" in page
+    assert "It wakes at 2027-01-15 08:10:00 UTC" in client.get("/run?id=asleep").text
+    now[0] += 60_000
+    assert "Nothing waits for you" in client.get("/inbox").text
+
+
+@pytest.fixture(scope="module")
+def demo():
+    agent = create_agent(shop.support, store="memory:")
+    showcase.fill(agent.runs.store)
+    return agent
+
+
+def test_timers_compactions_and_retries_are_shown(connect, demo):
+    client = connect(demo.runs)
+    page = words(client.get("/run?id=damaged-parcel").text)
+    assert "Timer set for" in page and "courier : Collect a parcel." in page
+    assert re.search(r"summary of the \d+ messages? above The customer's parcel came", page)
+    page = words(client.get("/run?id=damaged-parcel&tab=timeline").text)
+    assert "1 retry" in page and "timer 20.0h" in page
+    assert re.search(r"compaction \d+ \$0\.00", page)
+
+
+def test_each_mark_of_the_overview_leads_to_the_runs_that_it_counts(connect, demo):
+    client = connect(demo.runs)
+    page = client.get("/overview").text
+    marks = re.findall(r'href="([^"]*)" aria-label="[\d-]+: (\d+) \w+"', page)
+    assert sum(int(count) for _, count in marks) == len(demo.runs.list())
+    for address, count in marks:
+        assert len(ids(client.get(unescape(address)).text)) == int(count)
+    address, errors = re.search(r'"meter failed" href="([^"]*)">(\d+)', page).groups()
+    assert len(ids(client.get(unescape(address)).text)) == int(errors) > 0
+    spent = sum(run.cost for run in demo.runs.list() if not run.parent_id)
+    assert f"${spent:.4f} in all" in page
+
+
+def test_a_search_lists_requests_and_labels(connect, demo):
+    page = connect(demo.runs).get("/?text=+KETTLE+arrived&status=paused").text
+    assert ids(page) == ["broken-kettle"] and "data-live" not in page
+    assert shop.REQUEST in page and "channel: email" in page
+
+
+def test_a_fork_is_set_beside_its_origin(connect, demo):
+    client = connect(demo.runs)
+    page = follow(client, client.get("/run?id=with-the-order-found").text, "Compare")
+    shared, after = words(page).split("First difference, at message 3")
+    assert "Let me look up" in shared
+    assert after.index("There is no order") < after.index("Glass teapot") < after.index("I'm sorry")
+    assert "are the same" in client.get("/compare?a=broken-kettle&b=broken-kettle").text
+
+
+def test_a_file_is_a_download_and_never_a_page(connect):
+    agent = make(["Seen."])
+    file = File.from_bytes(b"<script>1</script>", "text/html", 'é"\n.html')
+    agent.run(Message.user("Read.", files=[file, File("https://files.test/a.pdf")]), run_id="r1")
+    client = connect(agent.runs)
+    response = client.get("/attachment?id=r1&row=0&item=0")
+    assert response.content == b"<script>1</script>"
+    assert response.headers["content-type"] == "application/octet-stream"
+    assert response.headers["content-disposition"].endswith("''%C3%A9%22%0A.html")
+    assert client.get("/attachment?id=r1&row=0&item=1").status_code == 404
+
+
+def test_a_run_of_a_real_model_shows_its_usage(connect):
+    """`live-run.json` is an export of SmolLM2-1.7B on llama.cpp, with the demo's order lookup."""
+    runs = open_runs("memory:")
+    result = runs.load(Path(__file__).with_name("live-run.json").read_bytes())
+    page = words(connect(runs).get("/run?id=live&tab=timeline").text)
+    assert f"Tokens {result.usage.total_tokens:,} " in page and len(result.steps) == 2
+    for step in result.steps:
+        assert step.usage.total_tokens > 100
+        assert f"{step.index} llamacpp:smollm2 {step.usage.total_tokens:,} " in page
+
+
+@pytest.mark.parametrize(
+    ("result", "shown"),
+    [
+        ('{"a":[1.10]}', '{\n  "a": [\n    1.10\n  ]\n}'),
+        ('{"error":"One.\\nTwo."}', "One.\nTwo."),
+        ("{plain", "{plain"),
+        ("[" * 900 + "]" * 900, "[" * 900 + "]" * 900),
+    ],
+    ids=["json", "error", "text", "deep"],
+)
+def test_a_result_is_made_readable(result, shown):
+    assert display.readable(result) == shown
+
+
+def test_the_demo_serves_a_temporary_store_with_one_run_waiting(tmp_path):
+    command = [sys.executable, "-m", "turnwheel", "demo", "--ui"]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=tmp_path, **pipes) as server:
+        try:
+            url = next(line for line in server.stdout if line.startswith("http")).strip()
+            page = httpx.get(url.replace("/?", "/inbox?"), trust_env=False, timeout=30).text
+        finally:
+            server.send_signal(signal.SIGINT)
+    assert "1 run waits for you" in page
+    assert server.returncode == 0 and not any(tmp_path.iterdir())

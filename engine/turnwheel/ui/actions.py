@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +11,7 @@ from threading import Event, Thread
 from time import monotonic
 from typing import Any
 
+import msgspec
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
@@ -46,13 +46,15 @@ def _text(form: Form) -> str:
 
 
 def _arguments(form: Form) -> dict[str, Any]:
+    data = _text(form).encode()
     try:
-        arguments = json.loads(_text(form))
-    except (ValueError, RecursionError) as error:
-        raise InvalidAnswer(f"The arguments must be a JSON object. {error}.") from None
-    if not isinstance(arguments, dict):
-        raise InvalidAnswer('The arguments must be a JSON object, such as {"amount": 5}.')
-    return arguments
+        return msgspec.json.decode(data, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        # The parser counts bytes, and a person counts lines.
+        cause, _, byte = str(error).removesuffix(")").partition(" (byte ")
+        line = data[: int(byte) + 1 if byte else None].rstrip().count(b"\n") + 1
+        where = "" if isinstance(error, msgspec.ValidationError) else f", at line {line}"
+        raise InvalidAnswer(f"The arguments must be a JSON object. {cause}{where}.") from None
 
 
 def _approve(form: Form) -> dict[str, Any]:

@@ -90,7 +90,7 @@ def _take_note(notes: Notes, trigger: str, details: dict[str, Any]) -> None:
         notes.tracebacks.setdefault(call_id, details["traceback"])
     if trigger == "sleep_call":
         notes.wake_times[call_id] = details["until_ms"]
-    if trigger == "compact":
+    if trigger == "compact" and "error" not in details:
         notes.summaries[details["through"]] = details["text"]
 
 
