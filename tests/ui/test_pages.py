@@ -248,6 +248,17 @@ def test_a_fork_is_set_beside_its_origin(connect, demo):
     assert "are the same" in client.get("/compare?a=broken-kettle&b=broken-kettle").text
 
 
+def test_a_rerun_is_set_beside_its_original_in_another_store(connect):
+    old, new = make(["Kindly."]), make(["Curtly."])
+    old.run("Hello.", run_id="r1")
+    new.run("Hello.", run_id="again", labels={"rerun_of": "r1"})
+    page = connect(new.runs).get("/run?id=again").text
+    assert "--originals" in follow(connect(new.runs), page, "Compare")
+    page = follow(connect(new.runs, originals=old.runs), page, "Compare")
+    assert "at message 2 Assistant Kindly. Assistant Curtly." in words(page)
+    assert ids(page) == ["again"]
+
+
 def test_a_file_is_a_download_and_never_a_page(connect):
     agent = make(["Seen."])
     file = File.from_bytes(b"<script>1</script>", "text/html", 'é"\n.html')

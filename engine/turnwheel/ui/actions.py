@@ -107,7 +107,7 @@ class Actions:
         # A run takes no answer while another of its calls is running, so wait for that to end.
         deadline = monotonic() + SECONDS_TO_WAIT
         while not (sequel := await run_in_threadpool(self._try_answer, form, answers)):
-            if monotonic() > deadline or await request.is_disconnected():
+            if monotonic() > deadline:
                 raise RunConflict("Nothing was changed: the run is still busy. Answer again later.")
             await asyncio.sleep(0.2)
         return self.site.show(request, "answered", outcome=outcome, sequel=sequel, id=form["id"])

@@ -34,15 +34,17 @@ def create_app(
     read_only: bool = False,
     hosts: Collection[str] = (),
     target: str | None = None,
+    originals: Runs | None = None,
 ) -> Starlette:
     """The inspector as an ASGI app. It answers to loopback names and `hosts`, given `token`.
 
     `agent`, on the same store as `runs`, carries on its answered runs, replays and forks.
     With `target`, its name as `MODULE:NAME` or a file, each replay loads its code afresh.
+    If `runs` holds reruns, `originals` holds the runs to compare them with.
     """
     if not token:
         raise ConfigError("The inspector needs a token. Make one with secrets.token_urlsafe().")
-    site = Site(runs, agent, read_only, target)
+    site = Site(runs, agent, read_only, target, originals)
     lists, pages, actions = Lists(site), RunPages(site), Actions(site)
     return Starlette(
         routes=[
@@ -72,6 +74,7 @@ def serve(
     port: int = 0,
     *,
     target: str | None = None,
+    originals: Runs | None = None,
     open_browser: bool = False,
 ) -> None:
     """Print the inspector's URL, with a fresh token, and serve until interrupted.
@@ -82,7 +85,13 @@ def serve(
 
     token, name = secrets.token_urlsafe(24), _EVERY_INTERFACE.get(host, host)
     app = create_app(
-        runs, token=token, agent=agent, read_only=read_only, hosts=[name], target=target
+        runs,
+        token=token,
+        agent=agent,
+        read_only=read_only,
+        hosts=[name],
+        target=target,
+        originals=originals,
     )
     # An access log would hold the token.
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))

@@ -37,6 +37,7 @@ class Excerpt:
     rows: range
     messages: Sequence[Message]
     notes: Notes = Factory(Notes)
+    has_links: bool = True  # A run from another store has no page here.
 
     @property
     def calls(self) -> list[ToolCall]:

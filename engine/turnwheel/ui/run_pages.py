@@ -82,7 +82,9 @@ class RunPages:
 
     def compare(self, request: Request) -> Response:
         query = request.query_params
-        states = [load(self.store, query.get(side, "").strip()) for side in "ab"]
+        ids = [query.get(side, "").strip() for side in "ab"]
+        stores = [*map(self.site.store_with, ids)]
+        states = [*map(load, stores, ids)]
         a, b = (state.conversation.messages for state in states)
         differences = (
             i for i, (x, y) in enumerate(zip(a, b, strict=False)) if _gist(x) != _gist(y)
@@ -91,7 +93,12 @@ class RunPages:
         total, end = max(len(a), len(b)), number(query, "end")
         rows = page_of(total, end) if end is not None else range(max(shared - 1, 0), total)
         rows = rows[:ROWS_PER_PAGE]
-        pages = [annotated(self.store, state, state, rows) for state in states]
+        pages = [
+            annotated(store, state, state, rows)
+            for store, state in zip(stores, states, strict=True)
+        ]
+        for page, store in zip(pages, stores, strict=True):
+            page.has_links = store is self.store
         return self.site.show(request, "compare", pages=pages, shared=shared, total=total)
 
     def replay(self, request: Request) -> Response:
@@ -116,8 +123,9 @@ class RunPages:
     def attachment(self, request: Request) -> Response:
         """An image or a file that the store holds. It is never served as a page or a script."""
         query = request.query_params
-        state = load(self.store, query.get("id", ""), number(query, "seq"))
-        messages = conversation.messages_in(self.store, state, query.get("source", ""))
+        store = self.site.store_with(run_id := query.get("id", ""))
+        state = load(store, run_id, number(query, "seq"))
+        messages = conversation.messages_in(store, state, query.get("source", ""))
         try:
             message = messages[number(query, "row") or 0]
             items: list[Image | File] = [*message.images, *message.files]

@@ -13,7 +13,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from turnwheel import Agent, AgentError, InvalidValue, RunConflict, RunNotFound, Runs, StoreError
+from turnwheel import (
+    Agent,
+    AgentError,
+    InvalidValue,
+    RunConflict,
+    RunNotFound,
+    Runs,
+    Store,
+    StoreError,
+)
 from turnwheel.core.state.run import RunState
 from turnwheel.runtime.reading import load
 from turnwheel.ui import diagram, display
@@ -54,6 +63,18 @@ class Site:
     agent: Agent[Any] | None
     read_only: bool
     target: str | None
+    originals: Runs | None
+
+    def store_with(self, run_id: str) -> Store:
+        """Reruns have a store of their own, so a run to compare with may be in another."""
+        try:
+            load(self.runs.store, run_id, 0)
+        except RunNotFound as error:
+            if self.originals:
+                return self.originals.store
+            advice = "If it is the original of a rerun, name its store with --originals."
+            raise RunNotFound(f"{error.message} {advice}") from None
+        return self.runs.store
 
     def agent_for(self, state: RunState) -> Agent[Any] | None:
         """The agent, if it can drive this run."""

@@ -100,6 +100,7 @@ async function fetchWhole({ target }) {
   try {
     const query = { whole: key, seq: pane?.dataset.seq, keep: pane?.dataset.firstRow };
     const page = await read(await fetch(withQuery(query)));
+    if (target.parentElement.dataset.content !== key) return;
     whole.replaceChildren(...page.querySelector(`[data-content="${key}"] .whole`).childNodes);
   } catch (error) {
     target.open = false;
