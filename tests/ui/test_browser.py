@@ -217,12 +217,16 @@ def test_a_live_run_is_followed_and_loses_nothing_to_an_update(visit):
     expect(page.locator(".message", has_text="Later.")).to_be_attached()
     assert page.evaluate("getSelection().toString()") == "Turn 0."
 
-    page.get_by_role("link", name="Timeline").hover()
+
+def test_an_update_in_the_middle_of_a_click_does_not_lose_it(visit, agent):
+    page = visit(agent.runs, "/")
+    page.get_by_text("Refund me.").hover()
+    page.wait_for_event("response", lambda response: response.status == 304)
     page.mouse.down()
-    with page.expect_response(lambda response: response.status == 200):
-        agent.follow_up("r1", "Last.")
+    agent.run("This pushes the list down.", run_id="r2")
+    page.wait_for_timeout(300)  # Several polls would fit in this time.
     page.mouse.up()
-    expect(page.locator(".interval").last).to_be_attached()
+    expect(page.locator("h1 .id")).to_have_text("r1")
 
 
 def test_a_traceback_and_a_long_result_open_and_stay_open(visit):
