@@ -1,12 +1,16 @@
 """Durable tool-calling agents: an explicit state machine that saves every transition."""
 
 from turnwheel.api.agent import Agent, create_agent
+from turnwheel.api.replays import ReplaySummary
+from turnwheel.api.reruns import Rerun
 from turnwheel.api.runs import Runs, open_runs
 from turnwheel.debug.digests import Digest
 from turnwheel.debug.history import Interval, Transition
+from turnwheel.debug.redaction import stand_ins
 from turnwheel.debug.replay import Divergence, Replay, ReplayReport
 from turnwheel.debug.stats import Stats
 from turnwheel.definition.agent import AgentDefinition
+from turnwheel.definition.compaction import Compaction
 from turnwheel.definition.contexts import HumanReviewContext, RuntimeContext, RunView
 from turnwheel.definition.functions import define_tool
 from turnwheel.definition.tools import Tool
@@ -70,6 +74,7 @@ __all__ = [
     "Budget",
     "Citation",
     "Commit",
+    "Compaction",
     "ConfigError",
     "DefinitionMismatch",
     "Digest",
@@ -100,6 +105,8 @@ __all__ = [
     "Query",
     "Replay",
     "ReplayReport",
+    "ReplaySummary",
+    "Rerun",
     "RunConflict",
     "RunError",
     "RunNotFound",
@@ -128,5 +135,6 @@ __all__ = [
     "open_runs",
     "open_store",
     "scrub",
+    "stand_ins",
     "window",
 ]

@@ -1,13 +1,13 @@
 """An agent: a definition bound to a store and to model clients."""
 
-from collections.abc import AsyncGenerator, Callable, Collection, Generator, Mapping
-from functools import partial
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping
 from threading import Lock
 from typing import Any, Generic, Self, Unpack
 
 from attrs import evolve
 
 from turnwheel.api.answers import answers_of, outputs_of
+from turnwheel.api.debugging import Debugging
 from turnwheel.api.inputs import checked_history, context_keys, user_turn
 from turnwheel.api.options import (
     ContinueOptions,
@@ -32,7 +32,6 @@ from turnwheel.core.results import close_unstarted
 from turnwheel.core.state.calls import Answers
 from turnwheel.core.state.run import NO_OVERRIDES, RunState
 from turnwheel.core.state.stops import HOOK_ERROR
-from turnwheel.debug.replay import Replay, ReplayReport
 from turnwheel.definition.agent import AgentDefinition
 from turnwheel.definition.tools import Gate, Tool
 from turnwheel.errors import AgentError, ConfigError, ModelError, RunConflict
@@ -58,7 +57,7 @@ from turnwheel.runtime.parts import (
     check_live_tools,
 )
 from turnwheel.runtime.plugins import default_store, open_store
-from turnwheel.runtime.reading import load, read
+from turnwheel.runtime.reading import load
 from turnwheel.runtime.signals import commit_and_release
 
 _NO_INPUT: Any = object()
@@ -70,7 +69,7 @@ _TASK = {
 }
 
 
-class Agent(Generic[Output]):
+class Agent(Debugging, Generic[Output]):
     """Runs one definition. It is safe to share among threads and tasks.
 
     Each method that drives a run has an async twin, named with a leading `a`. `model`,
@@ -256,22 +255,6 @@ class Agent(Generic[Output]):
     ) -> AsyncGenerator[AgentEvent | RunResult[Output], None]:
         """The async twin of `stream`."""
         return async_stream(self._streamed(input, run, options), Consumer(sub_agent_deltas))
-
-    def replay(
-        self, run: RunRef, *, live_tools: Collection[str] = (), deps: Any = None
-    ) -> ReplayReport:
-        """Rerun a stored run offline, and report where today's definition first differs.
-
-        Nothing is written, and only the tools in `live_tools` run.
-        """
-        return self.replay_steps(run, live_tools=live_tools, deps=deps).finish()
-
-    def replay_steps(
-        self, run: RunRef, *, live_tools: Collection[str] = (), deps: Any = None
-    ) -> Replay:
-        """`replay` as an iterator of transitions."""
-        live = check_live_tools(self.definition, live_tools)
-        return Replay(self._parts, id_of(run), partial(read, self.runs.store), live, deps)
 
     def as_tool(
         self,

@@ -22,9 +22,10 @@ from turnwheel.core.reports import result_of, summary_of
 from turnwheel.core.snapshots import fold
 from turnwheel.core.state.run import RunState
 from turnwheel.debug import history
-from turnwheel.debug.diffs import diff
+from turnwheel.debug.diffs import diff, without_ids
 from turnwheel.debug.digests import Digest, digest_of
 from turnwheel.debug.history import Interval, Transition
+from turnwheel.debug.redaction import Redact, redacted
 from turnwheel.debug.stats import Stats, stats_of
 from turnwheel.errors import ConfigError, InvalidAnswer, InvalidValue, RunConflict, RunNotFound
 from turnwheel.records.model import Message, ModelRequest
@@ -128,9 +129,9 @@ class Runs:
         snapshots = on_store(self.store.read, run_id, start, None)
         return [history.transition(run_id, *each) for each in enumerate(snapshots, start)]
 
-    def timeline(self, run: RunRef) -> builtins.list[Interval]:
+    def timeline(self, run: RunRef, seq: int | None = None) -> builtins.list[Interval]:
         """Where the time went: model requests, calls and waits, in order of their start."""
-        return history.timeline(id_of(run), read(self.store, id_of(run)))
+        return history.timeline(id_of(run), read(self.store, id_of(run), seq))
 
     def request(
         self, run: RunRef, step: int | None = None, *, seq: int | None = None
@@ -138,10 +139,11 @@ class Runs:
         """The exact model request of `step`; by default, the latest as of snapshot `seq`."""
         return history.request_of(id_of(run), read(self.store, id_of(run), seq), step)
 
-    def diff(self, before: RunRef, after: RunRef) -> str:
-        """A unified diff of two runs, or of two snapshots from `get`."""
+    def diff(self, before: RunRef, after: RunRef, *, ids: bool = False) -> str:
+        """A unified diff of two runs, or of two snapshots from `get`. `ids` adds ids and times."""
         a, b = (run if isinstance(run, RunResult) else self.get(run) for run in (before, after))
-        return diff(a, b, (f"{a.run.id}@{a.seq}", f"{b.run.id}@{b.seq}"))
+        names = f"{a.run.id}@{a.seq}", f"{b.run.id}@{b.seq}"
+        return diff(a, b, names) if ids else diff(without_ids(a), without_ids(b), names)
 
     def answer(self, run: RunRef, **options: Unpack[AnswerOptions]) -> RunResult[Any]:
         """Save the answers that `continue_run` takes, and leave the run for a worker."""
@@ -175,13 +177,17 @@ class Runs:
         """Cancel a run that has not completed, and its sub-agents."""
         return result_of(signals.cancel(self.host, load_root(self.store, run)))
 
-    def export(self, run: RunRef) -> str:
-        """The run and its sub-agents' runs, with every snapshot, as JSON text."""
+    def export(self, run: RunRef, *, redact: Redact | None = None) -> str:
+        """The run and its sub-agents' runs, with every snapshot, as JSON text.
+
+        `redact` maps each piece of text to its replacement. Attachments are then dropped.
+        """
         from turnwheel.debug.exports import write_export
 
         ids = [load(self.store, id_of(run)).id]
         ids += [child.id for child in upkeep.descendants(self.host, ids[0])]
-        return write_export({run_id: read(self.store, run_id) for run_id in ids})
+        histories = {run_id: read(self.store, run_id) for run_id in ids}
+        return write_export(redacted(histories, redact) if redact else histories)
 
     def load(self, text: str | bytes) -> RunResult[Any]:
         """Bring in an export, or the crate's `RunResult`. Unspent approvals are dropped."""

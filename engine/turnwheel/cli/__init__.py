@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from turnwheel.cli import answering, demo, driving, reading, upkeep
+from turnwheel.cli import answering, demo, driving, many, reading, replaying, rerunning, upkeep
 from turnwheel.cli.screen import Screen, safe
 from turnwheel.errors import AgentError
 from turnwheel.records.secrets import describe
@@ -75,7 +75,8 @@ def _message(error: Exception) -> str:
 _SECTIONS = {
     "Run an agent": [demo.demo, *driving.COMMANDS],
     "Answer a run": answering.COMMANDS,
-    "Inspect and debug": reading.COMMANDS,
+    "Find and inspect": [*many.COMMANDS, *reading.COMMANDS],
+    "Try today's code": [*replaying.COMMANDS, *rerunning.COMMANDS],
     "Manage a store": upkeep.COMMANDS,
 }
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import sys
 from collections.abc import Callable
 from functools import reduce
@@ -13,13 +12,14 @@ import click
 
 from turnwheel import Agent, Budget, Runs, RunStatus, ToolOutput, open_runs
 from turnwheel.cli.screen import Screen
+from turnwheel.debug.dates import age_seconds, bound_ms
 from turnwheel.records.values import MAX_VALUE_BYTES
+from turnwheel.runtime.clock import now_ms
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 EXIT_CODES = {RunStatus.PAUSED: 3, RunStatus.FAILED: 4}
 DIFFERENT = 5
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
 
 def together(*options: Callable[[F], F]) -> Callable[[F], F]:
@@ -40,9 +40,15 @@ def parsed(parse: Callable[[Any], Any]) -> Callable[[object, object, Any], Any]:
 
 def age(text: str) -> float:
     """Seconds."""
-    if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smhdw])", text)):
+    if (seconds := age_seconds(text)) is None:
         raise ValueError(f"{text!r} is not an age. Use a number and s, m, h, d or w, as in 30d.")
-    return float(match[1]) * _SECONDS[match[2]]
+    return seconds
+
+
+def _date(text: str) -> str:
+    """The library reads it again. It is tried here so that a mistake is a usage error."""
+    bound_ms(text, now_ms())
+    return text
 
 
 def text_or_stdin(text: str) -> str:
@@ -119,6 +125,46 @@ screen = click.option(
 common = together(store, screen)
 run_id = click.option("--id", "run_id", help="The new run's id. Default: a random one.")
 agent_id = click.option("--agent", "agent_id", metavar="ID", help="Only this agent's runs.")
+filters = together(
+    click.option("--text", help="Only runs that hold this text, in any case."),
+    click.option("--tool", metavar="TOOL", help="Only runs that called this tool."),
+    click.option("--errored", is_flag=True, default=None, help="Only runs in which a call failed."),
+    click.option(
+        "--rejected",
+        is_flag=True,
+        default=None,
+        help="Only runs in which a person rejected a call.",
+    ),
+    click.option("--stop-reason", metavar="REASON", help="Only runs stopped so, as by max_steps."),
+    click.option("--version", metavar="VERSION", help="Only runs last driven by this version."),
+    click.option(
+        "--status",
+        multiple=True,
+        type=click.Choice([status.value for status in RunStatus]),
+        metavar="STATUS",
+        help=f"Only runs with this status: {', '.join(RunStatus)}. Repeatable.",
+    ),
+    label("Only runs with this label. Repeatable."),
+    click.option(
+        "--since",
+        metavar="WHEN",
+        callback=parsed(_date),
+        help="Only runs created since then, such as 12h, yesterday or '2026-03-14 9:30'.",
+    ),
+    click.option(
+        "--until",
+        metavar="WHEN",
+        callback=parsed(_date),
+        help="Only runs created up to then. A day counts to its end.",
+    ),
+    click.option(
+        "--older-than",
+        "updated_before_ms",
+        metavar="AGE",
+        callback=parsed(lambda text: now_ms() - int(age(text) * 1000)),
+        help="Only runs untouched for this long.",
+    ),
+)
 pause = click.option(
     "--pause",
     "pause_id",

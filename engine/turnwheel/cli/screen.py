@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 import click
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from rich.text import Text
 
 T = TypeVar("T")
+_COUNT_SECONDS = 0.2
 Span = str | tuple[str, str]  # text, or text and its style
 
 
@@ -33,6 +35,24 @@ def _text(*spans: Span) -> Text:
 
     pairs = ((span, "") if isinstance(span, str) else span for span in spans)
     return Text.assemble(*((safe(text), style) for text, style in pairs))
+
+
+class _Spinners:
+    """A spinner redraws its line, so all stop for good once a debugger wants the terminal."""
+
+    def __init__(self) -> None:
+        self.screens: set[Screen] = set()
+        self.have_made_way = False
+        sys.addaudithook(self._notice)
+
+    def _notice(self, event: str, arguments: object) -> None:
+        if event in ("pdb.Pdb", "builtins.breakpoint"):
+            self.have_made_way = True
+            for screen in self.screens:
+                screen.busy(None)
+
+
+_spinners = cache(_Spinners)
 
 
 class Screen:
@@ -70,6 +90,16 @@ class Screen:
         """ASCII JSON, whose escapes are exact and harmless."""
         print(json.dumps(msgspec.to_builtins(value), indent=indent), file=self._stream, flush=True)
 
+    def json_list(self, items: Iterable[Any]) -> int:
+        """A JSON list with an item on each line, printed as they come. Returns their number."""
+        number = 0
+        for number, item in enumerate(items, 1):
+            self.notes.busy(None)
+            lead = "[" if number == 1 else ","
+            print(lead, json.dumps(msgspec.to_builtins(item)), file=self._stream, flush=True)
+        print("]" if number else "[]", file=self._stream, flush=True)
+        return number
+
     def line(self, *spans: Span) -> None:
         self.busy(None)
         self._console.print(_text(*spans), soft_wrap=True)
@@ -88,24 +118,39 @@ class Screen:
         else:
             print(text, end="", file=self._stream, flush=True)
 
-    def table(self, headers: Sequence[str], rows: Iterable[Sequence[Span]]) -> None:
+    def table(
+        self,
+        headers: Sequence[str],
+        rows: Iterable[Sequence[Span]],
+        layout: dict[int, int] | None = None,
+    ) -> None:
         """Aligned columns, less the empty ones. A header that starts with `>` aligns right.
 
-        On a terminal the last column wraps, and no other is ever cut.
+        On a terminal the last column wraps, and no other is ever cut. The parts of a table that
+        is printed as it grows share a `layout`, and repeat the headers only when that changes.
         """
         from rich.text import Text
 
         cells = [[_text(cell) for cell in row] for row in rows]
-        columns = [i for i in range(len(headers)) if any(row[i] for row in cells)]
-        if any(headers) and cells:
-            cells.insert(0, [_text((header.lstrip(">"), "dim")) for header in headers])
-        widths = {i: max(row[i].cell_len for row in cells) for i in columns[:-1]}
+        if not cells:
+            return
+        layout = {} if layout is None else layout
+        before, titles = dict(layout), [_text((header.lstrip(">"), "dim")) for header in headers]
+        for i, title in enumerate(titles):
+            if widest := max(row[i].cell_len for row in cells):
+                layout[i] = max(widest, title.cell_len, layout.get(i, 0))
+        columns = sorted(layout)
+        widths = {i: layout[i] for i in columns[:-1]}
+        if any(headers) and (layout.keys() != before.keys() or widths.items() - before.items()):
+            cells.insert(0, titles)
         margin = sum(widths.values()) + 2 * len(widths)
         room = self._console.width - margin
         for row in cells:
             for i, width in widths.items():
                 row[i].align("right" if headers[i].startswith(">") else "left", width)
             last = row[columns[-1]]
+            if headers[columns[-1]].startswith(">"):
+                last.align("right", layout[columns[-1]])
             if last.cell_len > room >= 20:
                 last = Text("\n" + " " * margin).join(last.wrap(self._console, room))
             line = Text("  ").join([*(row[i] for i in widths), last])
@@ -117,9 +162,24 @@ class Screen:
         if self._status:
             self._status.stop()
             self._status = None
-        if doing and self.is_live:
+        if doing and self.is_live and not _spinners().have_made_way:
             self._status = self._console.status(_text((doing, "dim")))
             self._status.start()
+            _spinners().screens.add(self)
+
+    def counting(self, done: str, runs: Iterable[T], total: int | None = None) -> Iterator[T]:
+        """`runs`, with a count of them on standard error if that is a terminal."""
+        notes, shown_at = self.notes, time.monotonic()
+        out_of = "" if total is None else f" of {total:,}"
+        try:
+            notes.busy(f"{done} 0{out_of} runs")
+            for number, run in enumerate(runs, 1):
+                yield run
+                if time.monotonic() - shown_at > _COUNT_SECONDS:
+                    notes.busy(f"{done} {number:,}{out_of} runs")
+                    shown_at = time.monotonic()
+        finally:
+            notes.busy(None)
 
     def progress(self, label: str, items: Sequence[T]) -> Iterator[T]:
         """`items`, with a bar on standard error if that is a terminal."""

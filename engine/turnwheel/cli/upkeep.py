@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import click
 
@@ -14,16 +16,23 @@ from turnwheel.cli import options, views
 from turnwheel.cli.options import parsed, runs_in
 from turnwheel.cli.screen import Screen, safe
 from turnwheel.debug.formatting import count, reveal
+from turnwheel.debug.redaction import Redact, fixed_texts, stand_ins
+
+
+def is_file(name: str) -> bool:
+    """Whether an argument that may be a run names an export instead."""
+    return name == "-" or name.lower().endswith(".json") or os.path.isfile(name)
 
 
 def read_export(file: str) -> bytes:
-    from turnwheel.debug.exports import MAX_EXPORT_BYTES
+    from turnwheel.debug.exports import MAX_EXPORT_BYTES, read_file
 
-    if file != "-" and os.path.getsize(file) > MAX_EXPORT_BYTES:
-        raise InvalidValue(f"{file} is past the limit of {MAX_EXPORT_BYTES:,} bytes.")
-    with click.open_file(file, "rb") as stream:
-        data: bytes = stream.read(MAX_EXPORT_BYTES + 1)
-    return data
+    return sys.stdin.buffer.read(MAX_EXPORT_BYTES + 1) if file == "-" else read_file(file)
+
+
+def export_bytes(text: str) -> bytes:
+    """An export that is safe to print. Within a JSON string, an escape means the same."""
+    return reveal(text, keep="\n").encode()
 
 
 def _report(screen: Screen, done: str, ids: Sequence[str]) -> None:
@@ -34,14 +43,24 @@ def _report(screen: Screen, done: str, ids: Sequence[str]) -> None:
 @options.run
 @click.option("-o", "--output", "file", metavar="FILE", help="Write this file, private to you.")
 @click.option("--force", is_flag=True, help="Replace the file if it exists.")
+@click.option(
+    "--redact", is_flag=True, help="Replace each word by a stand-in, and drop attachments."
+)
+@click.option(
+    "--redact-with", metavar="MODULE:NAME", help="Redact with this function from text to text."
+)
+@click.option(
+    "--agent",
+    "target",
+    metavar="AGENT",
+    help="With --redact, keep the instructions and descriptions that are fixed in this agent.",
+)
 @click.option("--json", is_flag=True, hidden=True, expose_value=False)
 @options.store
-def export(store: str, run: str, file: str | None, force: bool) -> None:
+def export(store: str, run: str, file: str | None, force: bool, **redaction: Any) -> None:
     """Print a run, with its sub-agents' runs, as one JSON document."""
     runs = runs_in(store)
-    text = runs.export(runs.resolve(run))
-    # Apart from its line breaks, these can only be inside strings, where an escape means the same.
-    data = reveal(text, keep="\n").encode()
+    data = export_bytes(runs.export(runs.resolve(run), redact=_redactor(**redaction)))
     if file in (None, "-"):
         return click.echo(data, nl=False)
     try:
@@ -49,6 +68,23 @@ def export(store: str, run: str, file: str | None, force: bool) -> None:
             out.write(data)
     except FileExistsError:
         raise InvalidValue(f"{file} exists. Pass --force to replace it.") from None
+
+
+def _redactor(redact: bool, redact_with: str | None, target: str | None) -> Redact | None:
+    if target and (redact_with or not redact):
+        raise click.UsageError("--agent goes only with --redact.")
+    if redact_with:
+        from turnwheel.declared.folders import import_from
+        from turnwheel.declared.imports import import_named
+
+        import_from(Path.cwd())
+        if not callable(function := import_named(redact_with, None)):
+            raise click.UsageError(f"{redact_with} must be a function from text to text.")
+        return cast("Redact", function)
+    keep = (
+        fixed_texts(options.agent_in("memory:", target, create=True).definition) if target else ()
+    )
+    return stand_ins(keep) if redact else None
 
 
 @click.command("import")
@@ -60,7 +96,10 @@ def import_(screen: Screen, store: str, file: str) -> None:
     A FILE of - is read from standard input. Unspent approvals are dropped, and a different run
     with the same id is never overwritten.
     """
+    from turnwheel.debug import exports
+
     data = read_export(file)
+    exports.read_export(data)  # A file that is refused must leave no new store behind.
     result = runs_in(store, create=True).load(data)
     screen.json(result) if screen.as_json else views.standing(screen, result)
 

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import click
-import msgspec
 from click.core import ParameterSource
 
 from turnwheel import (
@@ -24,7 +23,8 @@ from turnwheel import (
     scrub,
 )
 from turnwheel.cli.screen import Screen, Span
-from turnwheel.cli.words import plain, spent, told
+from turnwheel.cli.words import labels, plain, spent, told
+from turnwheel.core.snapshots import converter
 from turnwheel.debug.formatting import brief, dollars, duration, moment
 from turnwheel.records.runs import ACTIVE
 
@@ -49,8 +49,13 @@ def headline(screen: Screen, result: RunResult[Any]) -> None:
     screen.line((run.id, "bold"), " ", status(run.status), why, (f"  {totals}", "dim"))
 
 
-def standing(screen: Screen, result: RunResult[Any], asked: bool = False) -> None:
-    """Where a run stands, what it waits for unless that was just `asked`, and how to move it on."""
+def standing(
+    screen: Screen, result: RunResult[Any], asked: bool = False, is_current: bool = True
+) -> None:
+    """Where a run stands, and what it waits for unless that was just `asked`.
+
+    The commands that move it on are printed only if this `is_current` state of a stored run.
+    """
     headline(screen, result)
     run = result.run
     if run.error:
@@ -63,7 +68,7 @@ def standing(screen: Screen, result: RunResult[Any], asked: bool = False) -> Non
             review(screen, result)
         for each in run.pause.pending_tool_calls:
             pending(screen, each)
-    if not run.parent_id:
+    if is_current and not run.parent_id:
         for command in _next_commands(run):
             screen.line(("  $ ", "dim"), command)
 
@@ -102,6 +107,8 @@ def pending(screen: Screen, waiting: PendingToolCall) -> None:
         screen.block(plain(waiting.payload, 2), "dim")
     if waiting.kind != "timer":
         _deadline(screen, waiting.due_at_ms)
+    elif waiting.due_at_ms is not None:
+        screen.line((f"  It wakes at {moment(waiting.due_at_ms)}.", "dim"))
 
 
 def _next_commands(run: RunRecord) -> Iterator[str]:
@@ -145,7 +152,7 @@ def summaries(screen: Screen, runs: Iterable[RunSummary]) -> None:
                 f"{run.total_tokens:,}" if run.total_tokens else "",
                 dollars(run.cost),
                 moment(run.updated_at_ms),
-                " ".join(map("=".join, run.labels.items())),
+                labels(run.labels),
             )
             for run in runs
         ),
@@ -158,7 +165,7 @@ def facts(screen: Screen, run: RunRecord, children: Sequence[RunSummary]) -> Non
         ("agent", f"{run.agent_id} {run.version or ''}".strip()),
         ("model", run.model),
         ("created", moment(run.created_at_ms)),
-        ("labels", " ".join(map("=".join, run.labels.items()))),
+        ("labels", labels(run.labels)),
         ("parent", run.parent_id),
         ("fork of", origin and f"{origin.run_id}@{origin.seq}"),
         *(("sub-agent", f"{child.id} {child.status}") for child in children),
@@ -173,6 +180,11 @@ def timeline(
     begun = {interval.seq: interval for interval in intervals}
     rows = (_row(each, begun.get(each.seq), full) for each in history)
     screen.table((">seq", ">step", "event", ">took", ">tokens", ">cost", "detail"), rows)
+    for each in history if full else ():
+        if traceback := each.details.get("traceback"):
+            screen.line()
+            screen.line((f"Traceback of snapshot {each.seq}", "bold"))
+            screen.block(traceback, "red")
 
 
 def _row(transition: Transition, began: Interval | None, full: bool) -> Sequence[Span]:
@@ -204,18 +216,22 @@ def messages(screen: Screen, conversation: Iterable[Message]) -> None:
 
 
 def _body(screen: Screen, message: Message) -> None:
+    if message.narration:
+        screen.block(message.narration, "dim")
     if message.content:
         screen.block(message.content)
     for image in message.images:
         screen.line((f"  image {brief(image.url, 80)}", "dim"))
     for file in message.files:
         screen.line((f"  file {file.name or brief(file.url, 80)}", "dim"))
+    for source in message.citations:
+        screen.line((f"  cites {source.title or ''} {source.url or ''}".rstrip(), "dim"))
     for call in message.tool_calls:
         screen.line(("  → ", "cyan"), f"{call.name} {plain(call.input)}", (f"  {call.id}", "dim"))
 
 
 def request(screen: Screen, asked: ModelRequest) -> None:
-    settings = {k: v for k, v in msgspec.to_builtins(asked.settings).items() if v is not None}
+    settings = converter.unstructure(asked.settings)  # This leaves out the defaults.
     sections = [
         ("model", asked.model),
         ("settings", settings),
@@ -230,6 +246,6 @@ def request(screen: Screen, asked: ModelRequest) -> None:
     messages(screen, asked.messages)
 
 
-def diff(screen: Screen, text: str) -> None:
+def diff(screen: Screen, text: str, indent: str = "") -> None:
     for line in text.split("\n"):
-        screen.line((line, _DIFF_COLOURS.get(line[:1], "")))
+        screen.line(indent, (line, _DIFF_COLOURS.get(line[:1], "")))

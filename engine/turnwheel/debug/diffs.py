@@ -6,6 +6,13 @@ from typing import Any
 import msgspec
 
 from turnwheel.core.snapshots import converter
+from turnwheel.debug.texts import USER_JSON
+from turnwheel.records.runs import RunResult
+
+_IDS_AND_TIMES = {
+    *("id", "tool_call_id", "request_id", "parent_id", "forked_from", "provider_data", "seq"),
+    *("created_at_ms", "updated_at_ms", "due_at_ms"),
+}
 
 
 def _lines(value: Any, path: str) -> Iterator[str]:
@@ -29,3 +36,22 @@ def diff(before: Any, after: Any, names: tuple[str, str] = ("before", "after")) 
 
     old, new = (list(_lines(converter.unstructure(value), "")) for value in (before, after))
     return "\n".join(unified_diff(old, new, *names, n=1, lineterm=""))
+
+
+def without_ids(result: RunResult[Any]) -> Any:
+    """A run without its ids and times, which differ between any two runs."""
+    return _without_ids(converter.unstructure(result))
+
+
+def _without_ids(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [*map(_without_ids, value)]
+    if not isinstance(value, dict):
+        return value
+    # Only a review's payload is the user's. Any other repeats the pending calls, with their ids.
+    left_out = _IDS_AND_TIMES | {"payload"} if value.get("pending_tool_calls") else _IDS_AND_TIMES
+    return {
+        name: item if name in USER_JSON else _without_ids(item)
+        for name, item in value.items()
+        if name not in left_out
+    }

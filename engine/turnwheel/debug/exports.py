@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from pkgutil import get_data
 from typing import Any
 
@@ -16,7 +17,7 @@ from turnwheel.core.snapshots import FORMAT, fold, parse
 from turnwheel.core.upgrades import upgrade_format_1
 from turnwheel.debug.crate import from_crate
 from turnwheel.definition.schemas import Shape
-from turnwheel.errors import InvalidValue, StoreError
+from turnwheel.errors import InvalidValue, RunNotFound, StoreError
 from turnwheel.records.model import Message
 from turnwheel.records.values import MAX_DEPTH, check_labels, check_name
 
@@ -57,6 +58,24 @@ def read_export(text: str | bytes) -> Histories:
     except StoreError as error:
         raise InvalidValue(f"The file is inconsistent. {error.message}") from None
     return histories
+
+
+def read_file(path: str | Path) -> bytes:
+    if Path(path).stat().st_size > MAX_EXPORT_BYTES:
+        raise InvalidValue(f"{path} is past the limit of {MAX_EXPORT_BYTES:,} bytes.")
+    with open(path, "rb") as stream:
+        return stream.read(MAX_EXPORT_BYTES + 1)
+
+
+def reader_of(histories: Histories) -> Callable[[str], Sequence[bytes]]:
+    """Reads runs from `histories`, as from a store."""
+
+    def read(run_id: str) -> Sequence[bytes]:
+        if run_id not in histories:
+            raise RunNotFound(f"The file has no run {run_id!r}.")
+        return histories[run_id]
+
+    return read
 
 
 def _parse(text: str | bytes) -> Any:

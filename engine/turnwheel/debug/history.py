@@ -62,7 +62,8 @@ def request_of(run_id: str, snapshots: Sequence[bytes], step: int | None) -> Mod
     for change in follow(state, snapshots):
         if step is not None and state.conversation.step_count > step:
             break
-        if isinstance(change, changes.Requested) and step in (None, state.conversation.step_count):
+        is_request = isinstance(change, changes.Requested | changes.SummaryRequested)
+        if is_request and step in (None, state.conversation.step_count):
             found = reports.request_of(state)
     if found is None:
         which = "yet" if step is None else f"for step {step}. Steps are numbered from 0"
@@ -99,7 +100,7 @@ def timeline(run_id: str, snapshots: Sequence[bytes]) -> list[Interval]:
 def _under_way(state: RunState) -> dict[tuple[str, str], tuple[Any, str, int]]:
     step = state.conversation.step_count
     if state.status is RunStatus.AWAITING_MODEL:
-        return {("model", ""): ("model", state.request.options.model, step)}
+        return {("model", ""): ("model", state.request.model, step)}
     if pause := reports.pause_of(state):
         return {("waiting", pause.id): ("waiting", pause.kind, step - 1)}
     return {("tool", call.id): ("tool", call.name, step - 1) for call in state.calls_in_flight}
@@ -110,10 +111,11 @@ def _ended(interval: Interval, change: changes.Change) -> Interval:
     match change:
         case changes.Replied():
             return evolve(interval, usage=change.response.usage, is_error=bool(change.error))
+        case changes.Compacted():
+            return evolve(interval, usage=change.usage, is_error=bool(change.error))
         case changes.ChildReported():
             return evolve(interval, usage=change.spending.usage)
         case changes.CallFinished():
             return evolve(interval, is_error=change.result.is_error)
-    return evolve(
-        interval, is_error=change.trigger in ("give_up", "fall_back", "hold_call", "lose_call")
-    )
+    failures = ("give_up", "fall_back", "overflow", "hold_call", "lose_call")
+    return evolve(interval, is_error=change.trigger in failures)

@@ -3,51 +3,47 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
 
-from attrs import evolve, frozen
+from attrs import Factory, define, field, frozen
 
-from turnwheel.core import changes, outcomes, replies
+from turnwheel.core import changes, replies
 from turnwheel.core.changes import Change
-from turnwheel.core.context_edits import apply_edits
 from turnwheel.core.decide import decide
-from turnwheel.core.effects import Deciding
 from turnwheel.core.facts import Facts
 from turnwheel.core.machine import Phase
-from turnwheel.core.reports import result_of, shown_messages
-from turnwheel.core.screening import IN_A_FORK
-from turnwheel.core.snapshots import converter, decode, fold, parse, restore
-from turnwheel.core.state.calls import IN_FLIGHT
+from turnwheel.core.reports import result_of
+from turnwheel.core.requests import next_request
+from turnwheel.core.screening import screen
+from turnwheel.core.snapshots import decode, fold, parse, restore
+from turnwheel.core.state.calls import IN_FLIGHT, UNDECIDED
 from turnwheel.core.state.run import RunState
+from turnwheel.debug import differences
+from turnwheel.debug.differences import Difference
 from turnwheel.debug.diffs import diff
 from turnwheel.debug.history import Transition, transition
-from turnwheel.errors import RunNotFound
-from turnwheel.records.model import ToolSpec
-from turnwheel.records.runs import RunResult, RunStatus
-from turnwheel.records.values import copy_json
-from turnwheel.runtime.io import BLOCKING, finish, resolve
+from turnwheel.debug.live_tools import resolved, run_live
+from turnwheel.debug.redaction import PROMPTS_KEPT, REDACTED
+from turnwheel.definition.tools import Tool
+from turnwheel.errors import ConfigError, RunNotFound
+from turnwheel.records.runs import AWAITING_TOOLS, RUNNING, RunResult
+from turnwheel.runtime.io import BLOCKING, finish
 from turnwheel.runtime.parts import AgentParts, SubAgent
-from turnwheel.runtime.user_code import UserCall
 
-T = TypeVar("T")
-_NAMES = ("recorded", "today")
-_Difference = tuple[str, Any, Any]
-_REQUEST_KINDS = {
-    "instructions": "instructions",
-    "tools": "tools",
-    "model": "model",
-    "settings": "settings",
-    "output_schema": "output",
-}
+# Today's change in place of a recorded one, and how the two differ.
+Finding = tuple[Change | None, Iterable[Difference]]
+_NOTHING: Finding = None, ()
 
 
 @frozen
 class Divergence:
-    """The first place where today's code does not do what the record shows.
+    """A place where today's code does not do what the record shows.
 
-    `kind` is `instructions`, `tools`, `model`, `settings`, `messages`, `gate`, `arguments`,
-    `review`, `output`, `limit`, `retry` or `tool_result`. `run_id` may be a sub-agent's.
+    `kind` is `instructions`, `tools`, `model`, `settings`, `messages`, `compaction`, `gate`,
+    `arguments`, `review`, `output`, `limit`, `retry` or `tool_result`. `summary` says what changed
+    in a few words. `run_id` may be a sub-agent's.
     """
 
     run_id: str
@@ -55,177 +51,248 @@ class Divergence:
     step: int
     kind: str
     diff: str
+    summary: str = ""
 
     def __str__(self) -> str:
         where = f"step {self.step} (snapshot {self.seq})"
-        return f"Run {self.run_id} diverges at {where}: {self.kind}\n{self.diff}"
+        return f"Run {self.run_id} diverges at {where}: {self.kind}\n{self.summary}\n{self.diff}"
 
 
 @frozen
 class ReplayReport:
-    """`result` is the run as far as the replay agreed with the record."""
+    """`divergence` is the first of `divergences`, and `result` the run as far as that.
+
+    `checked` decisions were compared. The `skipped` snapshots were made by other code, before a
+    fork or an import. `unchecked` says in words what was left out.
+    """
 
     divergence: Divergence | None
     result: RunResult[Any]
+    divergences: list[Divergence] = Factory(list)
+    ignored: list[Divergence] = Factory(list)
+    checked: int = 0
+    skipped: list[int] = Factory(list)
+    unchecked: list[str] = Factory(list)
+
+
+@define
+class ReplayOptions:
+    """What the replays of one request share. `ran` collects the live tools that have run."""
+
+    live_tools: Collection[str] = ()
+    ignore: Collection[str] = ()
+    deps: Any = field(default=None, repr=False)
+    ran: set[str] = Factory(set)
+
+
+def check_all_ran(live_tools: Collection[str], ran: set[str]) -> None:
+    if idle := set(live_tools) - ran:
+        raise ConfigError(
+            f"live_tools names {min(idle)!r}, but it never ran, so nothing of it was checked. "
+            "Leave it out, or replay a run in which that tool itself gave a result."
+        )
 
 
 class Replay(Iterator[Transition]):
-    """A replay that goes one transition at a time, and stops before the first divergence."""
+    """A replay that goes one transition at a time, and stops before the first divergence.
+
+    `finish` goes on past it, following the record.
+    """
 
     def __init__(
         self,
         agent: AgentParts,
         run_id: str,
         read: Callable[[str], Sequence[bytes]],
-        live_tools: Collection[str] = (),
-        deps: Any = None,
-        parent_deps: Any = None,
+        options: ReplayOptions,
+        parent: Replay | None = None,
     ) -> None:
-        self.divergence: Divergence | None = None
-        self._read, self._live_tools = read, live_tools
-        self._snapshots = read(run_id)
+        self.divergences: list[Divergence] = parent.divergences if parent else []
+        self._ignored: list[Divergence] = parent._ignored if parent else []
+        self._agent, self._options, self._parent = agent, options, parent
+        self._read, self._snapshots = read, read(run_id)
         self._state = RunState(run_id)
         agent.check_owns(fold(run_id, self._snapshots[:1]))
-        if deps is None:
-            deps = self._agents_deps(agent) if agent.deps is not None else parent_deps
-        self._facts = Facts(agent.definition, deps)
+        self._facts = Facts(agent.definition, self._deps())
+        self._agreed: RunResult[Any] | None = None
+        self._latest: dict[str, Difference] = {}
+        self._checked = self._skipped = 0
         self._steps = self._walk()
 
-    def _agents_deps(self, agent: AgentParts) -> Any:
+    def _deps(self) -> Any:
+        agent, parent = self._agent, self._parent
+        if not parent and self._options.deps is not None:
+            return self._options.deps
+        if agent.deps is None:
+            return parent._facts.deps if parent else None
         state = fold(self._state.id, self._snapshots)
         if state.driving.has_own_deps and not agent.makes_deps:
             return None
         return finish(agent.deps_for(BLOCKING, state, None))
 
     @property
+    def divergence(self) -> Divergence | None:
+        """The first divergence so far."""
+        return self.divergences[0] if self.divergences else None
+
+    @property
     def result(self) -> RunResult[Any]:
-        """The run after the latest transition."""
-        return result_of(self._state)
+        """The run after the latest transition that agreed with the record."""
+        return self._agreed or result_of(self._state)
 
     def __next__(self) -> Transition:
-        seq = next(self._steps)
-        return transition(self._state.id, seq, self._snapshots[seq])
+        if not self.divergences:
+            seq = next(self._steps)
+            if not self.divergences:
+                return transition(self._state.id, seq, self._snapshots[seq])
+        raise StopIteration
 
     def finish(self) -> ReplayReport:
-        """Go on to the end, or to the first divergence."""
+        """Go on to the end. A live tool that never ran is an error."""
+        report = self.report()
+        check_all_ran(self._options.live_tools, self._options.ran)
+        return report
+
+    def report(self) -> ReplayReport:
+        """`finish`, for one run of many, in which a live tool need not have run."""
         for _ in self._steps:
             pass
-        return ReplayReport(self.divergence, self.result)
+        unchecked = []
+        if self._skipped:
+            how = "forked" if self._state.origin.forked_from else "imported"
+            unchecked.append(f"snapshots 0 to {self._skipped - 1}, from before the run was {how}")
+        if redacted := self._state.origin.labels.get(REDACTED):
+            what = "" if redacted == PROMPTS_KEPT else "instructions, tool descriptions, "
+            unchecked.append(f"the wording of {what}reasons and results, which is redacted")
+        return ReplayReport(
+            self.divergence,
+            self.result,
+            self.divergences,
+            self._ignored,
+            self._checked,
+            list(range(self._skipped)),
+            unchecked,
+        )
 
     def _walk(self) -> Iterator[int]:
         state = self._state
-        # A fork's inherited history and a foreign import were made by other code.
-        inherited = self._last_fork()
+        self._skipped = self._last_fork()
         for seq, snapshot in enumerate(self._snapshots):
-            recorded = decode(state, seq, snapshot)
-            check = (
-                _CHECKS.get(recorded.trigger) if seq > inherited and state.driving.drives else None
-            )
-            if check and (found := check(self, recorded)):
-                step = state.conversation.step_count - (state.status is RunStatus.AWAITING_TOOLS)
-                kind, was, now = found
-                self.divergence = Divergence(
-                    state.id, recorded.seq, step, kind, diff(was, now, _NAMES)
-                )
-            if self.divergence:
-                return
-            restore(state, recorded)
+            change = decode(state, seq, snapshot)
+            if (check := _CHECKS.get(change.trigger)) and seq >= self._skipped:
+                if state.driving.drives:
+                    self._checked += 1
+                    change = self._take(change, *check(self, change))
+                else:  # An import from the crate has steps that no driver of ours took.
+                    self._skipped = seq + 1
+            self._apply(change)
             yield seq
+
+    def _take(self, recorded: Change, today: Change | None, found: Iterable[Difference]) -> Change:
+        """Note the differences, and return the change to follow."""
+        for difference in found:
+            # A changed prompt differs in the same way at every step, and is reported once.
+            if self._latest.get(difference.summary) != difference and self._counts(difference):
+                self._latest[difference.summary] = difference
+                self._note(recorded.seq, difference)
+        if self.divergences and not self._agreed:
+            self._agreed = result_of(self._state)
+        return recorded
+
+    def _apply(self, change: Change) -> None:
+        restore(self._state, change)
+
+    def _counts(self, difference: Difference) -> bool:
+        """Today's code cannot match the stand-ins of a redacted run word for word."""
+        redacted = self._state.origin.labels.get(REDACTED)
+        is_intact = redacted == PROMPTS_KEPT and difference.kind in ("instructions", "tools")
+        return not redacted or is_intact or not difference.is_only_in_wording
+
+    def _note(self, seq: int, difference: Difference) -> None:
+        state, (kind, summary, was, now, _) = self._state, difference
+        step = state.conversation.step_count - (state.status is AWAITING_TOOLS)
+        if self._parent:
+            summary = f"in {state.origin.agent_id}, {summary}"
+        found = Divergence(
+            state.id, seq, step, kind, diff(was, now, ("recorded", "today")), summary
+        )
+        (self._ignored if kind in self._options.ignore else self.divergences).append(found)
 
     def _last_fork(self) -> int:
         candidates = (seq for seq, data in enumerate(self._snapshots) if b'"fork"' in data)
         parsed = (parse(self._state.id, seq, self._snapshots[seq]) for seq in candidates)
         return max((data["seq"] for data in parsed if data["trigger"] == "fork"), default=0)
 
-    def _today(self) -> Change | None:
-        decision = _resolved(decide(self._state, self._facts, sys.maxsize))
+    def _decided(self) -> Change | None:
+        decision = resolved(decide(self._state, self._facts, sys.maxsize))
         return decision.change if decision else None
 
-    def _decision(self, recorded: Change) -> _Difference | None:
-        if _is_a_fact(self._state, recorded):
-            return None
-        today = self._today()
-        if isinstance(today, changes.Requested) and isinstance(recorded, changes.Requested):
-            return None if today == recorded else self._requests(recorded, today)
-        if _is_same_decision(recorded, today):
-            if isinstance(today, changes.CallStarted):
-                self._replay_child(today)
-            return None
-        types = {type(today), type(recorded)}
-        if len(types) == 1 and self._today() != today:
-            return None  # A default such as a fresh id differs every time.
-        kind = (
-            "arguments"
-            if changes.CallRefused in types or _inputs_differ(recorded, today)
-            else "gate"
-        )
-        kind = "limit" if types & {changes.Stopped, type(None)} else kind
-        return kind, _shown(recorded), _shown(today)
+    def _decided_without_limits(self) -> Change | None:
+        state, facts = self._state, self._facts
+        calls = [call for call in state.calls.values() if call.phase in UNDECIDED]
+        with suppress(Exception):  # A hook that fails has been reported as the stop.
+            if state.status is RUNNING:
+                return resolved(next_request(state, facts))
+            return resolved(screen(state, facts, calls[0])).change if calls else None
+        return None
 
-    def _requests(
-        self, recorded: changes.Requested, today: changes.Requested
-    ) -> _Difference | None:
+    def _decision(self, recorded: Change) -> Finding:
         state = self._state
-        for name, kind in _REQUEST_KINDS.items():
-            was, now = (getattr(r.options(state.request.options), name) for r in (recorded, today))
-            if was != now:
-                return (kind, _by_id(was), _by_id(now)) if name == "tools" else (kind, was, now)
-        was, now = (
-            shown_messages(state, r.view.entries(state))
-            if r.view
-            else [*state.conversation.messages]
-            for r in (recorded, today)
-        )
-        return None if was == now else ("messages", was, now)
+        if _is_a_fact(state, recorded):
+            return _NOTHING
+        today = self._decided()
+        found = [*differences.in_decision(state, recorded, today)]
+        if isinstance(today, changes.Stopped) and not isinstance(recorded, changes.Stopped):
+            # A new limit must not hide what else has changed.
+            if behind := self._decided_without_limits():
+                found += differences.in_decision(state, recorded, behind)
+        elif found and _has_a_fresh_default(recorded, today, self._decided):
+            found = []
+        if isinstance(recorded, changes.CallStarted):
+            self._replay_child(recorded.call_id)
+        return today, found
 
-    def _replay_child(self, started: changes.CallStarted) -> None:
-        state = self._state
-        call = state.calls[started.call_id]
-        sub_agent = _resolved(self._facts.toolbox(state))[call.name].execute
-        if isinstance(sub_agent, SubAgent) and not call.tries:
-            child_id, deps = state.child_id(call.id), self._facts.deps
+    def _tool(self, name: str) -> Tool | None:
+        try:
+            return resolved(self._facts.toolbox(self._state)).get(name)
+        except Exception:  # The hook that chooses the tools failed, which has been reported.
+            return None
+
+    def _replay_child(self, call_id: str) -> None:
+        call = self._state.calls[call_id]
+        tool = self._tool(call.name)
+        if tool and isinstance(tool.execute, SubAgent) and not call.tries:
+            child_id = self._state.child_id(call_id)
             try:
-                child = Replay(sub_agent.parts, child_id, self._read, self._live_tools, None, deps)
+                child = type(self)(tool.execute.parts, child_id, self._read, self._options, self)
             except RunNotFound:  # The run stopped before the child was made.
                 return
-            self.divergence = child.finish().divergence
+            self._checked += child.report().checked
 
-    def _reply(self, recorded: changes.Replied) -> _Difference | None:
-        today = _resolved(replies.judge(self._state, self._facts, recorded.response))
+    def _reply(self, recorded: changes.Replied) -> Finding:
+        today = resolved(replies.judge(self._state, self._facts, recorded.response))
         today.response = recorded.response
-        if today == recorded:
-            return None
-        kind = "output" if evolve(today, review=recorded.review) != recorded else "review"
-        return kind, _shown(recorded), _shown(today)
+        return today, differences.in_reply(recorded, today)
 
-    def _failure(self, recorded: changes.GaveUp) -> _Difference | None:
+    def _failure(self, recorded: changes.GaveUp) -> Finding:
         today = replies.after_failure(self._state, self._facts, recorded.error, 0)
-        return None if type(today) is type(recorded) else ("retry", _shown(recorded), _shown(today))
+        return today, differences.in_failure(recorded, today)
 
-    def _result(self, recorded: changes.CallFinished | changes.CallSlept) -> _Difference | None:
-        state, facts = self._state, self._facts
+    def _result(self, recorded: changes.CallFinished | changes.CallSlept) -> Finding:
+        state = self._state
         call = state.calls[recorded.result.tool_call_id or ""]
-        if call.name not in self._live_tools or call.child or call.phase is Phase.RECONCILING:
-            return None
-        tool, input = _resolved(facts.toolbox(state))[call.name], call.arguments.shown
-        assert tool.execute
-        today: Change
-        try:
-            input = input if call.arguments.is_final else tool.shape.finalize(input)
-            context = facts.context(state, call, input)
-            # There is no timeout, so that a breakpoint can take its time.
-            output = finish(BLOCKING.execute(UserCall(tool.execute, (copy_json(input), context))))
-        except Exception as error:
-            today = outcomes.raised(facts, tool, call, error, None)
-        else:
-            today = outcomes.returned(call, output, recorded.at)
-            today = _resolved(outcomes.with_context_updates(state, facts, today, context.updates))
-        was, now = (_as_result(state, change) for change in (recorded, today))
-        return None if was == now else ("tool_result", was, now)
-
-
-def _resolved(deciding: Deciding[T]) -> T:
-    return finish(resolve(BLOCKING, deciding))
+        if call.phase in UNDECIDED and not call.child:
+            # The core itself answers a call for more of a clipped result.
+            return self._decision(recorded)
+        is_live = call.name in self._options.live_tools
+        if not is_live or call.child or call.phase is Phase.RECONCILING:
+            return _NOTHING
+        if not (tool := self._tool(call.name)) or not tool.execute:
+            return _NOTHING
+        self._options.ran.add(call.name)
+        # There is no timeout, so that a breakpoint can take its time.
+        today = run_live(state, self._facts, tool, call, recorded.at, None)
+        return today, differences.in_result(state, call.name, recorded, today)
 
 
 def _is_a_fact(state: RunState, recorded: Change) -> bool:
@@ -237,66 +304,18 @@ def _is_a_fact(state: RunState, recorded: Change) -> bool:
     return False
 
 
-def _is_same_decision(recorded: Change, today: Change | None) -> bool:
-    """Format 1 recorded no final arguments, and took an idempotent tool for a harmless one."""
-    match recorded, today:
-        case changes.CallStarted(), changes.CallStarted():
-            return recorded.raw or not _inputs_differ(recorded, today)
-        case changes.CallStarted(raw=True, idempotent=True), changes.CallHeld():
-            return today.pending.kind == "interrupted" or today.pending.reason == IN_A_FORK
-        case changes.CallHeld(), changes.CallHeld():
-            was, now = recorded.pending, today.pending
-            if was.kind == now.kind == "interrupted":
-                return True
-            if not recorded.final:
-                reason = now.reason.removeprefix(f"{IN_A_FORK}. ")
-                return was == evolve(now, call=was.call, reason=reason)
-    return recorded == today
+def _has_a_fresh_default(
+    recorded: Change, today: Change | None, decide_again: Callable[[], Change | None]
+) -> bool:
+    """A default such as a fresh id makes a call's arguments differ every time."""
+    is_a_call = isinstance(recorded, changes.CallStarted | changes.CallHeld)
+    return is_a_call and type(today) is type(recorded) and decide_again() != today
 
 
-def _inputs_differ(recorded: Change, today: Change | None) -> bool:
-    match recorded, today:
-        case changes.CallStarted(), changes.CallStarted():
-            return recorded.input != today.input
-        case changes.CallHeld(), changes.CallHeld():
-            return recorded.final and recorded.pending.call != today.pending.call
-    return False
-
-
-def _as_result(state: RunState, change: Change) -> dict[str, Any]:
-    """What a tool's outcome does to the run, without the parts that differ from try to try."""
-    shown = {k: v for k, v in _shown(change).items() if k in ("trigger", "result", "call_id")}
-    return {**shown, "context": apply_edits(state.context, getattr(change, "edits", ()))}
-
-
-def _by_id(tools: Sequence[ToolSpec]) -> dict[str, Any]:
-    return {"order": " ".join(tool.id for tool in tools), "tool": {tool.id: tool for tool in tools}}
-
-
-def _shown(change: Change | None) -> dict[str, Any]:
-    if change is None:
-        return {"trigger": None}
-    data = {"trigger": change.trigger, **converter.unstructure(change)}
-    if isinstance(change, changes.Stopped):
-        data["reason"] = change.stop.reason
-    return {key: value for key, value in data.items() if key not in ("seq", "at", "status")}
-
-
-_CHECKS: dict[str, Callable[[Replay, Any], _Difference | None]] = {
-    **dict.fromkeys(
-        (
-            "request",
-            "start_call",
-            "reconcile_call",
-            "hold_call",
-            "refuse_call",
-            "pause",
-            "proceed",
-            "stop",
-        ),
-        Replay._decision,
-    ),
-    **dict.fromkeys(("retry", "fall_back", "give_up"), Replay._failure),
+_CHECKS: dict[str, Callable[[Replay, Any], Finding]] = {
+    **dict.fromkeys(("request", "request_summary", "pause", "proceed", "stop"), Replay._decision),
+    **dict.fromkeys(("start_call", "reconcile_call", "hold_call", "refuse_call"), Replay._decision),
+    **dict.fromkeys(("retry", "fall_back", "give_up", "overflow"), Replay._failure),
     "reply": Replay._reply,
     **dict.fromkeys(("finish_call", "sleep_call"), Replay._result),
 }

@@ -34,7 +34,7 @@ _STRUCTURE = {
     "stop": {"kind"},
     "tools": {"id"},
 }
-_USER_JSON = {"input", "context", "payload", "output", "value", "extra", "labels"}
+USER_JSON = {"input", "context", "payload", "output", "value", "extra", "labels"}
 _SCHEMAS = {"parameters", "output_schema"}
 _KEYED_BY_ID = {"forwarded", "unpriced", "prices"}
 _OPAQUE = {"images", "provider_data", "trace"}
@@ -63,7 +63,7 @@ class Rewriter:
         }
 
     def _field(self, under: str, name: str, value: Any) -> Any:
-        if name in _USER_JSON:
+        if name in USER_JSON:
             return self._user_json(value)
         if name in _SCHEMAS:
             return self._schema(value)

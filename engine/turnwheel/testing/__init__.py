@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from turnwheel.testing.client_contract import ClientContract
-    from turnwheel.testing.replays import assert_replays
+    from turnwheel.testing.replays import ReplaySuite, assert_replays
     from turnwheel.testing.store_contract import StoreContract
 
-__all__ = ["ClientContract", "StoreContract", "assert_replays"]
+__all__ = ["ClientContract", "ReplaySuite", "StoreContract", "assert_replays"]
 
 _MODULES = {
     "ClientContract": "client_contract",
     "StoreContract": "store_contract",
+    "ReplaySuite": "replays",
     "assert_replays": "replays",
 }
 
