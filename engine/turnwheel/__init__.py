@@ -1,14 +1,11 @@
 """Durable tool-calling agents: an explicit state machine that saves every transition."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from turnwheel.api.agent import Agent, create_agent
-from turnwheel.api.replays import ReplaySummary
-from turnwheel.api.reruns import Rerun
 from turnwheel.api.runs import Runs, open_runs
-from turnwheel.debug.digests import Digest
 from turnwheel.debug.history import Interval, Transition
-from turnwheel.debug.redaction import stand_ins
-from turnwheel.debug.replay import Divergence, Replay, ReplayReport
-from turnwheel.debug.stats import Stats
 from turnwheel.definition.agent import AgentDefinition
 from turnwheel.definition.compaction import Compaction
 from turnwheel.definition.contexts import HumanReviewContext, RuntimeContext, RunView
@@ -64,6 +61,14 @@ from turnwheel.records.storage import Commit, Page, Query, RunSummary, Signal, S
 from turnwheel.records.times import Sleep
 from turnwheel.records.values import MAX_VALUE_BYTES
 from turnwheel.runtime.plugins import open_store
+
+if TYPE_CHECKING:
+    from turnwheel.api.replays import ReplaySummary
+    from turnwheel.api.reruns import Rerun
+    from turnwheel.debug.digests import Digest
+    from turnwheel.debug.redaction import stand_ins
+    from turnwheel.debug.replay import Divergence, Replay, ReplayReport
+    from turnwheel.debug.stats import Stats
 
 __all__ = [
     "MAX_VALUE_BYTES",
@@ -138,3 +143,20 @@ __all__ = [
     "stand_ins",
     "window",
 ]
+
+# A process that only drives runs starts sooner without these, so they load on first use.
+_DEBUGGING = {
+    **dict.fromkeys(("Divergence", "Replay", "ReplayReport"), "debug.replay"),
+    "Digest": "debug.digests",
+    "ReplaySummary": "api.replays",
+    "Rerun": "api.reruns",
+    "Stats": "debug.stats",
+    "stand_ins": "debug.redaction",
+}
+
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for one of these.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _DEBUGGING:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_DEBUGGING[name]}"), name)

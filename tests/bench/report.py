@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from tests.bench.rows import SECTIONS
-from tests.bench.table import UNITS, Lead, Under
+from tests.bench.table import UNITS, Lead, Over, Under
 
 SCALES = {
     "seconds": ((1, " s"), (1e-3, " ms"), (1e-6, " µs")),
@@ -47,8 +47,8 @@ def quantity(value, kind):
 
 def target_text(result):
     target = result.row.target
-    if isinstance(target, Under):
-        return f"≤ {quantity(target.limit, result.kind)}"
+    if isinstance(target, Under | Over):
+        return f"{'≤' if isinstance(target, Under) else '≥'} {quantity(target.limit, result.kind)}"
     return f"{'≥' if isinstance(target, Lead) else '≤'} {target.times:g}×"
 
 

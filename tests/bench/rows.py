@@ -2,7 +2,7 @@
 
 from attrs import evolve
 
-from tests.bench.table import Figure, Lead, Row, Setup, Trial, Under, Within
+from tests.bench.table import Figure, Lead, Over, Row, Setup, Trial, Under, Within
 from tests.bench.work import NO_STEP_LIMIT, Work
 
 TURNWHEEL = Setup("Turnwheel", "turnwheel")
@@ -14,6 +14,7 @@ DBOS = Setup("DBOS", "dbos")
 GRAPH = Setup("LangGraph", "langgraph")
 DELTA = Setup("LangGraph delta", "langgraph", (("snapshot_every", 100),))
 DELTA_ONLY = Setup("LangGraph delta-only", "langgraph", (("snapshot_every", NO_STEP_LIMIT),))
+GRAPH_SQL = Setup("LangGraph by SQL", "langgraph", (("sql", True),))
 SDKS = (
     Setup("Pydantic AI", "pydantic_ai"),
     Setup("OpenAI Agents", "openai_agents"),
@@ -152,12 +153,28 @@ def growth_rows():
         yield growth(f"ui-page-{key}", title, work, *small, Within(3), "browsing:run_page", key)
 
 
+def bulk_rows():
+    work = Work("sqlite", 3, runs=2000)
+    for key, title in ("search", "Search"), ("stats", "Statistics of"), ("replay", "Replay"):
+        ours = figure(TURNWHEEL, f"bulk:{key}", work, key)
+        yield Row(f"bulk-{key}", f"{title} 2,000 three-step runs", ours, (), Over(10_000))
+    title = "Search 2,000 three-step runs"
+    yield race(
+        "bulk-search-peer", title, work, [GRAPH, GRAPH_SQL], Lead(5), "bulk:search", "search"
+    )
+    work, small = work._replace(runs=200_000), ("2,000 runs", {"runs": 2000})
+    title = "Peak memory to search, count and replay 200,000 runs"
+    row = growth("bulk-memory", title, work, *small, LINEAR, "bulk:memory", "peak")
+    yield evolve(row, rounds=1)
+
+
 SECTIONS = {
     "A step": list(step_rows()),
     "Other shapes of run": list(shape_rows()),
     "A new process": list(process_rows()),
     "Many runs at once": list(crowd_rows()),
     "A stored run": list(stored_rows()),
+    "A whole store": list(bulk_rows()),
     "Growth with size": list(growth_rows()),
 }
 ROWS = [row for rows in SECTIONS.values() for row in rows]

@@ -10,6 +10,7 @@ UNITS = {
     "turn": ("seconds", "/turn"),
     "call": ("seconds", "/call"),
     "rate": ("rate", " steps/s"),
+    **dict.fromkeys(["search", "stats", "replay"], ("rate", " runs/s")),
     **dict.fromkeys(["process", "history", "any", "last", "list"], ("seconds", "")),
     **dict.fromkeys(["first", "repeat"], ("seconds", "")),
     **dict.fromkeys(["file", "snapshots", "messages", "peak", "growth"], ("bytes", "")),
@@ -75,12 +76,22 @@ class Under:
 
 
 @frozen
+class Over:
+    """Turnwheel's figure is at least this."""
+
+    limit: float
+
+    def judge(self, ours, theirs, kind):
+        return None, ours >= self.limit
+
+
+@frozen
 class Row:
     id: str
     title: str
     ours: Figure
     others: tuple[Figure, ...]
-    target: Lead | Within | Under
+    target: Lead | Within | Under | Over
     rounds: int = 7
 
     @property

@@ -1,17 +1,37 @@
-"""The methods of an `Agent` that put its stored runs to today's definition."""
+"""The methods of an `Agent` that put its stored runs to today's definition.
 
-from collections.abc import Collection, Iterable, Iterator
+What they need is imported on first use, so that a process which only drives runs starts sooner.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
+from turnwheel.api.filters import SearchFilters
 from turnwheel.api.options import check_keywords
-from turnwheel.api.replays import ReplaySummary, options_for, replay_stored
-from turnwheel.api.reruns import Rerun, RerunOptions, rerun_all
 from turnwheel.api.runs import RunRef, Runs, id_of
-from turnwheel.api.search import SearchFilters
-from turnwheel.debug.replay import Replay, ReplayReport
+from turnwheel.records.runs import RunResult
+from turnwheel.records.storage import Store
 from turnwheel.runtime.parts import AgentParts
 from turnwheel.runtime.reading import read
+
+if TYPE_CHECKING:
+    from turnwheel.api.replays import ReplaySummary
+    from turnwheel.api.reruns import Rerun
+    from turnwheel.debug.replay import Replay, ReplayReport
+
+
+class RerunOptions(TypedDict, total=False):
+    """`into` is a store's URL or a store, by default in memory. `score` rates a `RunResult`."""
+
+    into: str | Store | None
+    model: str | None
+    live_tools: Collection[str]
+    score: Callable[[RunResult[Any]], float | None] | None
+    max_cost: float | None
+    deps: Any
 
 
 class Debugging:
@@ -46,6 +66,9 @@ class Debugging:
         deps: Any = None,
     ) -> Replay:
         """`replay` as an iterator of transitions."""
+        from turnwheel.api.replays import options_for
+        from turnwheel.debug.replay import Replay
+
         options = options_for(self._parts, live_tools, ignore, deps)
         return Replay(self._parts, id_of(run), partial(read, self.runs.store), options)
 
@@ -58,6 +81,8 @@ class Debugging:
         **filters: Unpack[SearchFilters],
     ) -> ReplaySummary:
         """Replay each of this agent's runs that matches, and group them by what changed."""
+        from turnwheel.api.replays import options_for, replay_stored
+
         options = options_for(self._parts, live_tools, ignore, deps)
         return replay_stored(self._parts, self.runs.host, options, filters)
 
@@ -76,5 +101,7 @@ class Debugging:
 
         What `into` already holds of the same reruns is not asked again.
         """
+        from turnwheel.api.reruns import rerun_all
+
         check_keywords("rerun", options, RerunOptions.__annotations__)
         return rerun_all(self._parts, self.runs.host, map(id_of, runs), concurrency, options)

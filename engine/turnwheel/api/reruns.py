@@ -10,11 +10,12 @@ from functools import partial
 from hashlib import sha256
 from itertools import zip_longest
 from threading import Lock
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
 import msgspec
 from attrs import Factory, define, field, frozen
 
+from turnwheel.api.debugging import RerunOptions
 from turnwheel.core.limits import cost_unknown
 from turnwheel.core.reports import result_of
 from turnwheel.debug.replay import Replay, ReplayOptions
@@ -36,17 +37,6 @@ from turnwheel.runtime.reading import read
 log = logging.getLogger("turnwheel")
 Outcome = Literal["same", "other_calls", "other_answer", "off_the_record", "failed", "unfinished"]
 _LEASE_SECONDS = 3  # This is how long a rerun waits for a process that was killed.
-
-
-class RerunOptions(TypedDict, total=False):
-    """`into` is a store's URL or a store, by default in memory. `score` rates a `RunResult`."""
-
-    into: str | Store | None
-    model: str | None
-    live_tools: Collection[str]
-    score: Callable[[RunResult[Any]], float | None] | None
-    max_cost: float | None
-    deps: Any
 
 
 @frozen

@@ -6,27 +6,23 @@ import builtins
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, nullcontext
 from datetime import timedelta
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from attrs import evolve
 
 from turnwheel.api import copying, upkeep
 from turnwheel.api.answers import answers_of
 from turnwheel.api.copying import Copied
+from turnwheel.api.filters import Filters, SearchFilters, Statuses, query_of
 from turnwheel.api.inputs import user_turn
 from turnwheel.api.options import AnswerOptions, check_keywords
-from turnwheel.api.search import Filters, SearchFilters, Statuses, find, query_of
 from turnwheel.api.upkeep import Progress
 from turnwheel.core.answers import answer, check_in_time
 from turnwheel.core.reports import result_of, summary_of
 from turnwheel.core.snapshots import fold
 from turnwheel.core.state.run import RunState
 from turnwheel.debug import history
-from turnwheel.debug.diffs import diff, without_ids
-from turnwheel.debug.digests import Digest, digest_of
 from turnwheel.debug.history import Interval, Transition
-from turnwheel.debug.redaction import Redact, redacted
-from turnwheel.debug.stats import Stats, stats_of
 from turnwheel.errors import ConfigError, InvalidAnswer, InvalidValue, RunConflict, RunNotFound
 from turnwheel.records.model import Message, ModelRequest
 from turnwheel.records.runs import FAILED, FINISHED, RunResult
@@ -39,6 +35,11 @@ from turnwheel.runtime.io import BLOCKING, finish
 from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.plugins import open_store
 from turnwheel.runtime.reading import load, on_store, read
+
+if TYPE_CHECKING:
+    from turnwheel.debug.digests import Digest
+    from turnwheel.debug.redaction import Redact
+    from turnwheel.debug.stats import Stats
 
 RunRef = str | RunResult[Any] | RunSummary
 
@@ -90,20 +91,28 @@ class Runs:
 
     def search(self, **filters: Unpack[SearchFilters]) -> Iterator[RunSummary]:
         """`scan`, with filters on what a run holds. Summaries come as they are found."""
+        from turnwheel.api.search import find
+
         return (found.run for found in find(self.host, filters))
 
     def digests(self, **filters: Unpack[SearchFilters]) -> Iterator[Digest]:
         """`search`, with each run's request, stop reason, calls and model requests."""
+        from turnwheel.api.search import find
+
         return (each.digest for each in find(self.host, filters, with_digests=True) if each.digest)
 
     def digest(self, run: RunRef) -> Digest:
         """The digest of one run."""
+        from turnwheel.debug.digests import digest_of
+
         snapshots = read(self.store, id_of(run))
         summary = run if isinstance(run, RunSummary) else summary_of(fold(id_of(run), snapshots))
         return digest_of(summary, snapshots)
 
     def stats(self, by: str = "agent", **filters: Unpack[SearchFilters]) -> builtins.list[Stats]:
         """Statistics by `tool`, `model`, `agent`, `day`, `version` or `label:NAME`."""
+        from turnwheel.debug.stats import stats_of
+
         return stats_of(self.digests(**filters), by)
 
     def resolve(self, prefix: str) -> str:
@@ -141,6 +150,8 @@ class Runs:
 
     def diff(self, before: RunRef, after: RunRef, *, ids: bool = False) -> str:
         """A unified diff of two runs, or of two snapshots from `get`. `ids` adds ids and times."""
+        from turnwheel.debug.diffs import diff, without_ids
+
         a, b = (run if isinstance(run, RunResult) else self.get(run) for run in (before, after))
         names = f"{a.run.id}@{a.seq}", f"{b.run.id}@{b.seq}"
         return diff(a, b, names) if ids else diff(without_ids(a), without_ids(b), names)
@@ -183,6 +194,7 @@ class Runs:
         `redact` maps each piece of text to its replacement. Attachments are then dropped.
         """
         from turnwheel.debug.exports import write_export
+        from turnwheel.debug.redaction import redacted
 
         ids = [load(self.store, id_of(run)).id]
         ids += [child.id for child in upkeep.descendants(self.host, ids[0])]

@@ -3,55 +3,23 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypedDict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from attrs import evolve, fields_dict
 
+from turnwheel.api.filters import SearchFilters, query_of
 from turnwheel.api.upkeep import scan
 from turnwheel.core.snapshots import parse
-from turnwheel.debug.dates import When, bound_ms
+from turnwheel.debug.dates import bound_ms
 from turnwheel.debug.digests import Digest, digest_of
 from turnwheel.debug.search import Criteria, Phrase
 from turnwheel.errors import ConfigError, RunNotFound, StoreError
-from turnwheel.records.runs import RunStatus
-from turnwheel.records.storage import Query, RunSummary
-from turnwheel.records.values import check_labels, check_name
+from turnwheel.records.storage import RunSummary
 from turnwheel.runtime.host import Host
 from turnwheel.runtime.reading import on_store
 
 log = logging.getLogger("turnwheel")
-Statuses = str | Iterable[str] | None
-# Wraps the stream of runs that are looked at, as `tqdm` does.
-StreamProgress = Callable[[Iterable[Any]], Iterable[Any]]
-
-
-class Filters(TypedDict, total=False):
-    """Which runs to list. `due` keeps those that need a worker and have no live owner."""
-
-    status: Statuses
-    agent_id: str | None
-    labels: Mapping[str, str] | None
-    parent_id: str | None
-    forked_from: str | None
-    id_prefix: str | None
-    created_after_ms: int | None
-    updated_before_ms: int | None
-    due: bool
-
-
-class SearchFilters(Filters, total=False):
-    """`since` and `until` are about when a run was created, and include the days that they name."""
-
-    text: str | None
-    tool: str | None
-    errored: bool | None
-    rejected: bool | None
-    stop_reason: str | None
-    version: str | None
-    since: When | None
-    until: When | None
-    progress: StreamProgress
 
 
 class Found(NamedTuple):
@@ -60,26 +28,6 @@ class Found(NamedTuple):
     run: RunSummary
     snapshots: Sequence[bytes] | None = None
     digest: Digest | None = None
-
-
-def query_of(filters: Mapping[str, Any], known: type = Filters) -> Query:
-    if unknown := filters.keys() - known.__annotations__.keys():
-        raise ConfigError(
-            f"No filter is named {min(unknown)!r}. Use {', '.join(known.__annotations__)}."
-        )
-    fields = {
-        name: filters[name] for name in Filters.__annotations__ if filters.get(name) is not None
-    }
-    names = fields.get("status", ())
-    try:
-        fields["status"] = tuple(map(RunStatus, [names] if isinstance(names, str) else names))
-    except ValueError as error:
-        raise ConfigError(f"{error}. The statuses: {', '.join(RunStatus)}.") from None
-    fields["labels"] = check_labels(fields.get("labels", {}))
-    for name in ("agent_id", "parent_id", "forked_from", "id_prefix"):
-        if fields.get(name):
-            check_name(fields[name], name)
-    return Query(**fields)
 
 
 def find(host: Host, filters: Mapping[str, Any], *, with_digests: bool = False) -> Iterator[Found]:

@@ -36,9 +36,9 @@ class Cipher:
 
 
 class Adapter(Contender):
-    def open(self, snapshot_every=None):
+    def open(self, snapshot_every=None, sql=False):
         """With `snapshot_every`, messages are a `DeltaChannel` that is saved whole that often."""
-        work, self.channel = self.work, operator.add
+        work, self.channel, self.searches_with_sql = self.work, operator.add, sql
         if snapshot_every:
             self.channel = DeltaChannel(extend, snapshot_frequency=snapshot_every)
         saves = work.store != "memory"
@@ -172,6 +172,27 @@ class Adapter(Contender):
         if self.work.asynchronous:
             return self.loop.run_until_complete(self.graph.aget_state(config)).values
         return self.graph.get_state(config).values
+
+    def search(self, text):
+        wanted = text.casefold()
+        return [
+            thread_id
+            for thread_id, checkpoint in self._latest_checkpoints()
+            if any(wanted in m["text"].casefold() for m in checkpoint["channel_values"]["messages"])
+        ]
+
+    def _latest_checkpoints(self):
+        """The saver cannot list threads, so SQL does. With `sql`, it fetches checkpoints too."""
+        execute = self.saver.conn.execute
+        if not self.searches_with_sql:
+            for (id,) in execute("SELECT DISTINCT thread_id FROM checkpoints").fetchall():
+                yield id, self.saver.get(self._config(id))
+            return
+        latest = """SELECT thread_id, type, checkpoint FROM checkpoints WHERE rowid IN (
+            SELECT rowid FROM (SELECT rowid, max(checkpoint_id) FROM checkpoints
+            GROUP BY thread_id, checkpoint_ns))"""
+        for id, *stored in execute(latest):
+            yield id, self.saver.serde.loads_typed(tuple(stored))
 
     def history(self, run_id):
         return [state.config for state in self.graph.get_state_history(self._config(run_id))][::-1]

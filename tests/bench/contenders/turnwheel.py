@@ -119,6 +119,9 @@ class Adapter(Contender):
     def saved(self, run_id, snapshot=None):
         return self.runs.get(run_id, snapshot)
 
+    def search(self, text):
+        return [run.id for run in self.runs.search(text=text)]
+
     def history(self, run_id):
         return [transition.seq for transition in self.runs.history(run_id)]
 

@@ -1,0 +1,90 @@
+"""Measures of one pass over every run of a store."""
+
+from itertools import islice
+from pathlib import Path
+
+from tests.bench.contenders import open_contender
+from tests.bench.measures import new_id, timed, warmed_up
+from tests.bench.measures.running import _memory
+from tests.bench.work import Work, require
+
+WANTED = 10  # runs that hold the complaint, spread evenly
+COMPLAINT = "My Kettle never came."
+BATCH = 500
+
+
+class Complaining(Work):
+    prompt = COMPLAINT
+
+
+def filled(job):
+    """A contender with `work.runs` runs, and the ids of those that hold the complaint."""
+    contender = warmed_up(job)
+    work, gap = contender.work, contender.work.runs // WANTED
+    wanted = {f"{number:032x}" for number in range(0, work.runs, gap)}
+    ids = (f"{number:032x}" for number in range(work.runs))
+    if job["adapter"] == "turnwheel":
+        _copy_runs(job, contender.runs, ids, wanted)
+        return contender, wanted
+    contender.saver.conn.executescript("DELETE FROM checkpoints; PRAGMA synchronous = OFF")
+    for id in ids:
+        contender.work = Complaining(*work) if id in wanted else work
+        contender.check(contender.drive(id))
+    return contender, wanted
+
+
+def _copy_runs(job, runs, ids, wanted):
+    from tests.bench.measures.browsing import copier
+
+    source = open_contender(job | {"work": Work(*job["work"])._replace(store="memory")})
+    usual, complaint = (
+        copier(source.runs, source.agent.run(prompt, run_id=new_id()).run.id)
+        for prompt in (source.work.prompt, COMPLAINT)
+    )
+    for run in runs.list():
+        runs.delete(run.id)
+    commits = (
+        (complaint if id in wanted else usual)(id, created_at_ms=number + 1)
+        for number, id in enumerate(ids)
+    )
+    while batch := list(islice(commits, BATCH)):
+        require(not any(runs.store.append_many(batch)), "the store refused a run")
+
+
+def _search(contender, wanted):
+    require(set(contender.search("KETTLE never")) == wanted, "the wrong runs were found")
+
+
+def _stats(contender, wanted):
+    (row,) = contender.runs.stats("day")
+    total = contender.work.runs
+    require((row.count, row.calls) == (total, total * contender.work.total_calls), "wrong counts")
+
+
+def _replay(contender, wanted):
+    summary = contender.agent.replay_all()
+    require((summary.replayed, summary.diverged) == (contender.work.runs, 0), "a wrong replay")
+
+
+def _rate(key, go_through):
+    def measure(job):
+        contender, wanted = filled(job)
+        go_through(contender, wanted)
+        return lambda: {key: contender.work.runs / timed(go_through, contender, wanted)[0]}
+
+    return measure
+
+
+search, stats, replay = _rate("search", _search), _rate("stats", _stats), _rate("replay", _replay)
+
+
+def memory(job):
+    contender, wanted = filled(job)
+
+    def sample():
+        Path("/proc/self/clear_refs").write_text("5")  # This forgets the peak of the filling.
+        for go_through in (_search, _stats, _replay):
+            go_through(contender, wanted)
+        return {"peak": _memory("VmHWM")}
+
+    return sample
