@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from base64 import b64encode
 
 import pytest
 from attrs import evolve
@@ -178,6 +179,15 @@ def test_rerun_sets_old_beside_new(cli, three, paid):
         len(cli("runs --json --store sqlite:///.turnwheel/reruns.db --label rerun_of=a").data) == 2
     )
     assert "own" in cli("rerun @curt --into sqlite:///.turnwheel/runs.db", code=1).stderr
+
+
+def test_the_reruns_of_an_encrypted_store_are_encrypted(cli, folder, monkeypatch):
+    monkeypatch.setenv("TURNWHEEL_KEYS", b64encode(bytes(32)).decode())
+    monkeypatch.setenv("TURNWHEEL_STORE", "encrypted+sqlite:///secret.db")
+    cli("run @parrot Zanzibar")
+    assert "1 same" in cli("rerun @parrot").stdout
+    stored = b"".join(file.read_bytes() for file in folder.glob(".turnwheel/reruns*"))
+    assert b"rerun_of" in stored and b"Zanzibar" not in stored
 
 
 def test_show_and_diff(cli, three, folder):

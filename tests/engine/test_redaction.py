@@ -9,6 +9,8 @@ from uuid import UUID
 import pytest
 from attrs import evolve, frozen
 
+from tests.project.format_1_agents import build
+from tests.project.test_format_1 import EXPORTS
 from tests.support.kit import by_step, call, make, reply
 from turnwheel import (
     Citation,
@@ -152,3 +154,19 @@ def test_a_field_that_is_added_later_counts_as_text():
         "note": "ZQXJKV",
         "new": {"id": "ZQXJKV", "name": ["ZQXJKV"]},
     }
+
+
+@pytest.mark.parametrize("export", EXPORTS, ids=lambda path: path.stem)
+def test_a_run_of_format_1_can_be_redacted_counted_and_rerun(export):
+    effects = []
+    with (
+        build("memory:", lambda input, ctx: effects.append(input)) as agent,
+        build("memory:") as other,
+    ):
+        run = agent.runs.load(export.read_bytes())
+        other.runs.load(agent.runs.export(run, redact=stand_ins()))
+        # A review that looks for certain words cannot find them among stand-ins.
+        assert {each.kind for each in other.replay(run).divergences} <= {"review"}
+        total = sum(row.total_tokens for row in agent.runs.stats("model"))
+        assert total == agent.runs.digest(run).run.total_tokens
+        assert agent.rerun(run).old.run_id == run.run.id and effects == []

@@ -135,7 +135,7 @@ def _print_summary(screen: Screen, summary: ReplaySummary) -> int:
 def rerecord(
     screen: Screen, target: str, paths: Sequence[str], accept: Sequence[str], live_tools: Any
 ) -> int:
-    """Rewrite the exports whose only differences are of the kinds that you accept.
+    """Rewrite exports whose only differences are ones that you accept.
 
     No model is asked. Any other export is left as it is, and the exit code is then 5.
     """

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from turnwheel import ConfigError, Rerun, RunNotFound
+from turnwheel import ConfigError, Rerun, RunNotFound, Store
 from turnwheel.cli import options
 from turnwheel.cli.options import DIFFERENT, agent_in
 from turnwheel.cli.screen import Screen, Span
@@ -61,18 +61,23 @@ def rerun(
     ids = [*islice(map(agent.runs.resolve, named) if named else found, limit)]
     if not ids:
         raise RunNotFound("No run of this agent matches, so nothing was rerun.")
-    reruns = agent.rerun_all(ids, into=into or _default_store(), **how)
+    reruns = agent.rerun_all(ids, into=into or _default_store(agent.runs.store), **how)
     reports = [*screen.counting("Finished", reruns, len(ids))]
     screen.json(reports) if screen.as_json else _print(screen, reports)
     outcomes = {report.outcome for report in reports}
     return 1 if outcomes & {"failed", "unfinished"} else DIFFERENT if outcomes - {"same"} else 0
 
 
-def _default_store() -> str:
-    """A file beside the default store, in a folder that is private and that git passes over."""
+def _default_store(source: Store) -> str:
+    """A file beside the default store, in a folder that is private and that git passes over.
+
+    Reruns repeat what their sources hold, so those of an encrypted store are encrypted too.
+    """
     _FOLDER.mkdir(mode=0o700, exist_ok=True)
     if not (_FOLDER / ".gitignore").exists():
         (_FOLDER / ".gitignore").write_text("*\n")
+    if type(source).__name__ == "EncryptedStore":  # The engine imports no store.
+        return f"encrypted+sqlite:///{_FOLDER}/reruns-encrypted.db"
     return f"sqlite:///{_FOLDER}/reruns.db"
 
 

@@ -67,7 +67,7 @@ def in_decision(state: RunState, recorded: Change, today: Change | None) -> Iter
     if isinstance(recorded, changes.Requested) and isinstance(today, changes.Requested):
         if today != recorded:
             yield from _in_request(state, recorded, today)
-    elif not _is_same_decision(recorded, today):
+    elif not _is_same_decision(recorded, today := _in_the_records_form(recorded, today)):
         yield Difference(*_name_decision(state, recorded, today), _shown(recorded), _shown(today))
 
 
@@ -155,6 +155,17 @@ def _tool_of(state: RunState, change: Change) -> str | None:
     return None
 
 
+def _in_the_records_form(recorded: Change, today: Change | None) -> Change | None:
+    """Format 1 asked its questions with no final arguments, and with no mark of a fork."""
+    match recorded, today:
+        case changes.CallHeld(final=False), changes.CallHeld(final=True):
+            reason = today.pending.reason.removeprefix(f"{IN_A_FORK}. ")
+            return changes.CallHeld(
+                evolve(today.pending, call=recorded.pending.call, reason=reason)
+            )
+    return today
+
+
 def _is_same_decision(recorded: Change, today: Change | None) -> bool:
     """Format 1 recorded no final arguments, and took an idempotent tool for a harmless one."""
     match recorded, today:
@@ -163,12 +174,8 @@ def _is_same_decision(recorded: Change, today: Change | None) -> bool:
         case changes.CallStarted(raw=True, idempotent=True), changes.CallHeld():
             return today.pending.kind == "interrupted" or today.pending.reason == IN_A_FORK
         case changes.CallHeld(), changes.CallHeld():
-            was, now = recorded.pending, today.pending
-            if was.kind == now.kind == "interrupted":
+            if recorded.pending.kind == today.pending.kind == "interrupted":
                 return True
-            if not recorded.final:
-                reason = now.reason.removeprefix(f"{IN_A_FORK}. ")
-                return was == evolve(now, call=was.call, reason=reason)
     return recorded == today
 
 

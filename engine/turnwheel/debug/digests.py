@@ -189,6 +189,7 @@ class _Reader:
 
     def stop(self, data: Snapshot) -> None:
         self.answer(data)
+        self.held_at.clear()
         self.digest.stop_reason = converter.structure(data["stop"], Stop).reason
 
     def fork(self, data: Snapshot) -> None:
