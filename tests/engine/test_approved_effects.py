@@ -187,3 +187,16 @@ def test_an_approver_sees_waiting_messages_and_a_bare_rejection_is_final(make):
 
 def test_a_plain_agent_error_from_a_client_is_retried(make):
     assert make([AgentError("Busy."), "Hello."]).run("Hi").steps[0].model_attempts == 2
+
+
+def test_a_copy_of_a_half_answered_sub_agent_asks_again(make):
+    paid, target = [], open_store("memory:")
+    pay = recorder("pay", paid, require_approval=True)
+    clerk = kit.make(by_step([call("pay", "a"), call("pay", "b")]), pay, id="clerk").as_tool()
+    root, moved = (make([call("clerk", input="Go")], clerk, store=s) for s in ("memory:", target))
+    paused = root.run("Pay")
+    root.runs.answer(paused, approvals=["c1/a"])
+    root.runs.copy_to(target)
+    assert moved.runs.get(paused).run.status == "awaiting_tools"
+    assert (pending(moved.continue_run(paused.run.id)), paid) == (pending(paused), [])
+    assert moved.replay(paused).divergence is None

@@ -128,7 +128,9 @@ def audit(runs, ledger, run_ids):
             continue
         pause = result.run.pause
         figures[f"paused as {pause.kind}" if pause else str(result.run.status)] += 1
-        figures.update(_audit_calls(ledger, run_id, results(result)))
+        not_run = results(result).keys() - _receipts(result).keys()
+        figures["lost results"] += len(not_run & ledger.entries(run_id, "effect").keys())
+        figures.update(_audit_calls(ledger, run_id, _receipts(result)))
     return figures
 
 
@@ -139,13 +141,18 @@ def faults(figures):
     return {name: figures[name] for name in FAULTS if figures[name]}
 
 
+def _receipts(result):
+    """The results, without those of the calls that a cancel closed as not run."""
+    return {id: text for id, text in results(result).items() if "Not run" not in text}
+
+
 def _audit_calls(ledger, run_id, stored):
     effects, keys, announced, second_tries, found_done = (
         ledger.entries(run_id, kind)
         for kind in ("effect", "key", "announced", "second try", "found done")
     )
     figures = Counter({"reconciled calls": len(ledger.entries(run_id, "reconciled"))})
-    for id in {*effects, *announced, *stored} - {"ship1"}:
+    for id in {*effects, *announced, *stored} - {"ship1", "consult1"}:
         receipts, allowed = effects.get(id, []), 1 + len(set(second_tries.get(id, ())))
         figures["effects"] += len(receipts)
         figures["interrupted calls settled"] += id in second_tries or id in found_done

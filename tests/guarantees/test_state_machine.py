@@ -4,7 +4,7 @@ import itertools
 import os
 import tomllib
 from collections import Counter, deque
-from contextlib import suppress
+from contextlib import closing, suppress
 from importlib.resources import files
 
 from hypothesis import HealthCheck, settings
@@ -93,14 +93,17 @@ class Runs(RuleBasedStateMachine):
         self.store, self.agent = store, self.world.agent(Mortal(store))
         self.runs = self.agent.runs
 
-    def attempt(self, how, request):
-        """Make a request in a process of its own. False if it was refused."""
+    def process(self, how):
         replies, troubles, moment, is_async = how
         self.world.replies, self.world.troubles = deque(replies), deque(troubles)
         agent = self.world.agent(Mortal(self.store, moment, crash))
+        return through_async(agent) if is_async else agent
+
+    def attempt(self, how, request):
+        """Make a request in a process of its own. False if it was refused."""
         before = self.runs.list()
         try:
-            live = request(through_async(agent) if is_async else agent)
+            live = request(self.process(how))
         except ModelError as error:
             live = error.result
         except (InvalidAnswer, RunConflict):
@@ -179,6 +182,23 @@ class Runs(RuleBasedStateMachine):
     def let_an_hour_pass(self, how):
         self.world.clock.advance(HOUR)
         self.recover(how)
+
+    @rule(
+        how=conditions, events=st.integers(1, 9), then=st.sampled_from(["leave", "cancel", "send"])
+    )
+    def act_during_a_stream(self, how, events, then):
+        def request(agent):
+            with closing(agent.stream(run=self.id)) as stream:
+                list(itertools.islice(stream, events))
+                if then == "leave":
+                    return
+                self.runs.cancel(self.id) if then == "cancel" else self.runs.send(self.id, "And.")
+                list(stream)
+
+        if self.runs.get(self.id).run.status == "completed":
+            self.runs.send(self.id, "One more thing.")
+        with suppress(RunConflict, ModelError, Crash):
+            request(self.process(how))
 
     @rule()
     def copy_the_store(self):

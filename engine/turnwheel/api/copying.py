@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from turnwheel.api.upkeep import Progress, scan
-from turnwheel.core.changes import Loaded, Paused
+from turnwheel.core.changes import Loaded, Paused, Proceeded
 from turnwheel.core.snapshots import fold
 from turnwheel.core.state.calls import IN_FLIGHT, UNDECIDED
 from turnwheel.errors import RunConflict, RunNotFound
-from turnwheel.records.runs import AWAITING_TOOLS
+from turnwheel.records.runs import AWAITING_TOOLS, PAUSED
 from turnwheel.records.storage import Query, Store
 from turnwheel.runtime.copies import CopyJournal
 from turnwheel.runtime.host import Host
@@ -82,6 +82,8 @@ def bring_in(host: Host, histories: Mapping[str, Sequence[bytes]]) -> None:
             journal.record(Loaded())
             if state.status is AWAITING_TOOLS and not any(c.phase in UNDECIDED for c in calls):
                 journal.record(Paused())
+            elif state.status is PAUSED and not state.is_waiting:
+                journal.record(Proceeded())  # Its sub-agents will ask their questions again.
         finish(commit_and_release(BLOCKING, journal))
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Awaitable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from turnwheel.runtime.threads import PerProcess, start_thread
 
@@ -37,7 +38,7 @@ class Loops:
 
         with self._lock:
             free = (loop for loop in self._loops if loop not in self._blocked)
-            loop = next(free, None) or self._start(asyncio.new_event_loop())
+            loop = next(free, None) or self._start(_new_loop())
             return asyncio.run_coroutine_threadsafe(finish(), loop)
 
     @contextmanager
@@ -47,11 +48,16 @@ class Loops:
         if loop is None:
             yield
             return
+        from asyncio import _get_running_loop, _set_running_loop
+
+        running = _get_running_loop()
         with self._lock:
             self._blocked.append(loop)
+        _set_running_loop(None)  # Under gevent, the next loop runs in this same real thread.
         try:
             yield
         finally:
+            _set_running_loop(running)
             with self._lock:
                 self._blocked.remove(loop)
 
@@ -66,6 +72,30 @@ class Loops:
         start_thread("loop", serve)
         self._loops.append(loop)
         return loop
+
+
+def _new_loop() -> AbstractEventLoop:
+    import asyncio
+    import selectors
+
+    if "gevent.monkey" not in sys.modules:
+        return asyncio.new_event_loop()
+
+    # gevent's threads share one real thread, in which asyncio allows only one running loop. So
+    # each loop counts as running only from the end of one wait to the start of the next.
+    class TakingTurns(selectors.DefaultSelector):  # type: ignore[misc,valid-type,unused-ignore]
+        displaced: AbstractEventLoop | None = None
+
+        def select(self, timeout: float | None = None) -> Any:
+            asyncio._set_running_loop(self.displaced)
+            try:
+                return super().select(timeout)
+            finally:
+                self.displaced = asyncio._get_running_loop()
+                asyncio._set_running_loop(loop)
+
+    loop = asyncio.SelectorEventLoop(TakingTurns())
+    return loop
 
 
 user_loops = PerProcess(Loops)
