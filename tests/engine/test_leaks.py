@@ -2,10 +2,11 @@
 
 import json
 import shelve
+from collections import deque
 from configparser import ConfigParser
 from dataclasses import dataclass
 from traceback import format_exception
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from urllib.parse import quote
 
 import pytest
@@ -49,8 +50,9 @@ def config(text):
         f"postgresql://shop:{quote(TOKEN, safe='')}@db/shop",
         Slotted(SecretStr(TOKEN)),
         config(TOKEN),
+        MappingProxyType({"tokens": deque([TOKEN])}),
     ],
-    ids=["newline", "bytes", "header", "url", "SecretStr", "ConfigParser"],
+    ids=["newline", "bytes", "header", "url", "SecretStr", "ConfigParser", "read-only"],
 )
 def test_a_secret_in_deps_is_scrubbed_in_every_form(make, deps):
     message = f"Refused {TOKEN}, {(TOKEN + chr(10)).encode()!r} and {quote(TOKEN, safe='')}"
@@ -66,7 +68,12 @@ def test_the_scrubber_runs_no_code_and_keeps_ordinary_words(make):
         __getitem__ = __iter__ = __len__ = __getattribute__
 
     deps = {"shelf": shelve.Shelf(Touchy()), "status": "cancelled", "lazy": Touchy()}
-    deps["itself"] = deps
+
+    class Lazy(type):
+        __getattribute__ = Touchy.__getattribute__
+
+    deps |= {"itself": deps, "frozen": MappingProxyType(Touchy())}
+    deps["odd"] = Lazy("Odd", (), {"borrowed": Slotted.value})()
     assert told(make, deps, "Order is cancelled")[0] == "Order is cancelled"
     deps["shelf"].dict = {}
 

@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 
@@ -225,3 +226,13 @@ def test_the_command_line_shows_a_sleep(sqlite_url, clock):
         agent.run("Nap", run_id="r")
     command = [sys.executable, "-m", "turnwheel", "show", "r", "--store", sqlite_url]
     assert "2027-01-15" in subprocess.run(command, capture_output=True, text=True).stdout
+
+
+def test_a_store_that_cannot_keep_time_is_refused_by_name(make):
+    store = open_store("memory:")
+    members = ("append", "read", "list", "renew", "release", "signal", "delete", "close")
+    plain = SimpleNamespace(**{name: getattr(store, name) for name in members})
+    agent = make(NAP, nap(), store=plain)
+    for request in (lambda: agent.submit("Later", start_at=HOUR), lambda: agent.run("Nap")):
+        with pytest.raises(ConfigError, match="list_due"):
+            request()

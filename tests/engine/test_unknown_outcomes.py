@@ -20,7 +20,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 from tests.support import kit
 from tests.support.kit import call, insistent, pending, results, tool
 from tests.support.servers import HOST, free_port
-from turnwheel import NotRun, OutcomeUnknown, ToolOutput
+from turnwheel import NotRun, OutcomeUnknown, Sleep, Tool, ToolOutput
 
 BRIEF = 0.05
 
@@ -272,3 +272,33 @@ def test_quitting_the_debugger_is_like_ctrl_c(make, is_async, options):
         agent.run("Pay", run_id="r")
         pytest.fail("The run went on.")
     assert pending(agent.continue_run("r")) == [("c1", "interrupted")]
+
+
+def test_reconcile_may_find_that_the_call_sleeps(make):
+    pay = tool("pay", Bank("lost reply").pay, reconcile=lambda input, ctx: Sleep(60, "paid"))
+    assert pending(make(insistent("pay"), pay).run("Pay")) == [("c1", "timer")]
+
+
+@pytest.mark.parametrize("reconciles", [False, True])
+def test_a_stream_left_before_a_second_try_keeps_the_doubt(reconciles):
+    bank = Bank("lost reply")
+    options = {"reconcile": bank.find} if reconciles else {"idempotent": True}
+    agent = kit.make(insistent("pay"), tool("pay", bank.pay, **options))
+    with closing(agent.stream("Pay", run_id="r")) as stream:
+        next(event for event in stream if event.event_type == "tool.outcome_unknown")
+    assert results(agent.runs.cancel("r")) == {} and len(bank.keys) == 1
+
+
+def test_a_doubt_outlives_a_deploy_and_a_cancel_after_an_approval(make, sqlite_url):
+    bank = Bank(*["lost reply"] * 9)
+    before = make(insistent("pay"), tool("pay", bank.pay), store=sqlite_url)
+    for later in ([], [Tool.external("pay", "", kit.ANY_OBJECT)]):
+        paused, after = before.run("Pay"), make(insistent("pay"), *later, store=sqlite_url)
+        after.runs.answer(paused, approvals=["c1"])
+        assert pending(after.continue_run(paused.run.id))
+        after.runs.cancel(paused)
+        again = before.follow_up(paused.run.id, "Go on")
+        before.runs.answer(again, approvals=["c1"])
+        before.runs.cancel(again)
+        assert pending(before.follow_up(paused.run.id, "Go on")) == [("c1", "interrupted")]
+    assert len(bank.keys) == 2

@@ -290,7 +290,7 @@ class Runs(RuleBasedStateMachine):
 
 
 Runs.TestCase.settings = settings(
-    max_examples=int(os.environ.get("TURNWHEEL_EXAMPLES", 2000 if FULL else 20)),
+    max_examples=int(os.environ.get("TURNWHEEL_EXAMPLES", 2000 if FULL else 30)),
     stateful_step_count=20,
     derandomize=True,
     database=None,

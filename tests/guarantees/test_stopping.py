@@ -210,8 +210,11 @@ def test_a_store_failure_comes_before_any_further_effect(ledger, via, parallel):
 def test_a_database_that_locks_midway_stops_the_run(sqlite_url, tmp_path, ledger, via):
     other = sqlite3.connect(tmp_path / "runs.db", isolation_level=None, check_same_thread=False)
     tool = ledger.tool("email", then=lambda ctx: other.execute("BEGIN IMMEDIATE"))
-    agent = kit.make(TWO_EMAILS, tool, store=f"{sqlite_url}?timeout=0.05")
-    with agent, pytest.raises(StoreError, match="locked"):
+    agent = kit.make(
+        TWO_EMAILS, tool, store=f"{sqlite_url}?timeout=0.05", setup={"lease_seconds": 0.3}
+    )
+    with agent, pytest.raises(StoreError, match="locked") as caught:
         via(agent).run("Help.")
+    assert "email1" in kit.results(caught.value.result)
     other.close()
     assert ledger.effects() == {"email1": 1}

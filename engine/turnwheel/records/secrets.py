@@ -1,5 +1,6 @@
 """Keeps credentials out of error text."""
 
+import gc
 import json
 import os
 import re
@@ -7,7 +8,13 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
+from types import (
+    FunctionType,
+    GetSetDescriptorType,
+    MappingProxyType,
+    MemberDescriptorType,
+    ModuleType,
+)
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -21,10 +28,12 @@ _MAX_DEPTH, _MAX_MEMBERS, _MAX_VALUES = 5, 500, 5_000  # These bound the walk th
 _SECRET_VARIABLE = re.compile(r"KEYS?$|TOKEN$|SECRET|PASSWORD", re.IGNORECASE)
 _SECRET_FIELD = re.compile(r"key|token|secret|pass|pwd|auth|credential|cookie|dsn", re.IGNORECASE)
 _PLAIN_WORDS = re.compile(r"(?:[^\W\d_][^\W\dA-Z_]{0,14}(?:[,.]? |\.?$))+")
-_CREDENTIAL_WITHIN = re.compile(r"://[^\s/@:]*:(\S+)@|^(?:Bearer|Basic|Token) (\S+)|password=(\S+)")
+_CREDENTIAL_WITHIN = re.compile(
+    r"://[^\s/@:]*:(\S{1,2048})@|^(?:Bearer|Basic|Token) (\S+)|password=(\S+)"
+)
 _URL_CREDENTIALS = re.compile(r"://[^\s/@:]*(?::\S{0,512})?@")
 _QUERY_STRING = re.compile(
-    r"(?<=[^\s?])\?[\w%.\[\]-]+=[^\s'\"<>]*|(://[^\s?]{1,2048})\?[^\s'\"<>]+"
+    r"(?<=[^\s?])\?[\w%.\[\]-]+=[^\s'\"<>]*|(://[^\s?]{1,2048}+)\?[^\s'\"<>]+"
 )
 
 
@@ -78,7 +87,7 @@ def _as_text(value: Any) -> str | None:
     # `isinstance` would read `__class__`, which a lazy proxy computes.
     if issubclass(type(value), str):
         return str.__getitem__(value, slice(_MAX_SECRET_LENGTH))
-    if type(value) in (bytes, bytearray):
+    if type(value) is bytes or type(value) is bytearray:
         return bytes(value[:_MAX_SECRET_LENGTH]).decode(errors="replace")
     return None
 
@@ -90,12 +99,14 @@ def _members(value: Any) -> Iterator[tuple[object, object]]:
         return
     if issubclass(kind, dict):
         yield from dict.items(value)
-    for base in (list, tuple, set, frozenset):
+    if kind is MappingProxyType:  # Its own methods would call those of the mapping that it wraps.
+        yield from enumerate(gc.get_referents(value))
+    for base in (list, tuple, set, frozenset, deque):
         if issubclass(kind, base):
             yield from enumerate(base.__iter__(value))
-    for cls in kind.__mro__:
-        for name, slot in vars(cls).items():
-            with suppress(AttributeError):  # A slot may be empty.
+    for cls in type.__getattribute__(kind, "__mro__"):
+        for name, slot in type.__getattribute__(cls, "__dict__").items():
+            with suppress(AttributeError, TypeError):  # A slot may be empty, or another class's.
                 if name == "__dict__" and type(slot) in (
                     GetSetDescriptorType,
                     MemberDescriptorType,

@@ -38,7 +38,7 @@ class Loops:
 
         with self._lock:
             free = (loop for loop in self._loops if loop not in self._blocked)
-            loop = next(free, None) or self._start(_new_loop())
+            loop = next(free, None) or self._start(asyncio.new_event_loop())
             return asyncio.run_coroutine_threadsafe(finish(), loop)
 
     @contextmanager
@@ -48,22 +48,19 @@ class Loops:
         if loop is None:
             yield
             return
-        from asyncio import _get_running_loop, _set_running_loop
-
-        running = _get_running_loop()
         with self._lock:
             self._blocked.append(loop)
-        _set_running_loop(None)  # Under gevent, the next loop runs in this same real thread.
         try:
             yield
         finally:
-            _set_running_loop(running)
             with self._lock:
                 self._blocked.remove(loop)
 
     def _start(self, loop: AbstractEventLoop) -> AbstractEventLoop:
         def serve() -> None:
             self._by_thread[threading.get_ident()] = loop
+            if (monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("_thread"):
+                _hide_from_other_greenlets(loop)
             while True:
                 # asyncio stops a loop for these. The task that raised one still reports it.
                 with suppress(SystemExit, KeyboardInterrupt):
@@ -74,28 +71,29 @@ class Loops:
         return loop
 
 
-def _new_loop() -> AbstractEventLoop:
-    import asyncio
-    import selectors
+def _hide_from_other_greenlets(loop: AbstractEventLoop) -> None:
+    """gevent's threads share one real thread, in which asyncio allows only one running loop.
 
-    if "gevent.monkey" not in sys.modules:
-        return asyncio.new_event_loop()
+    So `loop` stops counting as running whenever it gives way to gevent, until it is resumed.
+    """
+    from asyncio import _get_running_loop, _set_running_loop
 
-    # gevent's threads share one real thread, in which asyncio allows only one running loop. So
-    # each loop counts as running only from the end of one wait to the start of the next.
-    class TakingTurns(selectors.DefaultSelector):  # type: ignore[misc,valid-type,unused-ignore]
-        displaced: AbstractEventLoop | None = None
+    hub, greenlet = sys.modules["gevent"].get_hub(), sys.modules["greenlet"]
+    suspended = None
 
-        def select(self, timeout: float | None = None) -> Any:
-            asyncio._set_running_loop(self.displaced)
-            try:
-                return super().select(timeout)
-            finally:
-                self.displaced = asyncio._get_running_loop()
-                asyncio._set_running_loop(loop)
+    def on_switch(event: str, greenlets: tuple[Any, Any]) -> None:
+        nonlocal suspended
+        origin, target = greenlets
+        if target is suspended:
+            suspended = None
+            _set_running_loop(loop)
+        elif target is hub and _get_running_loop() is loop:
+            suspended = origin
+            _set_running_loop(None)
+        if earlier_tracer:
+            earlier_tracer(event, greenlets)
 
-    loop = asyncio.SelectorEventLoop(TakingTurns())
-    return loop
+    earlier_tracer = greenlet.settrace(on_switch)
 
 
 user_loops = PerProcess(Loops)
