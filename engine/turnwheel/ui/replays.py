@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 import subprocess
 import sys
-from collections.abc import Sequence
 from typing import Any
+
+import msgspec
+from attrs import frozen
 
 from turnwheel import Agent, ConfigError, Divergence
 
@@ -15,11 +16,20 @@ SECONDS_ALLOWED = 300
 _REPORT = re.compile(r"^\{$.*?^\}$", re.MULTILINE | re.DOTALL)
 
 
-def divergences(agent: Agent[Any], run_id: str, target: str | None) -> Sequence[Divergence]:
+@frozen
+class Findings:
+    """The parts of a `ReplayReport` that the page shows."""
+
+    divergences: list[Divergence]
+    checked: int
+    unchecked: list[str]
+
+
+def replay(agent: Agent[Any], run_id: str, target: str | None) -> Findings:
     """Python cannot safely import a program twice, so a new process loads `target`."""
     if target is None:
-        found = agent.replay(run_id).divergence
-        return [found] if found else []
+        report = agent.replay(run_id)
+        return Findings(report.divergences, report.checked, report.unchecked)
     command = [sys.executable, "-m", "turnwheel", "replay", "--json", "--", target, "-"]
     export = agent.runs.export(run_id).encode()
     try:
@@ -30,5 +40,4 @@ def divergences(agent: Agent[Any], run_id: str, target: str | None) -> Sequence[
     reports = _REPORT.findall("\n".join(done.stdout.decode(errors="replace").splitlines()))
     if not reports or done.returncode == 1:
         raise ConfigError(f"The run was not replayed. {done.stderr.decode(errors='replace')}")
-    found = json.loads(reports[-1])["divergence"]
-    return [Divergence(**found)] if found else []
+    return msgspec.json.decode(reports[-1], type=Findings)

@@ -103,15 +103,14 @@ class RunPages:
 
     def replay(self, request: Request) -> Response:
         run_id, target = request.query_params.get("id", ""), self.site.target
-        found = replays.divergences(self.site.require_agent(run_id), run_id, target)
-        children = {each.run_id for each in found} - {run_id}
+        found = replays.replay(self.site.require_agent(run_id), run_id, target)
+        children = {each.run_id for each in found.divergences} - {run_id}
         return self.site.show(
             request,
             "replay",
-            divergences=found,
+            report=found,
             children={id: load(self.store, id, 0).origin for id in children},
             is_fresh=target is not None,
-            fork=load(self.store, run_id).origin.forked_from,
         )
 
     def request(self, request: Request) -> Response:
