@@ -180,6 +180,8 @@ def test_a_divergence_in_a_sub_agent_says_so(connect):
     assert "of the sub-agent finder , whose task was “Find it.”" in page
 
     before.fork("r1", run_id="r2")
+    page = client.get("/replay?id=r2").text
+    assert "no decision to check" in page and "Not checked" in page
     for run_id in ("r1", "r2"):
         page = client.get(f"/run?id={run_id}").text
         assert "Found." in follow(client, page, "Open the run of finder")
@@ -249,14 +251,15 @@ def test_a_fork_is_set_beside_its_origin(connect, demo):
 
 
 def test_a_rerun_is_set_beside_its_original_in_another_store(connect):
-    old, new = make(["Kindly."]), make(["Curtly."])
-    old.run("Hello.", run_id="r1")
-    new.run("Hello.", run_id="again", labels={"rerun_of": "r1"})
-    page = connect(new.runs).get("/run?id=again").text
-    assert "--originals" in follow(connect(new.runs), page, "Compare")
-    page = follow(connect(new.runs, originals=old.runs), page, "Compare")
+    agent, reruns = make(["Kindly.", "Curtly."]), open_runs("memory:")
+    agent.run("Hello.", run_id="r1")
+    agent.rerun("r1", into=reruns.store)
+    (again,) = reruns.list()
+    page = connect(reruns).get("/run", params={"id": again.id}).text
+    assert "--originals" in follow(connect(reruns), page, "Compare")
+    page = follow(connect(reruns, originals=agent.runs), page, "Compare")
     assert "at message 2 Assistant Kindly. Assistant Curtly." in words(page)
-    assert ids(page) == ["again"]
+    assert ids(page) == [again.id]
 
 
 def test_a_file_is_a_download_and_never_a_page(connect):

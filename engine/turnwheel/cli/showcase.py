@@ -10,6 +10,7 @@ from typing import Any
 from turnwheel import (
     Agent,
     AgentDefinition,
+    Compaction,
     File,
     Image,
     Message,
@@ -26,7 +27,6 @@ from turnwheel import (
     define_tool,
 )
 from turnwheel.cli import shop
-from turnwheel.definition.compaction import Compaction
 from turnwheel.runtime.clock import now_ms
 
 _DAY_MS = 86_400_000
