@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
-from attrs import define, evolve
+from attrs import define
 
 from turnwheel import Interval, Store
-from turnwheel.core.changes import Change, Compacted
+from turnwheel.core.changes import Change
 from turnwheel.core.snapshots import follow
 from turnwheel.core.state.run import RunState
 from turnwheel.debug.history import Timeline
@@ -43,8 +43,6 @@ def bars(store: Store, shown: RunState, seqs: range, now_ms: int) -> list[Bar]:
     retries: Counter[int] = Counter()
     for change in _changes(store, state, shown.seq):
         built.update(state, change)
-        if isinstance(change, Compacted) and built.intervals:
-            built.intervals[-1] = evolve(built.intervals[-1], usage=change.usage)
         triggers[state.seq] = change.trigger
         still_open = [built.intervals[index].seq for index in built.running.values()]
         retries.update(still_open if change.trigger == "retry" else ())
