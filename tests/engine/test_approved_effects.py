@@ -1,5 +1,6 @@
 """What runs is what was approved, and a cancel holds wherever the run goes."""
 
+from contextlib import closing
 from typing import Annotated
 
 import pytest
@@ -10,9 +11,11 @@ from tests.support import kit
 from tests.support.kit import by_step, call, pending, recorder, results
 from turnwheel import (
     AgentError,
+    Budget,
     ModelError,
     ModelSettings,
     ToolDecision,
+    ToolOutput,
     define_tool,
     open_runs,
     open_store,
@@ -200,3 +203,38 @@ def test_a_copy_of_a_half_answered_sub_agent_asks_again(make):
     assert moved.runs.get(paused).run.status == "awaiting_tools"
     assert (pending(moved.continue_run(paused.run.id)), paid) == (pending(paused), [])
     assert moved.replay(paused).divergence is None
+
+
+def test_a_cancel_that_arrives_as_the_model_fails_holds(make):
+    def cancel_and_fail(request):
+        agent.runs.cancel("r")
+        return ModelError("Down.")
+
+    agent = make([cancel_and_fail], model_retries=0)
+    assert agent.run("Pay", run_id="r").run.stop_reason == "cancelled"
+
+
+def test_an_unspent_approval_lasts_in_its_own_run_and_store_only():
+    paid, script = [], by_step(kit.reply(call("pay"), tokens=9), "Done.")
+    agent, other = (kit.make(script, recorder("pay", paid, require_approval=True)) for _ in "ab")
+    paused = agent.run("Pay")
+    assert agent.fork(paused, tool_outputs=[ToolOutput("c1", "made up")]).output == "Done."
+    with closing(agent.stream(run=paused, approvals=["c1"])) as stream:
+        next(event for event in stream if event.event_type == "tool.started")
+    stopped = agent.continue_run(paused.run.id, budget=Budget(tokens=1))
+    loaded, more = other.runs.load(agent.runs.export(stopped)), Budget(tokens=99)
+    assert (pending(other.continue_run(loaded, budget=more)), paid) == ([("c1", "approval")], [])
+    assert (agent.continue_run(stopped, budget=more).output, len(paid)) == ("Done.", 1)
+
+
+def test_a_sub_agent_that_a_deploy_removed_is_not_said_to_have_failed(make, sqlite_url):
+    pay = recorder("pay", [], require_approval=True)
+    clerk = kit.make([call("pay")], pay, id="clerk").as_tool()
+    before, after = (
+        make([call("clerk", input="Go")], clerk, store=sqlite_url),
+        make([], store=sqlite_url),
+    )
+    run_id = before.runs.answer(before.run("Pay"), approvals=["c1/c1"]).run.id
+    assert pending(after.continue_run(run_id)) == [("c1", "interrupted")]
+    after.runs.cancel(run_id)
+    assert pending(after.follow_up(run_id, "Go on")) == [("c1", "interrupted")]

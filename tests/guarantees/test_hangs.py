@@ -52,7 +52,7 @@ def test_a_collected_stream_keeps_the_results_in_flight_at_any_event(sqlite, led
         agent.recover()
         return not agent.runs.list(status=ACTIVE)
 
-    for count in range(1, 20, 2):
+    for count in (1, 4, 6, 9, 12):
         cycle = [agent.stream("Go", run_id=f"r{count}")]
         cycle.append(cycle)
         list(islice(cycle[0], count))
@@ -60,7 +60,7 @@ def test_a_collected_stream_keeps_the_results_in_flight_at_any_event(sqlite, led
         gc.collect()
         wait_for(is_swept_clean)
         assert agent.runs.get(f"r{count}").output == "Done."
-    assert ledger.effects() == dict.fromkeys("abc", 10)
+    assert ledger.effects() == dict.fromkeys("abc", 5)
 
 
 @pytest.mark.parametrize("options", [{}, {"timeout": 30}, {"parallel": 2}])

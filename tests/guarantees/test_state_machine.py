@@ -277,6 +277,7 @@ class Runs(RuleBasedStateMachine):
         self.world.troubles.clear()
         roomy = {"budget": Budget(tokens=10_000), "max_steps": 100}
         for _ in range(40):
+            self.agent.recover(self.id)  # A question whose deadline has passed takes no answer.
             result = self.runs.get(self.id)
             if result.run.status == "completed":
                 return
