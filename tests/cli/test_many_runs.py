@@ -2,9 +2,11 @@
 
 import json
 import re
+import sqlite3
 import subprocess
 import sys
 from base64 import b64encode
+from contextlib import closing
 
 import pytest
 from attrs import evolve
@@ -77,6 +79,30 @@ def test_runs_and_stats_tell_what_happened(cli, three):
     assert re.search(r"pay +3 +0 +1 \(33.3%\)", cli("stats --by tool").stdout)
     (row,) = cli("stats --json --agent shop").data
     assert (row["count"], row["total_tokens"], row["unpriced"]) == (4, 6200, 2)
+
+
+def test_a_dump_follows_the_store(cli, three, folder):
+    def rows(sql):
+        with closing(sqlite3.connect("tables.db")) as db:
+            return db.execute(sql).fetchall()
+
+    cli("run @boss Zanzibar --id z", code=3)
+    assert cli("dump tables.db --json").data == {"written": 5, "unchanged": 0, "dropped": 0}
+    assert (folder / "tables.db").stat().st_mode & 0o777 == 0o600
+    assert rows("SELECT run_id FROM calls WHERE outcome = 'rejected'") == [("b",)]
+    for table in ("runs", "steps"):
+        assert rows(f"SELECT sum(total_tokens) FROM {table}") == [(8700,)]
+    searched = "SELECT run_id FROM messages WHERE id IN (SELECT rowid FROM messages_fts('{}'))"
+    assert rows(searched.format("zanzibar")) == [("z",)]
+    cli("delete z --yes")
+    cli("follow-up @shop a Quince")
+    assert cli("dump tables.db --json").data == {"written": 1, "unchanged": 2, "dropped": 2}
+    assert rows(searched.format("quince")) == [("a",), ("a",)]
+    assert b"zanzibar" not in (folder / "tables.db").read_bytes().lower()
+    assert cli("dump tables.db --json --rejected").data["dropped"] == 0
+    assert rows("SELECT count(*) FROM runs WHERE date(created) IS NOT NULL") == [(3,)]
+    assert "not a dump" in cli("dump .turnwheel/runs.db", code=1).stderr
+    assert "not a database" in cli("dump runs/a.json", code=1).stderr
 
 
 def test_timers_and_deadlines_are_shown(cli):

@@ -1,9 +1,10 @@
-"""Commands that work on many runs at once: finding them, and counting."""
+"""Commands that work on many runs at once: finding, counting and dumping them."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -15,7 +16,8 @@ from turnwheel.cli import options, views
 from turnwheel.cli.options import runs_in
 from turnwheel.cli.screen import Screen, Span
 from turnwheel.cli.words import labels
-from turnwheel.debug.formatting import brief, dollars, duration, moment, percent
+from turnwheel.debug.formatting import brief, count, dollars, duration, moment, percent
+from turnwheel.runtime.reading import read
 
 _RUN_COLUMNS = ("run", "agent", "status", ">steps", ">tokens", ">cost", "updated")
 _STATS_COLUMNS = (
@@ -152,4 +154,25 @@ def _cells(row: Stats, by: str) -> Sequence[str]:
     )
 
 
-COMMANDS = [list_runs, stats]
+@click.command()
+@click.argument("file", metavar="FILE.db")
+@options.filters
+@options.agent_id
+@options.common
+def dump(screen: Screen, store: str, file: str, **filters: Any) -> None:
+    """Write plain tables of runs, steps, messages and calls, for SQL.
+
+    A second dump to the same file writes only what changed, and drops what was deleted.
+    """
+    from turnwheel.debug.dump import dump as write
+
+    runs = runs_in(store)
+    found = runs.search(**filters, progress=partial(screen.counting, "Read"))
+    done = write(file, found, partial(read, runs.store))
+    if screen.as_json:
+        return screen.json(done)
+    others = f"{done.unchanged:,} unchanged, {done.dropped:,} dropped"
+    return screen.line(f"Wrote {count(done.written, 'run')}; {others}.")
+
+
+COMMANDS = [list_runs, stats, dump]
