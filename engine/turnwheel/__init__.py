@@ -14,6 +14,7 @@ from turnwheel.definition.tools import Tool
 from turnwheel.definition.window import window
 from turnwheel.errors import (
     AgentError,
+    Blocked,
     ConfigError,
     DefinitionMismatch,
     IllegalTransition,
@@ -22,6 +23,7 @@ from turnwheel.errors import (
     ModelError,
     NotRun,
     OutcomeUnknown,
+    Retry,
     RunConflict,
     RunNotFound,
     StoreError,
@@ -76,6 +78,7 @@ __all__ = [
     "AgentDefinition",
     "AgentError",
     "AgentEvent",
+    "Blocked",
     "Budget",
     "Citation",
     "Commit",
@@ -112,6 +115,7 @@ __all__ = [
     "ReplayReport",
     "ReplaySummary",
     "Rerun",
+    "Retry",
     "RunConflict",
     "RunError",
     "RunNotFound",

@@ -61,6 +61,14 @@ class NotRun(AgentError):
         super().__init__(message)
 
 
+class Blocked(AgentError):
+    """Raise this from `check_input` to refuse a message. It reaches the caller unsaved."""
+
+
+class Retry(AgentError):
+    """Raise this from `check_output` to send an answer back to the model, with the reason."""
+
+
 class ModelError(AgentError):
     """A model request failed. A client raises it with `retryable=False` to rule out a retry.
 

@@ -115,7 +115,7 @@ def test_send_follow_up_and_cancel(cli):
         assert cli("follow-up @parrot a again --key k --json").data["run"]["step_count"] == 2
     cli("run @shop hi --id b", code=3)
     assert cli("cancel b --json").data["run"]["stop_reason"] == "cancelled"
-    assert "`turnwheel follow-up`" in cli("send b late", code=1).stderr
+    assert cli("send b late --json").data["run"]["status"] == "running"
 
 
 def test_a_typed_output_prints_as_json(cli):

@@ -1,10 +1,12 @@
 import copy
+import json
 import pickle
 import random
 from contextlib import suppress
 
 import attrs
 import pytest
+from click.testing import CliRunner
 
 from tests.support import kit
 from tests.support.kit import ANY_OBJECT, call, reply
@@ -19,6 +21,7 @@ from turnwheel import (
     open_store,
     window,
 )
+from turnwheel.cli import main
 from turnwheel.core import checkpoints
 from turnwheel.core.snapshots import converter, follow
 from turnwheel.core.state.run import RunState
@@ -183,3 +186,10 @@ def test_a_file_is_stored_once_however_often_it_is_sent(often):
     for copied in (agent.runs.get(run_id), elsewhere, agent.fork(run_id)):
         assert copied.messages == result.messages and copied.run.context == lookalike
     assert [m.files for m in agent.client.requests[-1].messages if m.files] == [(PDF,)] * 12
+
+
+def test_the_command_line_prints_a_packed_run(sqlite_url):
+    chat(sqlite_url, 40)
+    for command in (["show", "r"], ["cancel", "r"]):
+        printed = CliRunner().invoke(main, [*command, "--json", "--store", sqlite_url]).stdout
+        assert len(json.loads(printed)["messages"]) == 80

@@ -188,6 +188,15 @@ def test_waits_in_a_sub_agent_wake_its_root(make, clock):
     assert len(paid) == 1 and root.replay(asleep).divergence is None
 
 
+def test_a_fork_of_a_sleeping_run_sleeps_on(make, clock):
+    agent = make(NAP, nap(), setup=clock.setup)
+    asleep = agent.run("Nap")
+    fork = agent.fork(asleep)
+    assert (pending(fork), fork.run.due_at_ms) == ([("c1", "timer")], asleep.run.due_at_ms)
+    assert agent.continue_run(fork, tool_outputs=[ToolOutput("c1", "up")]).output == "Awake."
+    assert agent.replay(fork).divergence is None
+
+
 def test_a_fork_can_answer_what_expired_in_its_origin(make, clock):
     script = by_step(call("refund"), call("nap", "n"), "Done.")
     root = family(script, nap(), refund([]), build=make, setup=clock.setup)

@@ -40,6 +40,8 @@ class HttpClient:
     silence, in seconds. `model` serves requests that name none.
     """
 
+    thread_safe = True
+
     def __init__(
         self,
         provider: str,

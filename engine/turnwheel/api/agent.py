@@ -25,6 +25,7 @@ from turnwheel.api.recovery import Sweep
 from turnwheel.api.runs import RunRef, Runs, announce, id_of, load_root
 from turnwheel.api.streams import async_stream, sync_stream
 from turnwheel.api.twins import awaitable, blocking, keywords_of
+from turnwheel.api.working import Working
 from turnwheel.core.answers import check_in_time
 from turnwheel.core.changes import FollowedUp
 from turnwheel.core.reports import result_of
@@ -39,7 +40,7 @@ from turnwheel.records.model import ModelClient
 from turnwheel.records.runs import FINISHED, PAUSED, AgentEvent, Output, RunResult
 from turnwheel.records.storage import RunSummary, Store
 from turnwheel.records.times import check_moment, unix_ms
-from turnwheel.records.values import check_labels, check_name, to_json
+from turnwheel.records.values import check_labels, check_name, copy_json, to_json
 from turnwheel.runtime.children import check_forwarded
 from turnwheel.runtime.clock import Clock, now_ms, random_id
 from turnwheel.runtime.drive import Drive, Inputs
@@ -69,7 +70,7 @@ _TASK = {
 }
 
 
-class Agent(Debugging, Generic[Output]):
+class Agent(Debugging, Working, Generic[Output]):
     """Runs one definition. It is safe to share among threads and tasks.
 
     Each method that drives a run has an async twin, named with a leading `a`. `model`,
@@ -93,7 +94,7 @@ class Agent(Debugging, Generic[Output]):
 
     async def _run(self, io: IO, /, input: Any, **options: Unpack[RunOptions]) -> RunResult[Output]:
         """Start a run, and drive it until it pauses or ends. An id that exists is a conflict."""
-        journal = self._create(input, options)
+        journal = await self._create(io, input, options, options.get("deps"))
         return await self._drive(io, journal, Inputs(deps=options.get("deps")), options)
 
     async def _submit(
@@ -105,7 +106,7 @@ class Agent(Debugging, Generic[Output]):
         if start_at is not None:
             host.check_keeps_time("Nothing was saved.")
             start_ms = unix_ms(check_moment(start_at), host.clock())
-        journal = self._create(input, options, start_at_ms=start_ms)
+        journal = await self._create(io, input, options, None, start_at_ms=start_ms)
         state, asked = journal.state, _what_was_asked(journal.state)
         try:
             await commit_and_release(io, journal)
@@ -162,6 +163,7 @@ class Agent(Debugging, Generic[Output]):
                 f"Run {state.id!r} is {state.status}, not finished. Continue it, or use runs.send."
             )
         else:
+            message = await self._parts.checked_input(io, state, message, inputs.deps)
             journal.record(FollowedUp(message, key, close_unstarted(state, "a new turn began")))
         return await self._drive(io, journal, inputs, options)
 
@@ -184,7 +186,9 @@ class Agent(Debugging, Generic[Output]):
         """
         if concurrency < 1:
             raise ConfigError(f"concurrency must be 1 or more, not {concurrency}.")
-        sweep = Sweep(Audience(io, on_event), self.runs.host, self._parts, retry_failed)
+        sweep = Sweep(
+            Audience(io, on_event, feeds_watchers=True), self.runs.host, self._parts, retry_failed
+        )
         if run_id is None:
             most = float("inf") if limit is None else limit
             await sweep.all(check_labels(labels or {}), concurrency, most)
@@ -201,6 +205,10 @@ class Agent(Debugging, Generic[Output]):
         It asks before every tool that is not read-only, unless `live_tools` names it.
         """
         outputs, message = outputs_of(options.get("tool_outputs", ())), options.get("message")
+        added = None if message is None else user_turn(message)[0]
+        if added and self.definition.check_input:
+            origin = await io.offload(load, self.runs.store, id_of(run), seq)
+            added = await self._parts.checked_input(io, origin, added, options.get("deps"))
         journal = await io.offload(
             fork_journal,
             self.runs.host,
@@ -208,7 +216,7 @@ class Agent(Debugging, Generic[Output]):
             seq,
             self._id(options.get("run_id")),
             outputs,
-            None if message is None else user_turn(message)[0],
+            added,
             check_live_tools(self.definition, options.get("live_tools", ())),
         )
         self._parts.check_owns(journal.state, id_of(run))
@@ -303,13 +311,17 @@ class Agent(Debugging, Generic[Output]):
             f"run_{self.runs.host.new_id()}" if run_id is None else check_name(run_id, "A run id")
         )
 
-    def _create(self, input: Any, options: NewRunOptions, **fields: Any) -> Journal:
+    async def _create(
+        self, io: IO, input: Any, options: NewRunOptions, deps: Any, **fields: Any
+    ) -> Journal:
         (message, value), labels = user_turn(input), options.get("labels")
-        return self._parts.create(
+        return await self._parts.create(
+            io,
             self.runs.host,
             self._id(options.get("run_id")),
             message,
             overrides_of(options) or NO_OVERRIDES,
+            deps,
             input=value,
             context=to_json(options.get("context"), "The context"),
             labels=check_labels(labels) if labels else {},
@@ -353,10 +365,16 @@ class Agent(Debugging, Generic[Output]):
         raise failure from cause
 
     def _result(self, state: RunState) -> RunResult[Output]:
-        result, shape = result_of(state), self.definition.output_shape
-        if result.output is None or not (shape and shape.convert) or shape.problem(result.output):
-            return result
-        return evolve(result, output=shape.convert(result.output))
+        return result_of(state, self._typed)
+
+    def _typed(self, output: Any) -> Any:
+        """An output that no longer fits today's type stays JSON."""
+        shape, output = self.definition.output_shape, copy_json(output)
+        return (
+            shape.convert(output)
+            if shape and shape.convert and not shape.problem(output)
+            else output
+        )
 
 
 def _inputs(
@@ -412,7 +430,7 @@ def create_agent(
         parts.client = check_client(client)
 
     def runs_in(opened: Store) -> Runs:
-        return Runs(Host(opened, clock, lease_seconds, new_id))
+        return Runs(Host(opened, clock, lease_seconds, new_id), parts)
 
     if store is None:
         open_default = default_store()

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping
 from contextlib import closing, nullcontext
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from attrs import evolve
 
-from turnwheel.api import copying, upkeep
+from turnwheel.api import copying, upkeep, watching
 from turnwheel.api.answers import answers_of
 from turnwheel.api.copying import Copied
 from turnwheel.api.filters import Filters, SearchFilters, Statuses, query_of
-from turnwheel.api.inputs import user_turn
+from turnwheel.api.inputs import context_keys, user_turn
 from turnwheel.api.options import AnswerOptions, check_keywords
 from turnwheel.api.upkeep import Progress
 from turnwheel.core.answers import answer, check_in_time
@@ -25,7 +25,7 @@ from turnwheel.debug import history
 from turnwheel.debug.history import Interval, Transition
 from turnwheel.errors import ConfigError, InvalidAnswer, InvalidValue, RunConflict, RunNotFound
 from turnwheel.records.model import Message, ModelRequest
-from turnwheel.records.runs import FAILED, FINISHED, RunResult
+from turnwheel.records.runs import FINISHED, AgentEvent, RunResult
 from turnwheel.records.storage import Page, RunSummary, Store
 from turnwheel.records.values import check_name
 from turnwheel.runtime import signals
@@ -33,6 +33,7 @@ from turnwheel.runtime.children import check_forwarded
 from turnwheel.runtime.host import Host
 from turnwheel.runtime.io import BLOCKING, finish
 from turnwheel.runtime.journal import Journal
+from turnwheel.runtime.parts import AgentParts
 from turnwheel.runtime.plugins import open_store
 from turnwheel.runtime.reading import load, on_store, read
 
@@ -66,7 +67,8 @@ class Runs:
     worker, which is the moment to put its id on a queue.
     """
 
-    def __init__(self, store: Store | Host) -> None:
+    def __init__(self, store: Store | Host, agent: AgentParts | None = None) -> None:
+        self._agent = agent
         self.host = store if isinstance(store, Host) else Host(store)
         self.store = self.host.store
         self.on_due: builtins.list[Callable[[RunSummary], object]] = []
@@ -168,10 +170,18 @@ class Runs:
         finish(signals.commit_and_release(BLOCKING, journal))
         return announce(self, journal.state)
 
-    def send(self, run: RunRef, text: str | Message, *, key: str | None = None) -> RunResult[Any]:
+    def send(
+        self,
+        run: RunRef,
+        text: str | Message,
+        *,
+        key: str | None = None,
+        context: Mapping[str, Any] | None = None,
+    ) -> RunResult[Any]:
         """Add a user message before the run's next model request, once for each `key`.
 
-        On a completed run, it begins the next turn, which a worker then drives.
+        On a run that has finished, it begins the next turn, which a worker then drives. `context`
+        sets top-level keys of the run's context as the message arrives.
         """
         message = user_turn(text)[0] if isinstance(text, str | Message) else Message.user("")
         if not (message.content.strip() or message.images or message.files):
@@ -179,10 +189,31 @@ class Runs:
         state = load_root(self.store, run)
         if key is not None and check_name(key, "A key") in state.conversation.keys:
             return result_of(state)
-        if state.status is FAILED:
-            raise RunConflict(f"Run {state.id!r} is {state.status}. Use follow_up for a new turn.")
-        body = signals.SignalBody(message.content, key, None, message.images, message.files)
+        message, keys = self._checked(state, message), context_keys(state, context)
+        body = signals.SignalBody(message.content, key, None, message.images, message.files, keys)
         return announce(self, signals.send(self.host, state.id, body))
+
+    def _checked(self, state: RunState, message: Message) -> Message:
+        agent_id = state.origin.agent_id
+        if self._agent and self._agent.definition.id == agent_id:
+            return finish(self._agent.checked_input(BLOCKING, state, message, None))
+        if state.driving.checks_input:
+            raise ConfigError(
+                f"Agent {agent_id!r} checks its input, so a message must go through its code. "
+                "Use that agent's runs.send, or `turnwheel send --agent`."
+            )
+        return message
+
+    def watch(self, run: RunRef, after: int | None = None) -> Generator[AgentEvent, None, None]:
+        """Yield a run's events, from any process, until it pauses or ends.
+
+        Pass an event's `position` as `after` to resume with no gap or repeat.
+        """
+        return watching.watch(self.host, id_of(run), after)
+
+    def awatch(self, run: RunRef, after: int | None = None) -> AsyncGenerator[AgentEvent, None]:
+        """The async twin of `watch`."""
+        return watching.awatch(self.host, id_of(run), after)
 
     def cancel(self, run: RunRef) -> RunResult[Any]:
         """Cancel a run that has not completed, and its sub-agents."""

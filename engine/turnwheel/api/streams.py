@@ -40,6 +40,8 @@ def sync_stream(
             result = end.value
             break
         try:
+            while consumer.backlog:
+                yield consumer.backlog.pop(0)
             yield event
         except BaseException:
             consumer.has_left = True

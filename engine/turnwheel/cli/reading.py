@@ -60,7 +60,11 @@ def show(
     transitions = runs.history(run_id)
     history, intervals = transitions[: result.seq + 1], runs.timeline(run_id, result.seq)
     if screen.as_json:
-        whole = {**msgspec.to_builtins(result), "history": history, "timeline": intervals}
+        whole = {
+            **msgspec.to_builtins(result, enc_hook=list),
+            "history": history,
+            "timeline": intervals,
+        }
         return screen.json(whole)
     views.facts(screen, result.run, runs.list(parent_id=run_id))
     screen.line()

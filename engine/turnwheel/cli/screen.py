@@ -88,7 +88,11 @@ class Screen:
 
     def json(self, value: Any, indent: int | None = 2) -> None:
         """ASCII JSON, whose escapes are exact and harmless."""
-        print(json.dumps(msgspec.to_builtins(value), indent=indent), file=self._stream, flush=True)
+        print(
+            json.dumps(msgspec.to_builtins(value, enc_hook=list), indent=indent),
+            file=self._stream,
+            flush=True,
+        )
 
     def json_list(self, items: Iterable[Any]) -> int:
         """A JSON list with an item on each line, printed as they come. Returns their number."""
@@ -96,7 +100,12 @@ class Screen:
         for number, item in enumerate(items, 1):
             self.notes.busy(None)
             lead = "[" if number == 1 else ","
-            print(lead, json.dumps(msgspec.to_builtins(item)), file=self._stream, flush=True)
+            print(
+                lead,
+                json.dumps(msgspec.to_builtins(item, enc_hook=list)),
+                file=self._stream,
+                flush=True,
+            )
         print("]" if number else "[]", file=self._stream, flush=True)
         return number
 

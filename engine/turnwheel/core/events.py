@@ -11,6 +11,8 @@ from turnwheel.records.runs import COMPLETED, AgentEvent, RunError
 from turnwheel.records.values import copy_json
 
 Described = tuple[str, dict[str, Any]]
+# A snapshot has at most one event of its own, and one that says how the run came to rest.
+POSITIONS_PER_SNAPSHOT = 2
 
 
 def _driven(change: changes.Driven, state: RunState) -> Described:
@@ -27,14 +29,29 @@ def _requested(change: changes.Requested, state: RunState) -> Described:
 
 def _replied(change: changes.Replied, state: RunState) -> Described:
     step = state.conversation.steps[-1]
+    is_shown = not (change.error or change.review or change.feedback)
     return "model.response.completed", {
         "step_index": step.index,
         "attempts": step.model_attempts,
-        "text": change.response.message.content,
+        "text": change.message.content if is_shown else "",
         "tool_calls": list(copy_json(step.tool_calls)),
         "finish_reason": step.finish_reason,
         "usage": copy_json(step.usage),
     }
+
+
+def _answered(change: changes.Answered, state: RunState) -> Described | None:
+    """Accepting a reviewed reply lets its text be shown."""
+    if change.message or change.approvals or change.results or change.forwarded:
+        return None
+    conversation = state.conversation
+    reply = next(each for each in reversed(conversation.messages) if each.role == "assistant")
+    text = "" if reply.hidden else reply.content
+    return "model.response.accepted", {"step_index": conversation.step_count - 1, "text": text}
+
+
+def _cut(change: changes.ReplyCut, state: RunState) -> Described:
+    return "model.response.cut", {"step_index": state.conversation.step_count, "text": change.text}
 
 
 def _summary_requested(change: changes.SummaryRequested, state: RunState) -> Described:
@@ -88,10 +105,12 @@ def _error(error: RunError | None) -> dict[str, Any]:
     return {"error": copy_json(error)} if error else {}
 
 
-_BY_TRIGGER: dict[str, Callable[[Any, RunState], Described]] = {
+_BY_TRIGGER: dict[str, Callable[[Any, RunState], Described | None]] = {
     "drive": _driven,
     "request": _requested,
     "reply": _replied,
+    "cut_reply": _cut,
+    "answer": _answered,
     "retry": _retried,
     "fall_back": _retried,
     "overflow": _retried,
@@ -122,17 +141,20 @@ def _ending(state: RunState) -> Described | None:
     return None
 
 
-def event(state: RunState, at: int, event_type: str, details: dict[str, Any]) -> AgentEvent:
-    return AgentEvent(event_type, state.id, state.origin.agent_id, at, details, state.seq)
+def event(
+    state: RunState, at: int, event_type: str, details: dict[str, Any], position: int | None = None
+) -> AgentEvent:
+    return AgentEvent(event_type, state.id, state.origin.agent_id, at, details, state.seq, position)
 
 
 def events_of(change: changes.Change, state: RunState) -> Iterator[AgentEvent]:
     """The events of a change that was just applied."""
-    if describe := _BY_TRIGGER.get(change.trigger):
-        yield event(state, change.at, *describe(change, state))
+    describe = _BY_TRIGGER.get(change.trigger)
+    if describe and (described := describe(change, state)):
+        yield event(state, change.at, *described, state.seq * POSITIONS_PER_SNAPSHOT)
 
 
 def ending_of(state: RunState) -> Iterator[AgentEvent]:
-    """The last event of a drive, which says how it ended."""
+    """The event that says how a run came to rest, if it has."""
     if ending := _ending(state):
-        yield event(state, state.updated_at_ms, *ending)
+        yield event(state, state.updated_at_ms, *ending, state.seq * POSITIONS_PER_SNAPSHOT + 1)

@@ -15,7 +15,8 @@ MAX_RECOVERIES = 3
 
 
 def cancellation(state: RunState) -> Stopped:
-    return Stopped(Stop("cancelled"), close_unstarted(state, "the run was cancelled"))
+    results = close_unstarted(state, "the run was cancelled")
+    return Stopped(Stop("cancelled"), results, state.has_next_turn)
 
 
 def cost_unknown(model: str) -> RunError:

@@ -11,6 +11,7 @@ from turnwheel.core.changes import Compacted, FellBack, GaveUp, Overflowed, Repl
 from turnwheel.core.compaction import after_overflow
 from turnwheel.core.effects import Deciding
 from turnwheel.core.facts import Facts
+from turnwheel.core.guards import check_output
 from turnwheel.core.limits import cost_unknown
 from turnwheel.core.state.run import RunState
 from turnwheel.definition.contexts import History, HumanReviewContext, copy_message
@@ -45,8 +46,10 @@ def judge(state: RunState, facts: Facts, response: ModelResponse) -> Deciding[Re
         change = _typed_answer(response, definition.output_shape, last_try)
     else:
         change = Replied(response, final=True)
+    if definition.check_output and change.final:
+        change = yield from check_output(state, facts, change)
     if definition.human_review and not change.error:
-        change.review = yield from _review(state, facts, response)
+        change.review = yield from _review(state, facts, evolve(response, message=change.message))
     return change
 
 

@@ -30,6 +30,7 @@ CHANGES: dict[str, type[Change]] = {
         changes.Suspended,
         changes.Requested,
         changes.Replied,
+        changes.ReplyCut,
         changes.Retried,
         changes.FellBack,
         changes.GaveUp,

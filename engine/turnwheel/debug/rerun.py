@@ -115,16 +115,19 @@ class Player:
             return Journal(self.host, load(store, new.state.id))
         except RunNotFound:
             overrides = created.overrides
-            return self.actor.create(
+            creating = self.actor.create(
+                BLOCKING,
                 self.host,
                 new.state.id,
                 created.message,
                 Overrides(self.model, overrides.max_steps, overrides.budget),
+                self.deps,
                 input=created.input,
                 context=created.context,
                 labels={**created.labels, RERUN_OF: self.old.state.id},
                 history=created.history,
             )
+            return finish(creating)
 
     def _record_next(self, journal: Journal, may_retry: bool) -> dict[str, Any] | None:
         """Record what the script has next, and return the keys to set in the context.

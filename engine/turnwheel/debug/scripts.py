@@ -89,6 +89,7 @@ class Script:
                 is_next_turn = was_finished or isinstance(change, changes.FollowedUp)
                 after_steps = None if is_next_turn else step - self.turns[-1].first_step
                 self.turns.append(Turn(change.message, step, after_steps))
+                self.turns[-1].context |= self._keys_set_by(getattr(change, "edits", ()))
             case changes.Driven():
                 self.turns[-1].context |= self._keys_set_by(change.edits)
 

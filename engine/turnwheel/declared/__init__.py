@@ -51,9 +51,10 @@ def load_agent(
             store = found.runs.store
         bound = open_store(store, create=create)
         base = found if isinstance(found, Agent) else create_agent(found, store=bound)
-        runs = Runs(evolve(base.runs.host, store=bound))
+        parts = evolve(base._parts, opened={})
+        runs = Runs(evolve(base.runs.host, store=bound), parts)
         runs.on_due += base.runs.on_due if bound is base.runs.store else []
-        agent = _LoadedAgent(evolve(base._parts, opened={}), runs, owns_store=bound is not store)
+        agent = _LoadedAgent(parts, runs, owns_store=bound is not store)
         agent.opened = opened.pop_all()
         return agent
 

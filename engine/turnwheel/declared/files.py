@@ -40,6 +40,9 @@ AGENT: Table = {
     "output_retries": int,
     "human_review": str,
     "shape_messages": str,
+    "check_input": str,
+    "check_output": str,
+    "stream_unchecked": bool,
     "stop_when": list[str],
     "budget": Table,
     "compaction": Table,
@@ -202,6 +205,8 @@ _BUILDERS: Table = {
     "output_type": _imported,
     "human_review": import_named,
     "shape_messages": import_named,
+    "check_input": import_named,
+    "check_output": import_named,
     "stop_when": lambda paths, folder: [import_named(path, folder) for path in paths],
     "tools": lambda entries, folder: [_tool(entry, folder) for entry in entries],
 }

@@ -22,6 +22,7 @@ from turnwheel.records.values import check_name, clean_text, to_json
 T = TypeVar("T")
 Hook: TypeAlias = Callable[[RunView], T | Awaitable[T]]
 Tools: TypeAlias = Iterable[Tool | Callable[..., Any]]
+Checked: TypeAlias = Message | str
 Review: TypeAlias = HumanReviewRequest | None
 
 
@@ -83,7 +84,8 @@ class AgentDefinition(Generic[Output]):
 
     `model`, `instructions`, `tools` and `settings` may each be a function of a `RunView`, called
     before every model request. `max_steps` counts model turns since the last user turn.
-    `retry_backoff` is a fixed delay in seconds; `None` is jittered exponential.
+    `retry_backoff` is a fixed delay in seconds; `None` is jittered exponential. With a review or
+    a `check_output`, a reply's text is held until it has passed, unless `stream_unchecked` is set.
     """
 
     id: str
@@ -106,6 +108,11 @@ class AgentDefinition(Generic[Output]):
     fallback_models: Sequence[str] = field(default=(), kw_only=True)
     shape_messages: Hook[Iterable[Message]] | None = field(default=None, kw_only=True)
     compaction: Compaction | None = field(default=None, kw_only=True)
+    check_input: Callable[[Message, RunView], Checked | Awaitable[Checked]] | None = field(
+        default=None, kw_only=True
+    )
+    check_output: Callable[[Any, RunView], Any] | None = field(default=None, kw_only=True)
+    stream_unchecked: bool = field(default=False, kw_only=True)
 
     toolbox: Toolbox | None = field(default=None, init=False, repr=False)
     output_shape: Shape | None = field(default=None, init=False, repr=False)
@@ -125,7 +132,7 @@ class AgentDefinition(Generic[Output]):
         tools: Sequence[Tool] = derived.get("tools", ())
         gates = [tool.require_approval for tool in tools]
         has_validators = any(tool.shape.runs_user_code for tool in tools)
-        hooks = [self.human_review, self.shape_messages, *self.stop_when, *gates]
+        hooks = [self.human_review, self.check_output, self.shape_messages, *self.stop_when, *gates]
         derived["has_hooks"] = has_choices or has_validators or any(map(callable, hooks))
         derived["fallback_models"] = tuple(map(check_model, self.fallback_models))
         if self.output_type not in (None, str):
@@ -133,6 +140,10 @@ class AgentDefinition(Generic[Output]):
             derived["output_shape"] = make(self.output_type, f"output_type of agent {self.id!r}")
         for name, value in derived.items():
             object.__setattr__(self, name, value)
+
+    @property
+    def holds_text(self) -> bool:
+        return bool(self.human_review or self.check_output) and not self.stream_unchecked
 
     def _check_options(self) -> None:
         for name, holds, rule in (
@@ -144,6 +155,9 @@ class AgentDefinition(Generic[Output]):
             ("budget", isinstance(self.budget, Budget | None), "a Budget"),
             ("compaction", isinstance(self.compaction, Compaction | None), "a Compaction"),
             ("human_review", callable(self.human_review or bool), "a function"),
+            ("check_input", callable(self.check_input or bool), "a function"),
+            ("check_output", callable(self.check_output or bool), "a function"),
+            ("stream_unchecked", isinstance(self.stream_unchecked, bool), "True or False"),
             ("shape_messages", callable(self.shape_messages or bool), "a function"),
             ("fallback_models", isinstance(self.fallback_models, list | tuple), "a list"),
             (

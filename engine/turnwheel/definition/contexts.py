@@ -13,7 +13,7 @@ from typing_extensions import TypeVar
 from turnwheel.errors import InvalidValue
 from turnwheel.records.model import Message, ModelResponse, ToolCall, UsageSummary
 from turnwheel.records.runs import ToolDecision
-from turnwheel.records.values import copy_json, to_json
+from turnwheel.records.values import copy_json, to_json, to_text
 
 Deps = TypeVar("Deps", default=Any)
 
@@ -133,6 +133,7 @@ class RuntimeContext(_Context, Generic[Deps]):
     _decision: ToolDecision | None = None
     deps: Deps = field(default=cast("Any", None), repr=False)
     updates: ContextUpdates = field(init=False, repr=False)
+    on_progress: Callable[[str], None] | None = field(default=None, init=False, repr=False)
 
     def __attrs_post_init__(self) -> None:
         self.updates = ContextUpdates(self._context)
@@ -152,6 +153,11 @@ class RuntimeContext(_Context, Generic[Deps]):
     def decision(self) -> ToolDecision | None:
         """Who approved the call, and why."""
         return self._decision and evolve(self._decision, input=copy_json(self._decision.input))
+
+    def progress(self, text: str) -> None:
+        """Tell streams and watchers how the call is getting on. It is not stored."""
+        if self.on_progress:
+            self.on_progress(to_text(text, "The progress"))
 
     def update_context(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Set keys of the run's context. They commit with the result, unless the tool raises.

@@ -119,6 +119,8 @@ class Message:
     """One entry of a conversation.
 
     `narration` is what the model said on the way to `content`, such as "Let me search for that."
+    Never show the end user a `hidden` message: it is a draft that has not passed its review or
+    check, or the note that answered one. A `partial` reply was cut short by a cancel.
     """
 
     role: Literal["user", "assistant", "tool"]
@@ -132,6 +134,8 @@ class Message:
     files: Sequence[File] = field(default=(), converter=as_tuple)
     citations: Sequence[Citation] = field(default=(), converter=as_tuple)
     narration: str = ""
+    hidden: bool = False
+    partial: bool = False
 
     @classmethod
     def user(cls, text: str, images: Iterable[Image] = (), files: Iterable[File] = ()) -> Message:
@@ -269,7 +273,8 @@ class ModelClient(Protocol):
     Optional members: `async agenerate(request)`; `stream(request)` and `astream(request)`,
     generators of `ModelDelta`s that end with the `ModelResponse`; `close()` and
     `async aclose()`; `serves(model)`, false for a model of another plugin; and `secrets`,
-    strings to keep out of stored errors.
+    strings to keep out of stored errors. With
+    `thread_safe = True`, the sync driver calls it from another thread, so a cancel need not wait.
     """
 
     def generate(self, request: ModelRequest, /) -> ModelResponse: ...

@@ -200,7 +200,11 @@ for _name in ("messages", "steps"):
 
 @frozen
 class AgentEvent:
-    """Something that happened to a run, heard after it was saved as snapshot `seq`."""
+    """Something that happened to a run, heard after it was saved as snapshot `seq`.
+
+    Pass `position` to `runs.watch` as `after` to resume from here. It is `None` for deltas and
+    progress, which are not stored.
+    """
 
     event_type: str
     run_id: str
@@ -208,3 +212,4 @@ class AgentEvent:
     timestamp_ms: int
     details: dict[str, Any]
     seq: int
+    position: int | None = None

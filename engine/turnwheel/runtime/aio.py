@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from inspect import iscoroutinefunction
 from typing import Any, TypeVar
 
@@ -11,7 +13,7 @@ from turnwheel.records.model import ModelClient, ModelRequest, ModelResponse
 from turnwheel.records.runs import AgentEvent
 from turnwheel.records.storage import Commit, Signal
 from turnwheel.runtime.group_commit import GroupCommit
-from turnwheel.runtime.io import Consumer, Group, Operation, Parts, SyncParts
+from turnwheel.runtime.io import Bell, Consumer, Group, Interrupt, Operation, Parts, SyncParts
 from turnwheel.runtime.reading import on_store
 from turnwheel.runtime.threads import in_thread, in_thread_or_here
 from turnwheel.runtime.user_code import UserCall, was_cancelled
@@ -31,7 +33,7 @@ class AsyncIO:
         publish: Callable[[AgentEvent], Awaitable[None]] | None = None,
     ) -> None:
         self.loop = asyncio.get_running_loop()
-        self.consumer, self._publish = consumer, publish
+        self.consumer, self._publish, self._thread = consumer, publish, threading.get_ident()
 
     async def append(self, commits: GroupCommit, commit: Commit) -> Sequence[Signal]:
         if not getattr(commits.store, "blocking", True):
@@ -88,6 +90,35 @@ class AsyncIO:
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
+    async def interruptible(
+        self, operation: Operation[T], interrupt: Interrupt, is_thread_safe: bool
+    ) -> T | None:
+        def expire() -> None:
+            with suppress(RuntimeError):  # The operation has ended meanwhile.
+                scope.reschedule(self.loop.time())
+
+        try:
+            async with asyncio.timeout(None) as scope:
+                interrupt.wake = lambda: _call_soon(self.loop, expire)
+                return await operation
+        except TimeoutError:
+            if not scope.expired():
+                raise
+        return None
+
+    def bell(self) -> Bell:
+        return _LoopBell(self.loop)
+
+    def post(self, operation: Operation[None]) -> None:
+        if self.loop.is_closed():
+            operation.close()
+        elif (
+            threading.get_ident() == self._thread
+        ):  # So it starts before the tool's result is told.
+            asyncio.ensure_future(operation)  # noqa: RUF006
+        else:
+            asyncio.run_coroutine_threadsafe(operation, self.loop)
+
     async def publish(self, event: AgentEvent) -> None:
         assert self._publish
         await self._publish(event)
@@ -98,6 +129,42 @@ class AsyncIO:
 
     def group(self) -> Group[Any]:
         return _Tasks()
+
+
+def _call_soon(loop: asyncio.AbstractEventLoop, function: Callable[[], None]) -> None:
+    with suppress(RuntimeError):  # The loop is closed, so nobody waits on it.
+        loop.call_soon_threadsafe(function)
+
+
+class _LoopBell:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self._thread = loop, threading.get_ident()
+        self._is_rung = False
+        self._waiter: asyncio.Future[None] | None = None
+
+    def ring(self) -> None:
+        if not self._is_rung:
+            self._is_rung = True
+            is_here = threading.get_ident() == self._thread and not self._loop.is_closed()
+            self._wake() if is_here else _call_soon(self._loop, self._wake)
+
+    def clear(self) -> None:
+        self._is_rung = False
+
+    async def wait(self, seconds: float) -> None:
+        if not self._is_rung:
+            self._waiter, timer = (
+                self._loop.create_future(),
+                self._loop.call_later(seconds, self._wake),
+            )
+            try:
+                await self._waiter
+            finally:
+                timer.cancel()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
 
 class _Uncancellable(asyncio.Future[Any]):

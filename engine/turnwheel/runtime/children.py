@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 from turnwheel.core import sub_agents
 from turnwheel.core.answers import answer
@@ -12,7 +13,7 @@ from turnwheel.core.results import failure
 from turnwheel.core.state.calls import Answers, OpenCall, Promise
 from turnwheel.core.state.run import NO_OVERRIDES, Overrides, RunState
 from turnwheel.definition.tools import Tool
-from turnwheel.errors import RunConflict, RunNotFound
+from turnwheel.errors import Blocked, RunConflict, RunNotFound
 from turnwheel.records.budget import Budget
 from turnwheel.records.model import Message
 from turnwheel.records.storage import Store
@@ -41,6 +42,8 @@ async def run_child(
     for _ in range(2 * _POLLS_PER_LEASE):
         try:
             child = await _drive(parent, agent, call, drive_run)
+        except Blocked as refusal:
+            return (CallFinished(failure(call, f"The sub-agent refused the task: {refusal}")),)
         except RunConflict:
             await parent.io.sleep(host.lease_seconds / _POLLS_PER_LEASE)
             await parent.journal.renew(parent.io)
@@ -62,9 +65,13 @@ async def _drive(parent: Drive, agent: AgentParts, call: OpenCall, drive_run: Dr
     if journal.saved_count:  # An owner that has lost the parent must leave the child alone.
         await parent.journal.renew(parent.io)
     drive = parent.children[call.id] = Drive(agent, journal, parent.audience, parent)
-    deps = parent.facts.deps if agent.deps is None else None
+    deps = _deps(parent, agent)
     await drive_run(drive, Inputs(overrides=_prices(parent, agent), answers=answers, deps=deps))
     return child
+
+
+def _deps(parent: Drive, agent: AgentParts) -> Any:
+    return parent.facts.deps if agent.deps is None else None
 
 
 def _prices(parent: Drive, agent: AgentParts) -> Overrides | None:
@@ -82,11 +89,13 @@ async def _open(parent: Drive, agent: AgentParts, call: OpenCall) -> Journal:
         child = await parent.io.offload(load, host.store, child_id)
         agent.check_owns(child)
         return Journal(host, child)
-    return agent.create(
+    return await agent.create(
+        parent.io,
         host,
         child_id,
         Message.user(to_text(call.arguments.shown["input"], "The input")),
         NO_OVERRIDES,
+        _deps(parent, agent),
         context=state.context,
         labels=state.origin.labels,
         parent_id=state.id,

@@ -32,7 +32,10 @@ _OUTAGE_POLLS_PER_LEASE = 30
 async def drive_run(drive: Drive, inputs: Inputs) -> Exception | None:
     """Drive a run until it pauses or ends. Return the client's last exception, if safe to show."""
     driver = Driver(drive)
-    await driver.run(inputs)
+    try:
+        await driver.run(inputs)
+    finally:
+        drive.journal.feed.close()
     return driver.model.safe_cause()
 
 
@@ -86,6 +89,7 @@ class Driver:
             inputs.overrides,
             own_deps=inputs.deps is not None and not drive.parent,
             edits=edits_for(state.context, inputs.context) if inputs.context else (),
+            checks_input=agent.definition.check_input is not None,
         )
 
     async def _answer(self, answers: Answers) -> None:
@@ -184,4 +188,6 @@ class Driver:
     async def _tell_events(self) -> None:
         events, self.journal.events = self.journal.events or [], []
         for event in events:
+            if event.event_type in ("model.response.completed", "model.response.accepted"):
+                await self.model.tell_held_text(event)
             await self.drive.audience.tell(event, self.drive.facts.describe)

@@ -8,6 +8,7 @@ from turnwheel.errors import ConfigError
 from turnwheel.records.storage import Store
 from turnwheel.runtime.clock import Clock, now_ms, random_id
 from turnwheel.runtime.group_commit import GroupCommit
+from turnwheel.runtime.relay import Relay
 
 DEFAULT_LEASE_SECONDS = 30
 
@@ -22,6 +23,9 @@ class Host:
     new_id: Callable[[], str] = random_id
     commits: GroupCommit = field(
         init=False, default=Factory(lambda host: GroupCommit(host.store), takes_self=True)
+    )
+    relay: Relay = field(
+        init=False, default=Factory(lambda host: Relay(host.store), takes_self=True)
     )
 
     def check_keeps_time(self, what: str) -> None:

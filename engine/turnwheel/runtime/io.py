@@ -7,13 +7,14 @@ hand an event to a stream, so a sync caller runs them with no event loop.
 from __future__ import annotations
 
 import queue
+import threading
 import time
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent import futures
 from types import coroutine
 from typing import Any, Protocol, TypeVar
 
-from attrs import define
+from attrs import Factory, define
 
 from turnwheel.core.effects import CallHook, Deciding
 from turnwheel.records.model import ModelClient, ModelRequest, ModelResponse
@@ -35,6 +36,30 @@ class Consumer:
 
     wants_sub_agent_deltas: bool = False
     has_left: bool = False
+    backlog: list[AgentEvent] = Factory(list)  # These came while a sync stream could not yield.
+
+
+@define
+class Interrupt:
+    """Lets another thread end a wait. The wait sets `wake`."""
+
+    is_set: bool = False
+    wake: Callable[[], object] | None = None
+
+    def set(self) -> None:
+        self.is_set = True
+        if wake := self.wake:
+            wake()
+
+
+class Bell(Protocol):
+    """Wakes one waiter from any thread. A ring counts until `clear`."""
+
+    def ring(self) -> None: ...
+
+    def clear(self) -> None: ...
+
+    async def wait(self, seconds: float) -> None: ...
 
 
 class Group(Protocol[T]):
@@ -79,7 +104,17 @@ class IO(Protocol):
     def stream(self, client: Any, request: ModelRequest) -> Parts | None:
         """The client's stream, if it has one."""
 
+    async def interruptible(
+        self, operation: Operation[T], interrupt: Interrupt, is_thread_safe: bool
+    ) -> T | None:
+        """The operation's result, or `None` if it is interrupted first."""
+
     async def sleep(self, seconds: float) -> None: ...
+
+    def bell(self) -> Bell: ...
+
+    def post(self, operation: Operation[None]) -> None:
+        """Start a short operation from inside a tool, in whichever thread that runs."""
 
     async def publish(self, event: AgentEvent) -> None:
         """Hand an event to the consumer, and return when it asks for the next."""
@@ -156,6 +191,23 @@ class BlockingIO:
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
+    async def interruptible(
+        self, operation: Operation[T], interrupt: Interrupt, is_thread_safe: bool
+    ) -> T | None:
+        if not is_thread_safe:  # Then only the operation itself can give up.
+            return await operation
+        threads, nothing = _Threads(), futures.Future[None]()
+        nothing.set_result(None)
+        interrupt.wake = lambda: threads.arrivals.put(nothing)
+        threads.spawn(operation)
+        return await threads.next()  # type: ignore[no-any-return]
+
+    def bell(self) -> Bell:
+        return _ThreadBell()
+
+    def post(self, operation: Operation[None]) -> None:
+        finish(operation, self.consumer.backlog.append if self.consumer else None)
+
     async def publish(self, event: AgentEvent) -> None:
         await _suspend(event)
 
@@ -194,6 +246,20 @@ class SyncParts:
         # After a cancel, a thread may still be reading. It drops the generator when it returns.
         if hasattr(self.parts, "close") and not getattr(self.parts, "gi_running", False):
             await self.io.offload(self.parts.close)
+
+
+class _ThreadBell:
+    def __init__(self) -> None:
+        self._rung = threading.Event()
+
+    def ring(self) -> None:
+        self._rung.set()
+
+    def clear(self) -> None:
+        self._rung.clear()
+
+    async def wait(self, seconds: float) -> None:
+        self._rung.wait(seconds)
 
 
 class _Threads:

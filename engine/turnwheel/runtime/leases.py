@@ -17,12 +17,17 @@ from turnwheel.runtime.threads import PerProcess, in_thread_or_here, start_threa
 
 log = logging.getLogger("turnwheel")
 _MAX_BATCH = 1000
+_LISTEN_SECONDS = 0.5
+_MOST_RENEWALS_A_SECOND = 4000
 _SINGLE_RENEWAL_THREADS = 8  # These serve a store that has no `renew_many`.
 
 
 @define(eq=False)
 class Lease:
-    """One taking of a run's lease. `signals` is what the store last reported."""
+    """One taking of a run's lease. `signals` is what the store last reported.
+
+    While `on_signals` is set, the lease is renewed often, and that is called if any signals wait.
+    """
 
     store: Store
     run_id: str
@@ -31,17 +36,29 @@ class Lease:
     signals: Sequence[Signal] = ()
     is_held: bool = False
     renew_at: float = 0.0
+    on_signals: Callable[[], None] | None = None
 
     def keep(self) -> None:
         self.is_held = True
-        keeper().add(self)
+        keeper().add(self, self.seconds / 3)
+
+    def listen(self, on_signals: Callable[[], None]) -> None:
+        self.on_signals = on_signals
+        if self.renew_at > time.monotonic() + _LISTEN_SECONDS:
+            keeper().add(self, _LISTEN_SECONDS)
 
     def drop(self) -> None:
         self.is_held = False
         keeper().leases.discard(self)
 
     def renew(self) -> None:
-        self.signals = self.store.renew(self.run_id, self.token, self.seconds) or self.signals
+        self.take_in(self.store.renew(self.run_id, self.token, self.seconds))
+
+    def take_in(self, signals: Sequence[Signal]) -> None:
+        if signals:
+            self.signals = signals
+            if on_signals := self.on_signals:
+                on_signals()
 
 
 class Keeper:
@@ -61,9 +78,9 @@ class Keeper:
                 start_thread("leases", self._watch)
                 self._is_started = True
 
-    def add(self, lease: Lease) -> None:
+    def add(self, lease: Lease, wait: float) -> None:
         self.start()
-        lease.renew_at = time.monotonic() + lease.seconds / 3
+        lease.renew_at = time.monotonic() + wait
         with self._lock:
             self.leases.add(lease)
             if lease.renew_at < self._wake_at:
@@ -89,12 +106,15 @@ class Keeper:
         due: dict[int, list[Lease]] = {}
         with self._lock:
             leases = self.leases.copy()
+            listen_seconds = max(_LISTEN_SECONDS, len(leases) / _MOST_RENEWALS_A_SECOND)
             for lease in leases:
-                soon = now + lease.seconds / 30
+                wait = lease.seconds / 3
+                wait = min(wait, listen_seconds) if lease.on_signals else wait
+                soon = now + wait / 4
                 if id(lease.store) in self._busy_stores:
                     lease.renew_at = max(lease.renew_at, soon)
                 elif lease.renew_at <= soon:
-                    lease.renew_at = now + lease.seconds / 3
+                    lease.renew_at = now + wait
                     due.setdefault(id(lease.store), []).append(lease)
             self._busy_stores.update(due)
             self._wake_at = min((lease.renew_at for lease in leases), default=float("inf"))
@@ -125,8 +145,8 @@ class Keeper:
         for lease, outcome in zip(leases, outcomes, strict=True):
             if isinstance(outcome, Exception):
                 self._failed(lease, outcome)
-            elif outcome:
-                lease.signals = outcome
+            else:
+                lease.take_in(outcome)
 
     def _renew_each(self, leases: list[Lease]) -> None:
         for lease in leases:

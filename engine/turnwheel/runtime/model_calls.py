@@ -6,18 +6,23 @@ from random import random
 from traceback import format_exception
 from typing import Any
 
+from attrs import evolve
+
 from turnwheel.core import replies
 from turnwheel.core.admission import admit
-from turnwheel.core.changes import Retried
+from turnwheel.core.changes import ReplyCut, Retried
 from turnwheel.core.events import event
 from turnwheel.core.reports import request_of
 from turnwheel.errors import ModelError
-from turnwheel.records.model import ModelClient, ModelDelta
+from turnwheel.records.model import ModelClient, ModelDelta, ModelRequest
+from turnwheel.records.runs import AgentEvent
 from turnwheel.records.secrets import scrub
 from turnwheel.records.values import clean_text
+from turnwheel.runtime.channels import Delta
 from turnwheel.runtime.drive import Drive
-from turnwheel.runtime.io import Parts, resolve
+from turnwheel.runtime.io import Interrupt, Parts, resolve
 from turnwheel.runtime.observers import UNTRACED
+from turnwheel.runtime.signals import is_being_cancelled
 
 _POLL_SECONDS = 1.0
 
@@ -48,9 +53,10 @@ class ModelCalls:
         try:
             client = await self.client_for(request.model)
             with tracer.model(request) if tracer else UNTRACED as span:
-                parts = io.stream(client, request) if self._wants_deltas() else None
-                reply = await (self._stream(parts) if parts else io.generate(client, request))
-                if reply is None and drive.must_leave:
+                reply, shown = await self._ask_until_cancelled(client, request)
+                if shown is not None:
+                    if shown.strip() and is_being_cancelled(drive.journal):
+                        drive.journal.record(ReplyCut(shown))
                     return
                 response = admit(reply, state.conversation.call_ids, state.origin.nonce)
                 span.record(response)
@@ -71,11 +77,57 @@ class ModelCalls:
         printed = "".join(format_exception(self._cause))
         return self._cause if scrub(printed, self.drive.facts.secrets()) == printed else None
 
+    async def _ask_until_cancelled(
+        self, client: ModelClient, request: ModelRequest
+    ) -> tuple[Any, str | None]:
+        """What the client returned; or, if the request was given up, the text shown so far."""
+        drive, interrupt = self.drive, Interrupt()
+        shown: list[str] = []
+
+        async def ask() -> tuple[Any] | None:
+            parts = drive.io.stream(client, request) if self._wants_deltas() else None
+            if parts is None:
+                return (await drive.io.generate(client, request),)
+            return await self._stream(parts, interrupt, shown)
+
+        def on_signals() -> None:
+            if is_being_cancelled(drive.journal):
+                interrupt.set()
+
+        drive.journal.lease.listen(on_signals)
+        try:
+            is_thread_safe = getattr(client, "thread_safe", False)
+            returned = await drive.io.interruptible(ask(), interrupt, is_thread_safe)
+        finally:
+            # A stream in another thread sees this at its next delta, and closes.
+            drive.journal.lease.on_signals, interrupt.is_set = None, True
+        return (returned[0], None) if returned else (None, "".join(shown))
+
     def _wants_deltas(self) -> bool:
-        consumer = self.drive.io.consumer
-        if consumer is None or self.drive.state.request.summarising:
+        drive = self.drive
+        if drive.state.request.summarising or drive.agent.definition.holds_text:
             return False
-        return not self.drive.parent or consumer.wants_sub_agent_deltas
+        is_watched = drive.audience.feeds_watchers and not drive.parent
+        return is_watched or self._tells_consumer() or drive.journal.feed.is_watched
+
+    def _tells_consumer(self) -> bool:
+        consumer = self.drive.io.consumer
+        return consumer is not None and (not self.drive.parent or consumer.wants_sub_agent_deltas)
+
+    async def tell_held_text(self, reply: AgentEvent) -> None:
+        """Text that was held until it passed its checks reaches a stream as one delta."""
+        if (
+            self.drive.agent.definition.holds_text
+            and self._tells_consumer()
+            and reply.details["text"]
+        ):
+            details = {
+                "text": reply.details["text"],
+                "name": None,
+                "step_index": reply.details["step_index"],
+            }
+            delta = evolve(reply, event_type="model.text.delta", details=details, position=None)
+            await self.drive.audience.tell(delta, self.drive.facts.describe)
 
     async def _wait_out_backoff(self) -> bool:
         """False if a signal came meanwhile, or the caller left."""
@@ -88,23 +140,31 @@ class ModelCalls:
                 return False
         return True
 
-    async def _stream(self, parts: Parts) -> Any:
-        """The whole reply, or `None` if the consumer left."""
-        has_told = False
+    async def _stream(
+        self, parts: Parts, interrupt: Interrupt, shown: list[str]
+    ) -> tuple[Any] | None:
+        """The whole reply, or `None` if it was interrupted or the consumer left."""
+        feed, consumer = self.drive.journal.feed, self.drive.io.consumer
+        tells_consumer, has_told = self._tells_consumer(), False
         try:
             while isinstance(part := await parts.next(), ModelDelta):
-                has_told = True
-                await self._tell(
-                    f"model.{part.kind}.delta", text=clean_text(part.text), name=part.name
-                )
-                if self.drive.must_leave:
+                if interrupt.is_set:
+                    return None
+                text = clean_text(part.text)
+                feed.add_delta(Delta(part.kind, text, part.name))
+                if part.kind == "text":
+                    shown.append(text)
+                if tells_consumer:
+                    has_told = True
+                    await self._tell(f"model.{part.kind}.delta", text=text, name=part.name)
+                if consumer and consumer.has_left:
                     return None
             if part is None:
                 raise ModelError("The stream ended before the reply did.", kind="connection")
             await parts.next()  # This lets the client finish, and keep its connection.
-            return part
+            return (part,)
         except Exception:
-            if has_told:
+            if has_told and not interrupt.is_set:
                 await self._tell("model.deltas.discarded")
             raise
         finally:

@@ -22,10 +22,14 @@ OnEvent = Callable[[AgentEvent], object]
 
 @define
 class Audience:
-    """Shared by a run and its sub-agents. With `is_closing`, they start nothing more."""
+    """Shared by a run and its sub-agents. With `is_closing`, they start nothing more.
+
+    With `feeds_watchers`, replies are streamed in case anyone watches, in any process.
+    """
 
     io: IO
     on_event: OnEvent | None = None
+    feeds_watchers: bool = False
     is_closing: bool = False
 
     @property

@@ -7,9 +7,11 @@ from functools import partial
 from inspect import isroutine
 from typing import Any
 
-from attrs import Factory, define, field
+from attrs import Factory, define, evolve, field
 
 from turnwheel.core.changes import Created
+from turnwheel.core.facts import Facts
+from turnwheel.core.guards import check_input
 from turnwheel.core.reports import record_of
 from turnwheel.core.state.run import Overrides, RunState
 from turnwheel.definition.agent import AgentDefinition
@@ -18,7 +20,7 @@ from turnwheel.errors import ConfigError, DefinitionMismatch
 from turnwheel.records.model import Message, ModelClient, split_model
 from turnwheel.records.runs import RunRecord
 from turnwheel.runtime.host import Host
-from turnwheel.runtime.io import IO
+from turnwheel.runtime.io import IO, resolve
 from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.observers import Tracer
 from turnwheel.runtime.plugins import open_client
@@ -55,8 +57,9 @@ class AgentParts:
         return self.opened[model]
 
     def _is_foreign_fallback(self, state: RunState, model: str) -> bool:
-        """Whether `model` is a fallback at another provider than the one that `client` reaches."""
-        is_fallback = model in self.definition.fallback_models
+        """Whether `model` is for a fallback or a summary, and out of `client`'s reach."""
+        compaction = self.definition.compaction
+        is_fallback = model in (*self.definition.fallback_models, compaction and compaction.model)
         if not is_fallback or split_model(model)[0] == split_model(state.driving.model)[0]:
             return False
         serves = getattr(self.client, "serves", None)
@@ -79,17 +82,54 @@ class AgentParts:
             )
         return self.deps
 
-    def create(
-        self, host: Host, run_id: str, message: Message, overrides: Overrides, **fields: Any
+    async def checked_input(
+        self, io: IO, state: RunState, message: Message, deps: Any, position: int | None = None
+    ) -> Message:
+        """A user message as `check_input` lets it through. It will stand at `position`, or last."""
+        if self.definition.check_input is None:
+            return message
+        facts = Facts(self.definition, await self.deps_for(io, state, deps))
+        position = len(state.conversation.messages) if position is None else position
+        return await resolve(io, check_input(state, facts, message, position))
+
+    async def create(
+        self,
+        io: IO,
+        host: Host,
+        run_id: str,
+        message: Message,
+        overrides: Overrides,
+        deps: Any,
+        **fields: Any,
     ) -> Journal:
         """A new run, not yet saved. `fields` are those of `Created`."""
         definition, journal = self.definition, Journal(host, RunState(run_id))
-        model, max_steps = self.model_for(overrides), overrides.max_steps or definition.max_steps
-        nonce = host.new_id()
+        created = Created(
+            definition.id,
+            host.new_id(),
+            self.model_for(overrides),
+            overrides.max_steps or definition.max_steps,
+            message,
+            overrides=overrides,
+            checks_input=definition.check_input is not None,
+            **fields,
+        )
         journal.record(
-            Created(definition.id, nonce, model, max_steps, message, overrides=overrides, **fields)
+            await self._checked(io, run_id, created, deps) if created.checks_input else created
         )
         return journal
+
+    async def _checked(self, io: IO, run_id: str, created: Created, deps: Any) -> Created:
+        """The hook is shown the run as it would be, which is never saved."""
+        draft = RunState(run_id)
+        created.advance(draft)
+        messages, deps = draft.conversation.messages, await self.deps_for(io, draft, deps)
+        for position, message in enumerate(messages):
+            if message.role == "user":
+                messages[position] = await self.checked_input(io, draft, message, deps, position)
+        *history, message = messages
+        input = created.input if message == created.message else ()
+        return evolve(created, message=message, history=tuple(history), input=input)
 
     def check_owns(self, state: RunState, run_id: str | None = None) -> None:
         if state.origin.agent_id != self.definition.id:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 from attrs import frozen
 
-from turnwheel.core.changes import CancelReceived, Received
+from turnwheel.core.changes import CancelReceived, FollowedUp, Received
+from turnwheel.core.context_edits import edits_for
 from turnwheel.core.limits import cancellation
+from turnwheel.core.results import close_unstarted
 from turnwheel.core.state.run import RunState
 from turnwheel.errors import RunConflict, RunNotFound
 from turnwheel.records.model import File, Image, Message
@@ -29,6 +32,7 @@ class SignalBody:
     turn: int | None = None
     images: Sequence[Image] = ()
     files: Sequence[File] = ()
+    context: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, signal: Signal) -> SignalBody:
@@ -36,6 +40,14 @@ class SignalBody:
 
     def cancels(self, state: RunState) -> bool:
         return self.turn == state.conversation.turn.number and state.can_be_cancelled
+
+    def delivery(self, state: RunState) -> Received | FollowedUp:
+        """A message joins the open turn, and begins the next one if the run has stopped."""
+        message = Message.user(self.text or "", self.images, self.files)
+        edits = edits_for(state.context, self.context) if self.context else ()
+        if state.has_stopped and not state.is_cancelling:
+            return FollowedUp(message, self.key, close_unstarted(state, "a new turn began"), edits)
+        return Received(message, self.key, edits)
 
 
 def record_signals(journal: Journal) -> None:
@@ -49,7 +61,7 @@ def record_signals(journal: Journal) -> None:
             if body.cancels(state):
                 journal.record(CancelReceived())
         elif body.key is None or body.key not in state.conversation.keys:
-            journal.record(Received(Message.user(body.text, body.images, body.files), body.key))
+            journal.record(body.delivery(state))
         journal.last_signal = signal.number
     journal.lease.signals = ()
 
@@ -76,8 +88,6 @@ def send(host: Host, run_id: str, body: SignalBody) -> RunState:
     on_store(host.store.signal, run_id, msgspec.json.encode(body))
     journal = Journal(host, load(host.store, run_id))
     state = journal.state
-    if state.is_cancelling or body.cancels(state):
-        journal.record(cancellation(state))
     try:
         finish(commit_and_release(BLOCKING, journal))
     except RunConflict:

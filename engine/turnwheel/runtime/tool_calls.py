@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 from attrs import frozen
 
 from turnwheel.core import outcomes
 from turnwheel.core.changes import CallFinished, CallSlept, CallWithdrawn, Change
 from turnwheel.core.effects import CallEffect, Reconcile, RunSubAgent, RunTool
+from turnwheel.core.events import event
 from turnwheel.core.state.calls import IN_FLIGHT, OpenCall
 from turnwheel.definition.contexts import RuntimeContext
 from turnwheel.records.values import copy_json
@@ -100,6 +102,9 @@ class ToolCalls:
         drive, tracer = self.drive, self.drive.tracer
         call = drive.state.calls[effect.call_id]
         context = drive.facts.context(drive.state, call, call.arguments.shown)
+        context.on_progress = partial(
+            self._tell_progress, call, drive.state.seq, context.step_index
+        )
         with tracer.tool(context) if tracer else UNTRACED as span:
             match effect:
                 case RunTool():
@@ -112,6 +117,21 @@ class ToolCalls:
             if isinstance(last := outcome.changes[-1], CallFinished):
                 span.record(last.result)
         return outcome
+
+    def _tell_progress(self, call: OpenCall, seq: int, step_index: int, text: str) -> None:
+        drive = self.drive
+        if call.phase not in IN_FLIGHT:  # The try has timed out, and runs on unheard.
+            return
+        details = {
+            "step_index": step_index,
+            "tool_call_id": call.id,
+            "name": call.name,
+            "text": text,
+        }
+        drive.journal.feed.add_progress(seq, details)
+        if drive.audience.is_listening:
+            unsaved = event(drive.state, drive.journal.clock(), "tool.progress", dict(details))
+            drive.io.post(drive.audience.tell(unsaved, drive.facts.describe))
 
     async def _run_tool(self, effect: RunTool, call: OpenCall, context: RuntimeContext) -> Outcome:
         drive, tool, outside = self.drive, effect.tool, sys.exception()

@@ -25,7 +25,7 @@ from turnwheel.core.changes.lifecycle import (
     Suspended,
 )
 from turnwheel.core.changes.pauses import Answered, Paused, Proceeded, Woken
-from turnwheel.core.changes.steps import FellBack, GaveUp, Replied, Requested, Retried
+from turnwheel.core.changes.steps import FellBack, GaveUp, Replied, ReplyCut, Requested, Retried
 from turnwheel.core.changes.summaries import Compacted, Overflowed, SummaryRequested
 
 __all__ = [
@@ -55,6 +55,7 @@ __all__ = [
     "Received",
     "ReconcileStarted",
     "Replied",
+    "ReplyCut",
     "Requested",
     "Retried",
     "Stopped",

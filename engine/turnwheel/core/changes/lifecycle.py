@@ -38,6 +38,7 @@ class Created(Change):
     copied_through: int = 0
     history: Sequence[Message] = ()
     start_at_ms: int | None = None
+    checks_input: bool = False
 
     def apply(self, state: RunState) -> None:
         state.origin = Origin(
@@ -53,7 +54,7 @@ class Created(Change):
         driving, conversation = state.driving, state.conversation
         driving.model, driving.max_steps = self.model, self.max_steps
         driving.overrides, driving.start_at_ms = self.overrides, self.start_at_ms
-        state.context = self.context
+        driving.checks_input, state.context = self.checks_input, self.context
         for message in self.history:
             conversation.add(message)
             for call in message.tool_calls:
@@ -75,6 +76,7 @@ class Driven(Change):
     own_deps: bool = False
     trace: str | None = None
     edits: Sequence[ContextEdit] = ()
+    checks_input: bool = False
 
     def apply(self, state: RunState) -> None:
         driving, attempts, lost = state.driving, state.request.attempts, state.calls_in_flight
@@ -91,6 +93,7 @@ class Driven(Change):
         # A sub-agent has no overrides of its own, and gets its parent's afresh at each drive.
         kept = NO_OVERRIDES if state.origin.parent_id else driving.overrides
         driving.overrides = kept | self.overrides
+        driving.checks_input = self.checks_input
         driving.has_own_deps |= self.own_deps
         driving.trace = self.trace or driving.trace
         state.context = apply_edits(state.context, self.edits)
@@ -115,9 +118,12 @@ class Received(Change):
 
     message: Message
     key: str | None = None
+    edits: Sequence[ContextEdit] = ()
 
     def apply(self, state: RunState) -> None:
         conversation = state.conversation
+        state.context = apply_edits(state.context, self.edits)
+        state.has_next_turn = state.is_cancelling
         if state.has_output:
             conversation.begin_turn(conversation.turn.number)
         if self.key:
@@ -137,21 +143,30 @@ class CancelReceived(Change):
 
 @define
 class Stopped(Change):
-    """A limit, a cancel or a failure ends the run. `results` close calls that never ran."""
+    """A limit, a cancel or a failure ends the run. `results` close calls that never ran.
+
+    With `next_turn`, a cancel ends only the turn, and a message that came after it begins the next.
+    """
 
     trigger = "stop"
 
     stop: Stop
     results: Sequence[Message] = ()
+    next_turn: bool = False
 
     def apply(self, state: RunState) -> None:
+        was_owned = state.driving.is_owned
         state.let_go()
-        state.stop, state.is_cancelling = self.stop, False
+        state.stop, state.is_cancelling, state.has_next_turn = self.stop, False, False
         state.driving.crashes, state.driving.start_at_ms = 0, None
         for call in state.calls.values():
             if call.child:
                 call.child.outage = None
-        if state.is_cancelled:
+        if self.next_turn:
+            state.reopen()
+            state.driving.is_owned = was_owned
+            state.conversation.begin_turn(state.conversation.turn.number + 1)
+        if self.stop.kind == "cancelled":
             _abandon_turn(state, self.results)
 
 
@@ -164,9 +179,11 @@ class FollowedUp(Change):
     message: Message
     key: str | None = None
     results: Sequence[Message] = ()
+    edits: Sequence[ContextEdit] = ()
 
     def apply(self, state: RunState) -> None:
         conversation = state.conversation
+        state.context = apply_edits(state.context, self.edits)
         state.let_go()
         state.reopen()
         conversation.begin_turn(conversation.turn.number + 1)
@@ -200,14 +217,16 @@ class Forked(Change):
             live_tools=self.live_tools,
             inherited=state.spending,
         )
-        state.is_cancelling, state.driving.start_at_ms = False, None
+        state.is_cancelling = state.has_next_turn = False
+        state.driving.start_at_ms = None
         self._inherit_calls(state)
         self._replace_results(state)
         if self.message:
             state.conversation.begin_turn(state.conversation.turn.number)
             state.add_user_message(self.message)
+        state.deliver_waiting_messages()
         state.pause_id = None
-        if state.review:
+        if state.is_waiting:
             state.name_pause()
 
     @staticmethod

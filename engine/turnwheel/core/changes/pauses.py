@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from attrs import Factory, define
+from attrs import Factory, define, evolve
 
 from turnwheel.core.changes.base import Change
 from turnwheel.core.state.calls import Answers
@@ -81,8 +81,7 @@ def ended_key(id: str) -> str:
 def _settle(
     state: RunState, in_sub_agents: Sequence[str], results: Sequence[Message], reply: Message | None
 ) -> None:
-    if state.review:
-        state.review = state.pause_id = None
+    state.end_review(is_accepted=reply is None)
     for call_id in {id.partition("/")[0] for id in in_sub_agents}:
         call = state.calls[call_id]
         call.questions = tuple(q for q in call.questions if q.call.id not in in_sub_agents)
@@ -90,7 +89,7 @@ def _settle(
     for result in results:
         state.close_call(result)
     if reply:
-        state.add_user_message(reply)
+        state.add_user_message(evolve(reply, hidden=True))
     state.deliver_waiting_messages()
 
 

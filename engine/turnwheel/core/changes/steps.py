@@ -68,6 +68,7 @@ class Replied(Change):
 
     With `error` the reply is unusable and stays out of the conversation. `feedback` tells the
     model why its output was invalid. `output` holds a typed answer, as one value or none.
+    `replacement` is the text that `check_output` put in the place of the model's.
     """
 
     trigger = "reply"
@@ -79,14 +80,19 @@ class Replied(Change):
     feedback: Message | None = None
     review: HumanReviewRequest | None = None
     error: RunError | None = None
+    replacement: str | None = None
+
+    @property
+    def message(self) -> Message:
+        return Message.assistant(self.replacement) if self.replacement else self.response.message
 
     def apply(self, state: RunState) -> None:
         self._count_step(state)
         if self.error:
             state.stop = Stop.failure(self.error)
             return
-        conversation, message = state.conversation, self.response.message
-        conversation.add(message)
+        conversation, message = state.conversation, self.message
+        conversation.add(evolve(message, hidden=True) if self.review or self.feedback else message)
         usage = self.response.usage
         state.request.counted_tokens = usage.input_tokens + usage.output_tokens
         state.request.counted_messages = len(conversation.messages)
@@ -98,11 +104,12 @@ class Replied(Change):
         state.output = self.output[0] if self.output else message.content
         state.pause_id = None
         if self.review:
-            state.review = Review(self.review, self.later(self.review.expires_after))
+            due_at_ms = self.later(self.review.expires_after)
+            state.review = Review(self.review, due_at_ms, is_invalid=self.feedback is not None)
             state.name_pause()
         if self.feedback:
             state.request.invalid_outputs += 1
-            state.add_user_message(self.feedback)
+            state.add_user_message(evolve(self.feedback, hidden=True))
 
     def _count_step(self, state: RunState) -> None:
         response, request, conversation = self.response, state.request, state.conversation
@@ -133,6 +140,22 @@ def _guess_tokens(state: RunState, reply: Message) -> int:
         characters = sum(len(message.content) for message in shown_messages(state, request.view))
     characters += len(request.options.instructions) + len(reply.content)
     return 1 + characters // CHARACTERS_PER_TOKEN
+
+
+@define
+class ReplyCut(Change):
+    """A cancel stopped the model in mid-reply. `text` is what had been shown of it."""
+
+    trigger = "cut_reply"
+    ends_active_time = True
+
+    text: str
+
+    def apply(self, state: RunState) -> None:
+        message = Message("assistant", self.text, partial=True)
+        guess = state.spending.guessed_tokens + _guess_tokens(state, message)
+        state.spending = evolve(state.spending, guessed_tokens=guess)
+        state.conversation.add(message)
 
 
 @define

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
 
-from attrs import Factory, define, frozen
+from attrs import Factory, define, evolve, frozen
 
 from turnwheel.core.machine import RUN_TABLE
 from turnwheel.core.state.attachments import Attachments
@@ -74,6 +74,7 @@ class Driving:
     version: str | None = None
     overrides: Overrides = NO_OVERRIDES
     has_own_deps: bool = False
+    checks_input: bool = False  # The latest definition has a `check_input`.
     trace: str | None = None
     start_at_ms: int | None = None
     drives: int = 0
@@ -85,10 +86,11 @@ class Driving:
 
 @frozen
 class Review:
-    """A reply that waits for a person."""
+    """A reply that waits for a person. One that `is_invalid` goes back to the model either way."""
 
     request: HumanReviewRequest
     due_at_ms: int | None = None
+    is_invalid: bool = False
 
 
 @define
@@ -124,6 +126,7 @@ class RunState:
     has_output: bool = False
     output: Any = None
     is_cancelling: bool = False
+    has_next_turn: bool = False  # A message came after the cancel that is under way.
     stop: Stop | None = None
     # These two concern how the run is stored, so no change writes to them.
     attachments: Attachments = Factory(Attachments)
@@ -188,7 +191,7 @@ class RunState:
     def deliver_waiting_messages(self) -> None:
         """A message joins the conversation once no result or review must come before it."""
         conversation = self.conversation
-        if conversation.waiting and not self.calls and not self.review:
+        if conversation.waiting and not (self.calls or self.review or self.is_cancelling):
             for message in conversation.waiting:
                 conversation.add(message)
             conversation.waiting.clear()
@@ -199,6 +202,14 @@ class RunState:
         call.move("close")
         self.conversation.add_result(result, call.position)
         self.deliver_waiting_messages()
+
+    def end_review(self, is_accepted: bool) -> None:
+        """A draft is shown to the user only once it has been accepted."""
+        if self.review and is_accepted and not self.review.is_invalid:
+            messages = self.conversation.messages
+            messages[len(messages) - 1] = evolve(messages[-1], hidden=False)
+        if self.review:
+            self.review = self.pause_id = None
 
     def name_pause(self) -> None:
         self.pause_id = self.pause_id or f"pause_{self.seq}_{self.origin.nonce[:8]}"
