@@ -87,7 +87,9 @@ def test_a_review_is_answered_and_then_accepted(connect):
     send(client, "reply", text="Be kinder").raise_for_status()
     agent.recover()
     assert agent.client.requests[-1].messages[-1].content == "Be kinder"
+    assert "Be kinder" not in client.get("/inbox").text
     send(client, "accept").raise_for_status()
+    assert client.get("/run?id=r1").text.count("hidden from the user") == 2
     assert agent.runs.get("r1").output == "Draft two"
 
 

@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from html import unescape
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import httpx
 import pytest
 
 from tests.support.kit import by_step, call, make, recorder, reply
-from turnwheel import File, Interval, Message, RunStatus, Sleep, create_agent, open_runs
+from turnwheel import File, Interval, Message, ModelDelta, RunStatus, Sleep, create_agent, open_runs
 from turnwheel.cli import shop, showcase
 from turnwheel.core.machine import RUN_TABLE
 from turnwheel.declared import load_agent
@@ -260,6 +261,24 @@ def test_a_rerun_is_set_beside_its_original_in_another_store(connect):
     page = follow(connect(reruns, originals=agent.runs), page, "Compare")
     assert "at message 2 Assistant Kindly. Assistant Curtly." in words(page)
     assert ids(page) == [again.id]
+
+
+def test_queued_and_partial_messages_are_marked(connect, agent):
+    def stream(request):
+        yield ModelDelta("text", "Hel")
+        agent.runs.cancel("r2")
+        for _ in range(1000):
+            time.sleep(0.01)
+            yield ModelDelta("text", "l")
+
+    talker = make([], id="talker", store=agent.runs.store)
+    talker.client.stream = stream
+    talker.submit("Hi.", run_id="r2")
+    talker.recover()
+    agent.runs.send("r1", "One more thing.")
+    client = connect(agent.runs)
+    assert "Assistant cut short Hel" in words(client.get("/run?id=r2").text)
+    assert "User queued for the model One more thing." in words(client.get("/run?id=r1").text)
 
 
 def test_a_file_is_a_download_and_never_a_page(connect):

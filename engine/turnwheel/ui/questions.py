@@ -42,9 +42,10 @@ class Question:
 
     @property
     def requests(self) -> Sequence[Message]:
-        """What the user wrote in this turn."""
+        """What the user wrote in this turn, without the notes of reviewers and checks."""
         conversation = self.state.conversation
-        return [conversation.messages[index] for index in conversation.turn.requests]
+        written = (conversation.messages[index] for index in conversation.turn.requests)
+        return [message for message in written if not message.hidden]
 
 
 def _about_call(state: RunState, pending: PendingToolCall) -> Question:
