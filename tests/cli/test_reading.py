@@ -192,7 +192,8 @@ def test_ui_hands_over_to_the_server(cli, monkeypatch):
     monkeypatch.setattr("turnwheel.ui.serve", lambda runs, **options: served.append(options))
     cli("ui --read-only --port 8123 --agent @shop")
     assert served[0].pop("agent").definition is agents.shop
-    assert served == [{"read_only": True, "host": "127.0.0.1", "port": 8123}]
+    assert served[0].pop("target") == "tests.cli.agents:shop"
+    assert served == [{"read_only": True, "host": "127.0.0.1", "port": 8123, "originals": None}]
     monkeypatch.setitem(sys.modules, "turnwheel.ui", None)
     assert "pip install 'turnwheel[ui]'" in cli("ui", code=1).stderr
 

@@ -147,3 +147,10 @@ def test_a_definition_may_stream_unchecked_text():
     agent = kit.make(["A draft."], human_review=lambda ctx: True, stream_unchecked=True)
     *events, _ = agent.stream("Go.")
     assert texts(events) == "A draft."
+
+
+def test_a_hidden_draft_stays_hidden_as_history():
+    agent = kit.make(["We owe you.", "Soon.", "Yes."], check_output=no_cards, check_input=screen)
+    earlier = agent.run("When?").messages
+    assert agent.run("Sure?", history=earlier).messages[:4] == earlier
+    assert [message.hidden for message in earlier] == [False, True, True, False]

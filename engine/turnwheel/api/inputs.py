@@ -66,7 +66,10 @@ def checked_history(history: Sequence[Message] | None) -> tuple[Message, ...]:
                 f"history has the role {message.role!r:.40}. Use user, assistant and tool, and put "
                 "a system prompt in the definition's instructions."
             )
-    return tuple(messages)
+    return tuple(
+        evolve(checked, hidden=bool(given.hidden), partial=bool(given.partial))
+        for checked, given in zip(messages, history, strict=True)
+    )
 
 
 def _checked_reply(message: Message, used_ids: set[str]) -> Message:

@@ -126,17 +126,20 @@ def diff(screen: Screen, store: str, before: str, after: str, ids: bool) -> int:
 
 @click.command()
 @click.option("--agent", "target", metavar="AGENT", help="Let the pages drive this agent's runs.")
+@click.option("--originals", metavar="URL", help="For a store of reruns, the store they came from.")
 @click.option("--read-only", is_flag=True, help="Allow no answer or fork.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="Default: a free port.")
 @options.store
-def ui(store: str, target: str | None, **given: Any) -> None:
+def ui(store: str, target: str | None, originals: str | None, **given: Any) -> None:
     """Browse and answer runs in a web browser. Needs the `ui` extra."""
     agent = agent_in(store, target) if target else None
     try:
         from turnwheel.ui import serve
 
-        serve(agent.runs if agent else runs_in(store), agent=agent, **given)
+        runs = agent.runs if agent else runs_in(store)
+        source = runs_in(originals) if originals else None
+        serve(runs, agent=agent, target=target, originals=source, **given)
     except ImportError as error:
         advice = "The web UI needs the 'ui' extra: pip install 'turnwheel[ui]'"
         raise ConfigError(f"{advice} ({error})") from error

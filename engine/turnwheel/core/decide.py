@@ -13,7 +13,7 @@ from turnwheel.core.state.run import RunState
 from turnwheel.core.state.stops import HOOK_ERROR, Stop
 from turnwheel.records.runs import AWAITING_MODEL, AWAITING_TOOLS, PAUSED, RUNNING, RunError
 
-_ASK_MODEL = Decision(None, AskModel())
+_ASK_MODEL = AskModel()
 
 
 def decide(state: RunState, facts: Facts, slots: int) -> Deciding[Decision | None]:
@@ -29,7 +29,9 @@ def decide(state: RunState, facts: Facts, slots: int) -> Deciding[Decision | Non
     try:
         if status is RUNNING:
             stop = yield from limits.before_request(state, facts)
-            return Decision(Stopped(stop) if stop else (yield from next_request(state, facts)))
+            if stop:
+                return Decision(Stopped(stop))
+            return Decision((yield from next_request(state, facts)), _ASK_MODEL)
         if status is AWAITING_TOOLS:
             return (yield from _next_call(state, facts, slots))
     except Exception as error:
@@ -37,14 +39,13 @@ def decide(state: RunState, facts: Facts, slots: int) -> Deciding[Decision | Non
         return _once_calls_are_back(state, Stopped(Stop.failure(RunError(HOOK_ERROR, problem))))
     if status is AWAITING_MODEL:
         stop = limits.before_retry(state, facts)
-        return Decision(Stopped(stop)) if stop else _ASK_MODEL
+        return Decision(Stopped(stop)) if stop else Decision(None, _ASK_MODEL)
     return Decision(Proceeded()) if status is PAUSED and state.has_work else None
 
 
 def _next_call(state: RunState, facts: Facts, slots: int) -> Deciding[Decision | None]:
-    if len(state.calls_in_flight) >= slots:
-        return None
-    for call in state.calls.values():
+    in_flight = len(state.calls_in_flight)
+    for call in state.calls.values() if in_flight < slots else ():
         if call.phase in UNDECIDED:
             outage = call.child and call.child.outage
             if stop := Stop.failure(outage) if outage else limits.over_budget(state, facts):
@@ -52,9 +53,9 @@ def _next_call(state: RunState, facts: Facts, slots: int) -> Deciding[Decision |
             if (settings := facts.definition.compaction) and call.name == READ_RESULT.id:
                 return Decision(read_result(state, call, clip_length(token_limit(state, settings))))
             return (yield from screen(state, facts, call))
-    return _once_calls_are_back(state, Paused())
+    return None if in_flight else Decision(Paused())
 
 
-def _once_calls_are_back(state: RunState, change: Stopped | Paused) -> Decision | None:
+def _once_calls_are_back(state: RunState, change: Stopped) -> Decision | None:
     """The results in flight are saved first. The same decision is then reached again."""
     return None if state.calls_in_flight else Decision(change)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from attrs import frozen
+from attrs import define
 
 from turnwheel.core.changes import Change
 from turnwheel.definition.tools import Tool
@@ -13,7 +13,7 @@ from turnwheel.definition.tools import Tool
 T = TypeVar("T")
 
 
-@frozen
+@define
 class CallHook:
     """Call a gate, a hook or a validator now. It changes nothing, so no commit comes first."""
 
@@ -21,12 +21,12 @@ class CallHook:
     args: tuple[Any, ...]
 
 
-@frozen
+@define
 class AskModel:
     """Make one attempt at the request that is on record."""
 
 
-@frozen
+@define
 class RunTool:
     """Dispatch a call, after `delay` seconds."""
 
@@ -35,7 +35,7 @@ class RunTool:
     delay: float = 0.0
 
 
-@frozen
+@define
 class RunSubAgent:
     """Start or resume the child run behind a call."""
 
@@ -43,7 +43,7 @@ class RunSubAgent:
     tool: Tool
 
 
-@frozen
+@define
 class Reconcile:
     """Ask a tool's `reconcile` function what became of a call."""
 

@@ -45,8 +45,9 @@ def check_budget(budget: Budget, spending: Spending, seconds: float) -> Stop | N
 
 
 def over_budget(state: RunState, facts: Facts, more_seconds: float = 0) -> Stop | None:
-    budget, seconds = facts.budget(state), state.driving.active_ms / 1000 + more_seconds
-    stop = check_budget(budget, state.spending, seconds) if budget else None
+    stop = None
+    if budget := facts.budget(state):
+        stop = check_budget(budget, state.spending, state.driving.active_ms / 1000 + more_seconds)
     return stop or (Stop("parent_budget") if facts.is_family_over_budget else None)
 
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import tomllib
 from enum import StrEnum
-from itertools import product
 from pkgutil import get_data
 from types import SimpleNamespace
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from attrs import frozen
 from transitions import Machine
@@ -44,18 +43,18 @@ class Row(Generic[State]):
     guard: str | None
 
 
-@frozen
-class Route(Generic[State]):
-    """Where one trigger leads from one state, for each way that its guards can come out."""
+class Route(NamedTuple, Generic[State]):
+    """Where one trigger leads from one state: by the first guard that holds, or `otherwise`."""
 
-    guards: tuple[str, ...]
-    destinations: dict[tuple[bool, ...], State]
+    guarded: tuple[tuple[str, State], ...]
+    otherwise: State
 
     def follow(self, subject: object) -> State:
         """The destination for `subject`, which has an attribute for each guard."""
-        if not self.guards:
-            return self.destinations[()]
-        return self.destinations[tuple([getattr(subject, guard) for guard in self.guards])]
+        for guard, destination in self.guarded:
+            if getattr(subject, guard):
+                return destination
+        return self.otherwise
 
 
 class Table(Generic[State]):
@@ -88,15 +87,17 @@ class Table(Generic[State]):
             guards_by_case.setdefault((row.source, row.trigger), []).extend(
                 [row.guard] if row.guard else []
             )
+
+        def fire(source: State, trigger: str, holding: str | None) -> State:
+            vars(model).update({guard: guard == holding for guard in self.guards})
+            machine.set_state(source.value)
+            model.trigger(trigger)
+            return states(model.state)
+
         routes = {}
         for (source, trigger), guards in guards_by_case.items():
-            destinations = {}
-            for truths in product([False, True], repeat=len(guards)):
-                vars(model).update(zip(guards, truths, strict=True))
-                machine.set_state(source.value)
-                model.trigger(trigger)
-                destinations[truths] = states(model.state)
-            routes[source, trigger] = Route(tuple(guards), destinations)
+            guarded = tuple((guard, fire(source, trigger, guard)) for guard in guards)
+            routes[source, trigger] = Route(guarded, fire(source, trigger, None))
         return routes
 
     def route(self, id: str, source: State, trigger: str) -> Route[State]:

@@ -16,7 +16,7 @@ from turnwheel.core.facts import Facts
 from turnwheel.core.paging import READ_RESULT
 from turnwheel.core.reports import shown_messages
 from turnwheel.core.snapshots import converter
-from turnwheel.core.state.requests import ViewPart
+from turnwheel.core.state.requests import RequestOptions, ViewPart
 from turnwheel.core.state.run import RunState
 from turnwheel.definition.agent import CHOICES
 from turnwheel.definition.contexts import History
@@ -26,26 +26,30 @@ from turnwheel.records.values import to_json
 
 
 def next_request(state: RunState, facts: Facts) -> Deciding[Requested | SummaryRequested]:
-    definition, before, compaction = (
-        facts.definition,
-        state.request.options,
-        facts.definition.compaction,
-    )
-    chosen = yield from _choices(state, facts)
+    definition, compaction = facts.definition, facts.definition.compaction
+    model, instructions = state.driving.overrides.model or definition.model, definition.instructions
+    toolbox, settings = definition.toolbox, definition.settings
+    if callable(model):
+        model = yield from _choose("model", state, facts)
     if compaction:
-        model = _after_fallbacks(state, facts, compaction.model or chosen["model"])
-        if summary := request_summary(state, compaction, model):
+        writer = _after_fallbacks(state, facts, compaction.model or model)
+        if summary := request_summary(state, compaction, writer):
             return summary
-    specs = (yield from facts.toolbox(state)).specs
-    today = {
-        "model": _after_fallbacks(state, facts, chosen["model"]),
-        "instructions": chosen["instructions"],
+    if toolbox is None:
+        toolbox = facts.chosen_tools = yield from _choose("tools", state, facts)
+    if callable(instructions):
+        instructions = yield from _choose("instructions", state, facts)
+    if callable(settings):
+        settings = yield from _choose("settings", state, facts)
+    today = RequestOptions(
+        _after_fallbacks(state, facts, model),
+        instructions,
         # The paging tool is offered from the start, so that the cached prefix does not change.
-        "tools": (*specs, READ_RESULT) if compaction and specs else specs,
-        "settings": _without_spent_forcing(state, chosen["settings"]),
-        "output_schema": definition.output_shape.schema if definition.output_shape else {},
-    }
-    change = Requested(**{k: value for k, value in today.items() if value != getattr(before, k)})
+        (*toolbox.specs, READ_RESULT) if compaction and toolbox else toolbox.specs,
+        _without_spent_forcing(state, settings),
+        definition.output_shape.schema if definition.output_shape else {},
+    )
+    change = Requested.between(state.request.options, today)
     entries = shown_entries(state, compaction) if compaction else None
     if definition.shape_messages:
         entries = yield from _shape(state, facts, entries)
@@ -53,18 +57,9 @@ def next_request(state: RunState, facts: Facts) -> Deciding[Requested | SummaryR
     return change
 
 
-def _choices(state: RunState, facts: Facts) -> Deciding[dict[str, Any]]:
-    """The options that may be functions of the run, as they are for this request."""
-    definition = facts.definition
-    chosen: dict[str, Any] = {}
-    for name, check in CHOICES.items():
-        value = (name == "model" and state.driving.overrides.model) or getattr(definition, name)
-        if callable(value):
-            value = check((yield CallHook(value, (facts.view(state),))))
-        chosen[name] = value
-    if callable(definition.tools):
-        facts.chosen_tools = chosen["tools"]
-    return chosen
+def _choose(name: str, state: RunState, facts: Facts) -> Deciding[Any]:
+    """Ask the hook that stands for an option, and check what it chose."""
+    return CHOICES[name]((yield CallHook(getattr(facts.definition, name), (facts.view(state),))))
 
 
 def _after_fallbacks(state: RunState, facts: Facts, model: str) -> str:

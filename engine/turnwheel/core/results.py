@@ -1,5 +1,6 @@
 """The tool messages that the model reads, and the question about a call that may have run."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from turnwheel.core.changes import CallHeld
@@ -7,7 +8,7 @@ from turnwheel.core.machine import Phase
 from turnwheel.core.state.calls import NO_RESULT, OpenCall, SuppliedOutput
 from turnwheel.core.state.run import RunState
 from turnwheel.records.attachments import set_attachments_apart
-from turnwheel.records.model import Message, ToolCall
+from turnwheel.records.model import File, Image, Message, ToolCall
 from turnwheel.records.runs import PendingToolCall
 from turnwheel.records.values import to_text
 
@@ -15,23 +16,26 @@ _EDITED = "A person edited the arguments before this call ran."
 
 
 def tool_message(
-    call: OpenCall | ToolCall, output: SuppliedOutput, is_error: bool = False
+    call: OpenCall | ToolCall,
+    output: Any,
+    images: Sequence[Image] = (),
+    files: Sequence[File] = (),
+    is_error: bool = False,
 ) -> Message:
-    content = to_text(output.output, f"The result of {call.name!r}")
-    return Message(
-        "tool", content, (), call.id, call.name, is_error, output.images, files=output.files
-    )
+    content = to_text(output, f"The result of {call.name!r}")
+    return Message("tool", content, (), call.id, call.name, is_error, images, files=files)
 
 
 def result(call: OpenCall, output: Any, is_error: bool = False) -> Message:
     """The result of a call that ran, which also tells the model of any edit."""
-    if not isinstance(output, SuppliedOutput):
-        output = SuppliedOutput(call.id, *set_attachments_apart(output))
+    if isinstance(output, SuppliedOutput):
+        output, images, files = output.output, output.images, output.files
+    else:
+        output, images, files = set_attachments_apart(output)
     if call.arguments.is_edited:
-        body = output.output if is_error else {"result": output.output}
-        noted = {"note": _EDITED, "arguments": call.arguments.shown, **body}
-        output = SuppliedOutput(call.id, noted, output.images, output.files)
-    return tool_message(call, output, is_error)
+        body = output if is_error else {"result": output}
+        output = {"note": _EDITED, "arguments": call.arguments.shown, **body}
+    return tool_message(call, output, images, files, is_error)
 
 
 def failure(call: OpenCall, problem: str, **details: str) -> Message:
@@ -40,7 +44,7 @@ def failure(call: OpenCall, problem: str, **details: str) -> Message:
 
 def refusal(call: OpenCall, reason: str) -> Message:
     """The result of a call that does not run."""
-    return tool_message(call, SuppliedOutput(call.id, {"error": reason}), is_error=True)
+    return tool_message(call, {"error": reason}, is_error=True)
 
 
 def interruption(call: OpenCall, finding: str | None = None) -> CallHeld:

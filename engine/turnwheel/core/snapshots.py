@@ -111,7 +111,7 @@ def encode(change: Change) -> bytes:
             "seq": change.seq,
             "at": change.at,
             "trigger": change.trigger,
-            "status": change.status.value,
+            "status": change.status,
             **_unstructurer(change.trigger)(change),
         }
     )

@@ -33,6 +33,8 @@ def checked_attachments(items: Iterable[object]) -> tuple[tuple[Image, ...], tup
 
 def set_attachments_apart(output: Any) -> tuple[Any, Sequence[Image], Sequence[File]]:
     """A tool's output without its images and files, and then those."""
+    if isinstance(output, str):
+        return output, (), ()
     if isinstance(output, Image | File):
         return "", *checked_attachments([output])
     if isinstance(output, dict) and any(map(_holds_attachment, output.values())):

@@ -221,7 +221,7 @@ class ModelSettings:
 DEFAULT_SETTINGS = ModelSettings()
 
 
-@frozen
+@frozen(slots=False)
 class ModelRequest:
     """One request to a model. A client only reads it, and never sends `context` to a provider.
 
@@ -240,7 +240,7 @@ class ModelRequest:
     cache_key: str | None = None
 
 
-@frozen
+@frozen(slots=False)
 class ModelResponse:
     """A whole reply.
 

@@ -10,7 +10,7 @@ from attrs import Factory, define, frozen
 from turnwheel.records.runs import RunStatus
 
 
-@frozen
+@frozen(slots=False)
 class RunSummary:
     """A run's index fields.
 

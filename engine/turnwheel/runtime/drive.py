@@ -39,18 +39,13 @@ class Drive:
     facts: Facts = Factory(lambda drive: Facts(drive.agent.definition), takes_self=True)
     children: dict[str, Drive] = Factory(dict)
     is_abandoned: bool = False
+    io: IO = field(init=False)
+    state: RunState = field(init=False)
+    tracer: Tracer | None = field(init=False)
 
-    @property
-    def io(self) -> IO:
-        return self.audience.io
-
-    @property
-    def state(self) -> RunState:
-        return self.journal.state
-
-    @property
-    def tracer(self) -> Tracer | None:
-        return self.agent.tracer or (self.parent.tracer if self.parent else None)
+    def __attrs_post_init__(self) -> None:
+        self.io, self.state = self.audience.io, self.journal.state
+        self.tracer = self.agent.tracer or (self.parent.tracer if self.parent else None)
 
     @property
     def must_leave(self) -> bool:

@@ -137,7 +137,7 @@ class Driver:
                 if not self.calls.any_in_flight and state.status in ACTIVE:
                     journal.record(Suspended())
                 return False
-        if (state.calls or state.review) and (woken := wake(state, journal.clock())):
+        if state.is_waiting and (woken := wake(state, journal.clock())):
             journal.record(woken)
         slots = drive.agent.definition.max_parallel_tools
         while True:
@@ -155,7 +155,12 @@ class Driver:
     async def _commit(self, release: bool) -> bool:
         """True if something arrived meanwhile that the plan must take in."""
         is_new_child = self.drive.parent is not None and not self.journal.saved_count
-        has_signals = await self._commit_through_outage(release)
+        try:
+            has_signals = await self.journal.commit(self.io, release)
+        except StoreError:
+            if not self.calls.has_unsaved_result:
+                raise
+            has_signals = await self._commit_through_outage(release)
         self.calls.has_unsaved_result = False
         if is_new_child:
             return await children.catch_up_with_parent(self.drive) or has_signals
@@ -163,15 +168,15 @@ class Driver:
 
     async def _commit_through_outage(self, release: bool) -> bool:
         """A tool's result cannot be had again, so it is offered for a whole lease's length."""
-        seconds, deadline = self.journal.lease.seconds, None
+        seconds = self.journal.lease.seconds
+        deadline = time.monotonic() + seconds
         while True:
+            await self.io.sleep(seconds / _OUTAGE_POLLS_PER_LEASE)
             try:
                 return await self.journal.commit(self.io, release)
             except StoreError:
-                deadline = deadline or time.monotonic() + seconds
-                if not self.calls.has_unsaved_result or time.monotonic() >= deadline:
+                if time.monotonic() >= deadline:
                     raise
-            await self.io.sleep(seconds / _OUTAGE_POLLS_PER_LEASE)
 
     async def _abandon(self, error: BaseException) -> None:
         self.drive.is_abandoned = True

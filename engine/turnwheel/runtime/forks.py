@@ -33,7 +33,10 @@ def fork_journal(
                 f"Snapshot {state.seq} of run {origin_id!r} has no call {output.tool_call_id!r}. "
                 f"Its calls: {', '.join(calls) or 'none'}."
             )
-    results = tuple(tool_message(calls[each.tool_call_id], each) for each in outputs)
+    results = tuple(
+        tool_message(calls[each.tool_call_id], each.output, each.images, each.files)
+        for each in outputs
+    )
     origin = ForkOrigin(origin_id, state.seq)
     journal.record(Forked(origin, host.new_id(), live_tools, results, message))
     return journal

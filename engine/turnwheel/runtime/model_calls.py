@@ -51,7 +51,7 @@ class ModelCalls:
         io, state, facts = drive.io, drive.state, drive.facts
         request = request_of(state)
         try:
-            client = await self.client_for(request.model)
+            client = self._clients.get(request.model) or await self.client_for(request.model)
             with tracer.model(request) if tracer else UNTRACED as span:
                 reply, shown = await self._ask_until_cancelled(client, request)
                 if shown is not None:

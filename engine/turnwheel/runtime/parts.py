@@ -126,7 +126,8 @@ class AgentParts:
         messages, deps = draft.conversation.messages, await self.deps_for(io, draft, deps)
         for position, message in enumerate(messages):
             if message.role == "user":
-                messages[position] = await self.checked_input(io, draft, message, deps, position)
+                checked = await self.checked_input(io, draft, message, deps, position)
+                messages[position] = evolve(checked, hidden=message.hidden)
         *history, message = messages
         input = created.input if message == created.message else ()
         return evolve(created, message=message, history=tuple(history), input=input)

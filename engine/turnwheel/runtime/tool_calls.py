@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
-from attrs import frozen
+from attrs import define
 
 from turnwheel.core import outcomes
 from turnwheel.core.changes import CallFinished, CallSlept, CallWithdrawn, Change
@@ -23,7 +23,7 @@ from turnwheel.runtime.observers import UNTRACED
 from turnwheel.runtime.user_code import UserCall
 
 
-@frozen
+@define
 class Outcome:
     """How an effect came out. `context` is set if its updates are to be saved with the result."""
 
@@ -89,7 +89,7 @@ class ToolCalls:
     async def _record(self, io: IO, journal: Journal, outcome: Outcome) -> None:
         updates = outcome.context and outcome.context.updates
         for change in outcome.changes:
-            if isinstance(change, CallFinished | CallSlept):
+            if isinstance(change, (CallFinished, CallSlept)):
                 self.has_unsaved_result = True
                 if updates and updates.writes:
                     deciding = outcomes.with_context_updates(

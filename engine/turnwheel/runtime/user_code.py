@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from bdb import BdbQuit
 from collections.abc import Awaitable, Callable
-from inspect import isawaitable
 from typing import Any
 
 from attrs import define
@@ -37,7 +36,7 @@ class UserCall:
             if isinstance(error, BdbQuit):  # Quitting the debugger is like Ctrl-C.
                 raise KeyboardInterrupt from error
             raise
-        if isawaitable(value):
+        if hasattr(type(value), "__await__"):
             return self._finish(value)
         self.returned, self.has_ended = (value,), True
         return value

@@ -1,7 +1,8 @@
 """Changes around one model request."""
 
 from collections.abc import Sequence
-from typing import Any
+from operator import attrgetter
+from typing import Any, Self
 
 from attrs import define, evolve, fields, frozen
 
@@ -15,7 +16,7 @@ from turnwheel.core.state.stops import Stop
 from turnwheel.records.model import Message, ModelResponse, ModelSettings, ToolSpec
 from turnwheel.records.runs import HumanReviewRequest, RunError, RunStep
 
-_OPTIONS = [field.name for field in fields(RequestOptions)]
+_options_of = attrgetter(*(field.name for field in fields(RequestOptions)))
 
 
 @frozen
@@ -46,9 +47,18 @@ class Requested(Change):
     output_schema: dict[str, Any] | None = None
     view: View | None = None
 
+    @classmethod
+    def between(cls, before: RequestOptions, after: RequestOptions) -> Self:
+        was, now = _options_of(before), _options_of(after)
+        if was == now:
+            return cls()
+        return cls(*(None if new == old else new for old, new in zip(was, now, strict=True)))
+
     def options(self, before: RequestOptions) -> RequestOptions:
-        changed = {name: value for name in _OPTIONS if (value := getattr(self, name)) is not None}
-        return evolve(before, **changed) if changed else before
+        if (given := _options_of(self)).count(None) == len(given):
+            return before
+        pairs = zip(_options_of(before), given, strict=True)
+        return RequestOptions(*(old if new is None else new for old, new in pairs))
 
     def apply(self, state: RunState) -> None:
         request, conversation = state.request, state.conversation

@@ -80,7 +80,7 @@ class Child:
     outage: RunError | None = None
 
 
-@frozen
+@define
 class Arguments:
     """A call's arguments as `given` by the model or a person, and as `shown` to an approver.
 
@@ -184,8 +184,9 @@ class OpenCall:
     @property
     def may_have_run(self) -> bool:
         """Whether the call's outcome is open, so that nobody may be told that it did not run."""
-        began_sub_agent = self.has_sub_agent and self.tries > 0
-        return self.phase is Phase.RUNNING or self.is_in_doubt or began_sub_agent
+        if self.doubt or (self.child and self.tries):
+            return True
+        return self.phase is Phase.RUNNING
 
     def move(self, trigger: str) -> None:
         self.phase = CALL_TABLE.route(self.id, self.phase, trigger).follow(self)

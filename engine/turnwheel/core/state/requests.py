@@ -17,7 +17,7 @@ from turnwheel.records.model import (
 )
 
 
-@frozen
+@define
 class RequestOptions:
     """The parts of a model request other than its messages. An empty schema means free text."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from hashlib import sha256
+from operator import attrgetter
 from typing import Any
 
 from attrs import Factory, define, evolve, frozen
@@ -47,6 +48,7 @@ class Overrides:
 
 
 NO_OVERRIDES = Overrides()
+_questions_of = attrgetter("questions")
 
 
 @define
@@ -142,7 +144,7 @@ class RunState:
 
     @property
     def is_waiting(self) -> bool:
-        return self.review is not None or len(self.questions) > 0
+        return self.review is not None or any(map(_questions_of, self.calls.values()))
 
     @property
     def is_cancelled(self) -> bool:

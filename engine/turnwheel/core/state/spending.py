@@ -30,7 +30,7 @@ class Spending:
     def after(self, usage: UsageSummary, model: str, guessed_tokens: int = 0) -> Spending:
         """This, with one more reply of `model`."""
         unpriced = self.unpriced
-        if usage.cost is None:
+        if usage.cost is None and (usage.total_tokens or model not in unpriced):
             unpriced = {**unpriced, model: unpriced.get(model, NO_USAGE) + usage}
         return Spending(
             self.reported + usage,
