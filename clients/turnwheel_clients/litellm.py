@@ -60,7 +60,7 @@ class LiteLLMClient:
         except (ReportedFailure, *MALFORMED) as error:
             problem = printable(f"LiteLLM's reply cannot be read: {error!r}", self.secrets)
             raise ModelError(problem, kind="bad_reply") from None
-        with suppress(Exception):  # it raises a bare Exception for a model with no price
+        with suppress(Exception):  # LiteLLM raises a bare Exception for a model with no price.
             if response.usage.cost is None and (cost := self._litellm.completion_cost(reply)):
                 return evolve(response, usage=evolve(response.usage, cost=cost, estimated=True))
         return response
@@ -118,5 +118,5 @@ def _load() -> Any:
         litellm: Any = import_module("litellm")
     except ImportError:
         raise ConfigError("A litellm: model needs LiteLLM. Install turnwheel[litellm].") from None
-    litellm.suppress_debug_info = True  # it would print advice to stdout at every error
+    litellm.suppress_debug_info = True  # LiteLLM would print advice to stdout at every error.
     return litellm

@@ -54,7 +54,8 @@ class PriceList:
                 ).total_price
                 for charge in charges
             )
-        except (LookupError, ValueError, ArithmeticError):  # an unknown model or impossible counts
+        except (LookupError, ValueError, ArithmeticError):
+            # The model is unknown, or the counts are impossible.
             return response
         return evolve(response, usage=evolve(usage, cost=float(cost), estimated=True))
 

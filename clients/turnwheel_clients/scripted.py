@@ -39,7 +39,7 @@ class ScriptedClient:
             raise ConfigError("A script is a list of replies, or a function of the request.")
         self.requests: list[ModelRequest] = []
         self._replies = replies if callable(replies) else list(replies)
-        self._turns = count()  # next() is atomic, so threads never share a reply
+        self._turns = count()  # next() is atomic, so threads never share a reply.
 
     def generate(self, request: ModelRequest, /) -> ModelResponse:
         self.requests.append(request)

@@ -40,16 +40,16 @@ class Dialect:
     token_limit: str = "max_tokens"
     # How an output schema is enforced. A `grammar` binds every token, so it rules out tool calls.
     output: Literal["json_schema", "json_object", "grammar"] = "json_schema"
-    names_tool: bool = True  # whether `tool_choice` can name a tool
-    replays_reasoning: bool = False  # whether every assistant message needs `reasoning_content`
-    nests_effort: bool = False  # whether the effort goes inside a `reasoning` object
+    names_tool: bool = True  # `tool_choice` can name a tool.
+    replays_reasoning: bool = False  # Every assistant message needs `reasoning_content`.
+    nests_effort: bool = False  # The effort goes inside a `reasoning` object.
     # The kind of part that carries a PDF, if the server reads them.
     pdf_part: Literal["file", "image_url"] | None = None
-    fetches: tuple[type, ...] = (Image,)  # what the server takes by URL
-    passes_cache_control: bool = False  # whether Claude's mark for caching reaches Claude
-    unsigned: Json | None = None  # the `extra_content` of a turn's first call, if it has none
-    always: Json | None = None  # fields of every request
-    no_thinking: Json | None = None  # fields that stop thinking, which a forced call rules out
+    fetches: tuple[type, ...] = (Image,)  # The server takes these by URL.
+    passes_cache_control: bool = False  # Claude's mark for caching reaches Claude.
+    unsigned: Json | None = None  # A turn's first call gets this `extra_content`, if it has none.
+    always: Json | None = None  # These fields go in every request.
+    no_thinking: Json | None = None  # These fields stop thinking, which a forced call rules out.
 
 
 class Chat(Wire):

@@ -114,7 +114,7 @@ class ChatAssembler(Assembler):
     def _add_detail(self, piece: Json) -> None:
         key: object = piece.get("type"), piece.get("index")
         if piece.get("id") and self._details.get(key, piece).get("id") not in (None, piece["id"]):
-            key = key, piece["id"]  # another item that shares the index
+            key = key, piece["id"]  # This is another item that shares the index.
         detail = self._details.setdefault(key, {})
         for name, value in piece.items():
             if name in _GROWING_DETAILS and detail.get(name):

@@ -74,7 +74,7 @@ class Messages(Wire):
     # Later versions refuse `temperature` and `top_p` for every model.
     headers: ClassVar[Mapping[str, str]] = {"anthropic-version": "2023-06-01"}
     assembler = MessagesAssembler
-    always_streams = True  # a long reply that is not streamed times out, and is still billed
+    always_streams = True  # A long reply that is not streamed times out, and is still billed.
 
     def __init__(self, provider: str, model: str) -> None:
         super().__init__(provider, model)
@@ -92,7 +92,8 @@ class Messages(Wire):
         # Every mark must have the lifetime that the user chose, if they chose one.
         mark = extra.get("cache_control", cache_control(request))
         system: Any = output.instructions or None
-        if system and mark and "system" not in extra:  # other runs can then share this much
+        # Other runs can then share this much of the cache.
+        if system and mark and "system" not in extra:
             system = [{"type": "text", "text": system, "cache_control": mark}]
         format = output.schema and {"type": "json_schema", "schema": output.schema}
         body = {

@@ -43,7 +43,7 @@ def assistant_blocks(message: Message, layout: list[Json]) -> list[Json]:
         blocks += _text_blocks(message.content)
     blocks += map(_call_block, calls)
     while blocks and blocks[-1]["type"] in THINKING:
-        blocks.pop()  # a message may not end in thinking
+        blocks.pop()  # A message may not end in thinking.
     return blocks
 
 
@@ -68,7 +68,8 @@ def read_blocks(reply: Json) -> tuple[Message, list[Json] | None]:
         elif block["type"] == "tool_use":
             is_direct = dig(block, "caller", "type") in (None, "direct")
             layout.append({"type": "tool_use"} | ({} if is_direct else {"caller": block["caller"]}))
-        elif block["type"] != "thinking" or block.get("signature"):  # unsigned, it was cut off
+        elif block["type"] != "thinking" or block.get("signature"):
+            # Thinking with no signature was cut off.
             layout.append(block)
     if container := dig(reply, "container", "id"):
         layout.append({"type": "container", "id": container})
@@ -83,7 +84,7 @@ def _citation(source: Json, text: str) -> Citation:
 
 
 def _text_blocks(text: str) -> list[Json]:
-    return [{"type": "text", "text": text}] if text.strip() else []  # a blank block is refused
+    return [{"type": "text", "text": text}] if text.strip() else []  # A blank block is refused.
 
 
 def _call_block(call: ToolCall) -> Json:

@@ -28,7 +28,7 @@ class PhaseoAssembler(ResponsesAssembler):
 
 class Phaseo(Responses):
     assembler = PhaseoAssembler
-    keeps_item_ids = False  # the gateway drops the reasoning that the ids would point to
+    keeps_item_ids = False  # The gateway drops the reasoning that the ids would point to.
 
     def body(self, request: ModelRequest, output: Output, streamed: bool) -> Json:
         body = super().body(request, output, streamed)
@@ -44,7 +44,7 @@ class Phaseo(Responses):
         return self.with_attachments_after_results(messages)
 
     def message(self, message: Message) -> list[Json]:
-        if message.role == "tool":  # some routes would turn a result's parts into JSON text
+        if message.role == "tool":  # Some routes would turn a result's parts into JSON text.
             message = evolve(message, images=(), files=())
         return super().message(message)
 

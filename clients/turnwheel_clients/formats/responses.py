@@ -46,7 +46,8 @@ _DELTAS: dict[str, Literal["text", "reasoning", "tool_call"]] = {
 class ResponsesAssembler(Assembler):
     def __init__(self) -> None:
         self.ending: Json | None = None
-        self._names: dict[str | None, str] = {}  # by item id; `None` is the latest call
+        # These are kept by item id, and `None` is the latest call.
+        self._names: dict[str | None, str] = {}
         self._items: list[Json] = []
         self._was_commentary = False
 

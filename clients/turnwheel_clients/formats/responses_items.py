@@ -93,7 +93,7 @@ def assistant_items(message: Message, layout: list[Json]) -> list[Json]:
         items.append(_text_item(message.content, {}))
     items += [_call_item(call, {}) for call in calls]
     while items and items[-1].get("type") == "reasoning":
-        items.pop()  # reasoning that led to nothing is refused
+        items.pop()  # Reasoning that led to nothing is refused.
     return items
 
 

@@ -164,7 +164,7 @@ def _closed(schema: Json, keywords: Collection[str]) -> Json | None:
         if _is_a(node, "object"):
             node.update(properties=node.get("properties", {}), additionalProperties=False)
         _describe(node, {name: node.pop(name) for name in list(node) if name not in keywords})
-        if "$ref" in node and len(node) > 1:  # nothing may stand beside a reference
+        if "$ref" in node and len(node) > 1:  # Nothing may stand beside a reference.
             node["anyOf"] = [{"$ref": node.pop("$ref")}]
     return schema
 

@@ -19,9 +19,9 @@ from turnwheel_clients.transport.endpoint import Endpoint
 Headers: TypeAlias = Sequence[tuple[str, str]]
 
 DEFAULT_TIMEOUT = httpx.Timeout(600, connect=10)
-_HTTPX_TIMEOUT = httpx.Timeout(5)  # what a client has when nobody chose; too short for a model
+_HTTPX_TIMEOUT = httpx.Timeout(5)  # This is httpx's default, which is too short for a model.
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=100, keepalive_expiry=30)
-_tls_context = cache(httpx.create_ssl_context)  # loading certificates takes tens of milliseconds
+_tls_context = cache(httpx.create_ssl_context)  # Loading certificates takes tens of milliseconds.
 
 
 class Connections:

@@ -44,7 +44,7 @@ def find_endpoint(
     key = _find_key(provider, model, api_key)
     merged = {
         "content-type": "application/json",
-        "accept-encoding": "identity",  # a compressed reply could outgrow the limit unseen
+        "accept-encoding": "identity",  # A compressed reply could outgrow the limit unseen.
         "user-agent": "turnwheel",
         **({"authorization": f"Bearer {key}"} if key else {}),
         **wire.headers,
@@ -95,5 +95,5 @@ def _find_url(provider: Provider, base_url: str | None, path: str) -> httpx.URL:
         raise ConfigError(f"{source} holds credentials. Pass them as the key or as a header.")
     base = url.path.rstrip("/")
     if path.startswith("/v1/"):
-        base = base.removesuffix("/v1")  # the other formats' base URLs end in it
+        base = base.removesuffix("/v1")  # The other formats' base URLs end in it.
     return url.copy_with(path=base + path)

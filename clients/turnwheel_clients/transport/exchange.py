@@ -137,7 +137,8 @@ class Exchange:
             if delta.text:
                 yield delta
         if kind not in _HEARTBEATS:
-            self._progressed = monotonic()  # after the yield: a slow consumer is not a stall
+            # This comes after the yield, because a slow consumer is not a stall.
+            self._progressed = monotonic()
 
     def _flush(self, assembler: Assembler) -> Iterator[ModelDelta]:
         """Read a last event that lacks its blank line."""

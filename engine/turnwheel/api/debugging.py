@@ -5,15 +5,13 @@ What they need is imported on first use, so that a process which only drives run
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from turnwheel.api.filters import SearchFilters
-from turnwheel.api.options import check_keywords
+from turnwheel.api.options import RerunOptions, check_keywords
 from turnwheel.api.runs import RunRef, Runs, id_of
-from turnwheel.records.runs import RunResult
-from turnwheel.records.storage import Store
 from turnwheel.runtime.parts import AgentParts
 from turnwheel.runtime.reading import read
 
@@ -21,17 +19,6 @@ if TYPE_CHECKING:
     from turnwheel.api.replays import ReplaySummary
     from turnwheel.api.reruns import Rerun
     from turnwheel.debug.replay import Replay, ReplayReport
-
-
-class RerunOptions(TypedDict, total=False):
-    """`into` is a store's URL or a store, by default in memory. `score` rates a `RunResult`."""
-
-    into: str | Store | None
-    model: str | None
-    live_tools: Collection[str]
-    score: Callable[[RunResult[Any]], float | None] | None
-    max_cost: float | None
-    deps: Any
 
 
 class Debugging:

@@ -1,6 +1,6 @@
 """The options of the calls that make and drive runs. Each is declared here, once."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from turnwheel.core.state.run import Overrides
@@ -8,7 +8,8 @@ from turnwheel.definition.agent import check_model, clamp_steps
 from turnwheel.errors import ConfigError
 from turnwheel.records.budget import Budget
 from turnwheel.records.model import Message
-from turnwheel.records.runs import ToolDecision, ToolOutput
+from turnwheel.records.runs import RunResult, ToolDecision, ToolOutput
+from turnwheel.records.storage import Store
 from turnwheel.records.times import Moment
 from turnwheel.runtime.observers import OnEvent
 
@@ -66,6 +67,17 @@ class ForkOptions(DriveOptions, total=False):
 
 
 class StreamOptions(RunOptions, ContinueOptions, FollowUpOptions, total=False): ...
+
+
+class RerunOptions(TypedDict, total=False):
+    """`into` is a store's URL or a store, by default in memory. `score` rates a `RunResult`."""
+
+    into: str | Store | None
+    model: str | None
+    live_tools: Collection[str]
+    score: Callable[[RunResult[Any]], float | None] | None
+    max_cost: float | None
+    deps: Any
 
 
 def check_keywords(name: str, given: Collection[str], known: Collection[str]) -> None:

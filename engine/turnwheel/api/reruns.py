@@ -15,7 +15,7 @@ from typing import Any, Literal
 import msgspec
 from attrs import Factory, define, field, frozen
 
-from turnwheel.api.debugging import RerunOptions
+from turnwheel.api.options import RerunOptions
 from turnwheel.core.limits import cost_unknown
 from turnwheel.core.reports import result_of
 from turnwheel.debug.replay import Replay, ReplayOptions

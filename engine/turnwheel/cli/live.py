@@ -123,7 +123,8 @@ def conclude(narrator: Narrator, agent: Agent[Any], result: Result) -> int:
         except InvalidAnswer as error:
             screen.block(error.message, "red")
             result = agent.runs.get(result)
-    result = agent.runs.get(result, result.seq)  # with its output as JSON, not as a Python type
+    # This gives the output as JSON, and not as a Python type.
+    result = agent.runs.get(result, result.seq)
     if screen.as_json:
         screen.json(result)
     else:
@@ -171,4 +172,4 @@ def _arguments(text: str) -> Any:
     try:
         return json_object(text)
     except ValueError as error:
-        raise click.BadParameter(str(error)) from None  # click asks again
+        raise click.BadParameter(str(error)) from None  # Click then asks again.

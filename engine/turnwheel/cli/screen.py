@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _COUNT_SECONDS = 0.2
-Span = str | tuple[str, str]  # text, or text and its style
+Span = str | tuple[str, str]  # A span is text, or text and its style.
 
 
 def safe(text: str, *, lines: bool = False) -> str:
@@ -83,7 +83,7 @@ class Screen:
     def _console(self) -> Console:
         from rich.console import Console
 
-        width = None if self._stream.isatty() else 10_000  # a pipe gets whole lines
+        width = None if self._stream.isatty() else 10_000  # A pipe gets whole lines.
         return Console(file=self._stream, width=width, markup=False, emoji=False, highlight=False)
 
     def json(self, value: Any, indent: int | None = 2) -> None:

@@ -49,7 +49,7 @@ def script(request: ModelRequest) -> Message:
         return Message.assistant(
             f"Sorry about the {found['item'].lower()}. I'll refund it.", [call]
         )
-    paid = found.get("result", found)  # an edited call's result comes with a note
+    paid = found.get("result", found)  # An edited call's result comes with a note.
     return Message.assistant(
         f"I refunded ${paid['refunded']:.2f}. Your receipt is {paid['receipt']}."
     )

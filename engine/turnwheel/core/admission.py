@@ -71,7 +71,7 @@ def _arguments(input: Any) -> Any:
     try:
         return to_json({} if input is None else input, "They")
     except InvalidValue as error:
-        return error.message  # not an object, so the call is refused with this as the reason
+        return error.message  # This is not an object, so the call is refused with it as the reason.
 
 
 def _citations(citations: Sequence[Citation]) -> list[Citation]:

@@ -22,7 +22,7 @@ from turnwheel.records.model import Message
 from turnwheel.records.values import MAX_DEPTH, check_labels, check_name
 
 MAX_EXPORT_BYTES = 2**30
-Histories = Mapping[str, Sequence[bytes]]  # snapshots by run id, the root first
+Histories = Mapping[str, Sequence[bytes]]  # These are snapshots by run id, with the root first.
 
 
 def portable(run_id: str, snapshots: Sequence[bytes]) -> list[dict[str, Any]]:
@@ -86,7 +86,8 @@ def _parse(text: str | bytes) -> Any:
     try:
         data = text.encode() if isinstance(text, str) else text
         document = json.loads(data, parse_constant=_refuse_constant)
-        return msgspec.json.decode(msgspec.json.encode(document))  # json lets lone surrogates by
+        # The json module lets lone surrogates by, and msgspec does not.
+        return msgspec.json.decode(msgspec.json.encode(document))
     except RecursionError:
         raise InvalidValue(f"The file nests far past the limit of {MAX_DEPTH} levels.") from None
     except ValueError as error:

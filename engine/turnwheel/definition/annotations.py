@@ -126,7 +126,7 @@ class _Reader:
             if origin not in self.variables and origin.__constraints__:
                 return Either([*map(self.kind, origin.__constraints__)])
             return self.variables.get(origin) or self.kind(origin.__bound__ or Any)
-        if hasattr(origin, "__supertype__"):  # a NewType
+        if hasattr(origin, "__supertype__"):  # This is a NewType.
             return self.kind(origin.__supertype__)
         if type(origin).__name__ == "TypeAliasType":
             return self._named(origin, args, lambda: Alias(origin.__name__))
@@ -238,9 +238,10 @@ class _Reader:
         try:
             from turnwheel.definition.pydantic_types import Adapted
 
-            return Adapted.of(annotation, None)  # such as a URL, which only its parser can make
+            # Only its own parser can make a type such as a URL.
+            return Adapted.of(annotation, None)
         except (ImportError, TypeError, RuntimeError):
-            return Kind()  # a value of it will fail the round trip, and be refused
+            return Kind()  # A value of this type will fail the round trip, and be refused.
 
 
 @attrs.define(eq=False)

@@ -25,7 +25,7 @@ class Defaults:
         """Fill `value` in place. A default that would make it break the schema stays out."""
         was_valid = self._validator.is_valid(value)
         done: set[str] = set()
-        while True:  # a default may be an object with defaults of its own
+        while True:  # A default may be an object with defaults of its own.
             gaps: dict[str, list[_Gap]] = {}
             for gap in self._gaps("#", value, ()):
                 if gap[2] not in done:
@@ -37,7 +37,7 @@ class Defaults:
                 default = self._at(place)["default"]
                 for holder, key in added:
                     holder[key] = copy_json(default)
-                if isinstance(default, dict | list):  # it could otherwise contain itself for ever
+                if isinstance(default, dict | list):  # It could otherwise contain itself for ever.
                     done.add(place)
                 if was_valid and not self._validator.is_valid(value):
                     done.add(place)

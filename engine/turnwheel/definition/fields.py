@@ -25,10 +25,11 @@ class Field:
     factory: Callable[[], Any] | None = None
     key: str = attrs.Factory(lambda self: self.name, takes_self=True)
     keyword: str = attrs.Factory(lambda self: self.name, takes_self=True)
-    optional: bool = False  # it may be left out, even without a default of its own
-    given: bool = True  # the model supplies it, where the class would otherwise work it out
-    kept: bool = True  # the instance holds it, unlike a dataclass's InitVar
-    by_pydantic: bool = False  # its default is in a pydantic Field, unknown to a constructor
+    optional: bool = False  # It may be left out, even without a default of its own.
+    given: bool = True  # The model supplies it, and the class does not work it out.
+    kept: bool = True  # The instance holds it, unlike a dataclass's InitVar.
+    # Its default is in a pydantic Field, which a constructor does not know.
+    by_pydantic: bool = False
     description: str | None = None
 
     @property
@@ -83,7 +84,7 @@ def _hints(cls: type) -> dict[str, Any]:
 
 def _pydantic_fields(cls: Any) -> list[Field]:
     if is_model(cls):
-        cls.model_rebuild()  # it may name a class that was defined after it
+        cls.model_rebuild()  # It may name a class that was defined after it.
     return [
         _apply_info(Field(name, info.annotation), info)
         for name, info in cls.__pydantic_fields__.items()

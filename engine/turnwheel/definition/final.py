@@ -53,7 +53,7 @@ def _dump(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(map(_dump, value), key=msgspec.json.encode)
     if isinstance(value, datetime) and isinstance(value.tzinfo, ZoneInfo):
-        return f"{value.isoformat()}[{value.tzinfo.key}]"  # as in RFC 9557
+        return f"{value.isoformat()}[{value.tzinfo.key}]"  # RFC 9557 writes a zone in this way.
     if _is_secret(value):
         secret = value.get_secret_value()
         return secret.decode() if isinstance(secret, bytes) else _dump(secret)
@@ -76,7 +76,7 @@ def _scalar(value: Any) -> Any:
             return value.pattern
         if not any("__str__" in vars(base) for base in type(value).__mro__[:-1]):
             raise TypeError(f"{type(value).__name__} has no JSON form") from None
-        return str(value)  # such as a URL or an IP address
+        return str(value)  # This covers types such as URLs and IP addresses.
 
 
 def _instance(instance: Any, fields: list[Field]) -> dict[str, Any]:

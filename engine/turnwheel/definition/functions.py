@@ -80,7 +80,8 @@ class Method:
             return self
         options: Any = dict(self._options)
         for name, value in options.items():
-            if inspect.isfunction(value) and _is_method(value):  # a gate or `reconcile`
+            # A gate or `reconcile` may be a method too.
+            if inspect.isfunction(value) and _is_method(value):
                 options[name] = value.__get__(instance, owner)
         return _from_function(self._method.__get__(instance, owner), options)
 
@@ -125,7 +126,8 @@ def _from_function(function: Callable[..., Any], options: ToolOptions) -> Tool:
 
 def _parameters(function: Callable[..., Any], source: Any, name: str) -> list[inspect.Parameter]:
     """The parameters that are still open, with their annotations resolved."""
-    bound = function.keywords if isinstance(function, partial) else {}  # not the model's to see
+    # The model must not see what a partial has bound.
+    bound = function.keywords if isinstance(function, partial) else {}
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
     for p in parameters:
         for wrong, remedy in (

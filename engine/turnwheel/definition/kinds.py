@@ -32,7 +32,7 @@ def read_at(place: str | int, kind: Kind, value: Any, validate: bool) -> Any:
         return kind.read(value, validate)
     except Misfit as error:
         raise Misfit(error.reason, (place, *error.path)) from None
-    except Exception as error:  # a user's validator may raise anything
+    except Exception as error:  # A user's validator may raise anything.
         raise Misfit(describe(error), (place,)) from None
 
 
@@ -54,7 +54,8 @@ class Definitions:
             number = 1
             while name in self.schemas:
                 name = f"{stem}{(number := number + 1)}"
-            self._names[kind], self.schemas[name] = name, {}  # a class may contain itself
+            # The name is taken first, because a class may contain itself.
+            self._names[kind], self.schemas[name] = name, {}
             self.schemas[name] = make()
         return {"$ref": f"#/$defs/{self._names[kind]}"}
 
@@ -244,7 +245,7 @@ class Either(Kind):
             if not validate or self._validators[member].is_valid(value):
                 try:
                     return member.read(value, validate)
-                except Exception as error:  # a user's validator may raise anything
+                except Exception as error:  # A user's validator may raise anything.
                     errors.append(error)
         raise errors[0] if errors else Misfit(f"{value!r:.80} fits no member of its union")
 

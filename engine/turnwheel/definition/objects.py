@@ -103,7 +103,7 @@ def read_field(member: Field, kind: Kind, value: Any, validate: bool) -> Any:
 
 def faithful_default(member: Field, kind: Kind, default: Any) -> dict[str, Any]:
     """A default as an entry of an object, or nothing if JSON would not give it back."""
-    with suppress(Exception):  # a default may be any object at all
+    with suppress(Exception):  # A default may be any object at all.
         if not stays_out(evolve(member, default=default, factory=None), default):
             return {member.key: _written(member, kind, default, stands_for)}
     return {}
@@ -185,7 +185,7 @@ def _written(member: Field, kind: Kind, value: Any, matches: Callable[[Any, Any]
     """The JSON that gives `value` back."""
     # A union with `float` takes a number for a float, so there a decimal has to be text.
     for write_decimal in (as_number, str):
-        with suppress(Exception):  # a validator may return any object at all
+        with suppress(Exception):  # A validator may return any object at all.
             written = to_json(dump(value, write_decimal), "It")
             if matches(value, read_field(member, kind, written, False)):
                 return written

@@ -32,7 +32,8 @@ class _Generator(GenerateJsonSchema):
         return made
 
     def tuple_schema(self, schema: Any) -> Any:
-        return {"items": {}, **super().tuple_schema(schema)}  # as for `Row`
+        # Providers want `items` on every array, as `Row` gives it.
+        return {"items": {}, **super().tuple_schema(schema)}
 
     def decimal_schema(self, schema: Any) -> Any:
         made = super().decimal_schema(schema)
@@ -51,7 +52,7 @@ class _Generator(GenerateJsonSchema):
     def _all_require(self, members: list[Any], key: str) -> bool:
         try:
             return all(key in self.resolve_ref_schema(each).get("required", ()) for each in members)
-        except RuntimeError:  # a member that contains the union is not defined yet
+        except RuntimeError:  # A member that contains the union is not defined yet.
             return False
 
     def model_schema(self, schema: Any) -> Any:

@@ -61,7 +61,7 @@ class Shape:
                 self.convert(value)
             except Misfit as error:
                 return scrub(str(error))
-            except Exception as error:  # a user's validator may raise anything
+            except Exception as error:  # A user's validator may raise anything.
                 return describe(error)
         return None
 
@@ -94,7 +94,8 @@ def _explain(error: jsonschema_rs.ValidationError) -> str:
     ]:
         return _explain(max(telling, key=lambda each: len(each.instance_path)))
     message = error.message
-    if len(message) > _MAX_PROBLEM_CHARS:  # the rule comes after the offending value
+    # The rule comes after the offending value, so the end is kept.
+    if len(message) > _MAX_PROBLEM_CHARS:
         message = f"...{message[-_MAX_PROBLEM_CHARS:]}"
     path = ".".join(map(str, error.instance_path))
     return f"{path}: {message}" if path else message

@@ -27,12 +27,12 @@ class Client(httpx2.AsyncClient):
         super().__init__(
             headers=headers,
             auth=_HttpxAuth(auth) if isinstance(auth, httpx.Auth) else auth,
-            timeout=httpx2.Timeout(30, read=None),  # a tool has its own timeout
+            timeout=httpx2.Timeout(30, read=None),  # A tool has its own timeout.
             event_hooks={"request": [hide_token]},
         )
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        if request.method != "POST":  # it may resume the answer to a call that did run
+        if request.method != "POST":  # Such a request may resume the answer to a call that did run.
             return await super().send(request, **options)
         try:
             response = await super().send(request, **options)
@@ -50,12 +50,13 @@ class Client(httpx2.AsyncClient):
 
 
 async def _settles_nothing(response: httpx2.Response, request_id: Any) -> bool:
-    if response.is_server_error:  # a proxy's 504, unless the server answers this very request
+    # It may be a proxy's 504, unless the server answers this very request.
+    if response.is_server_error:
         reply = _message(await response.aread())
         return not ("error" in reply and reply.get("id") == request_id)
     content_type = response.headers.get("content-type", "").lower()
     is_answer = content_type.startswith(("application/json", "text/event-stream"))
-    if response.status_code in (202, 303):  # both say that the request was taken
+    if response.status_code in (202, 303):  # Both say that the request was taken.
         return True
     return response.is_success and not is_answer
 
@@ -82,7 +83,8 @@ class _HttpxAuth(httpx2.Auth):
                 step = await flow.asend(response)
             except StopAsyncIteration:
                 return
-            if isinstance(step, httpx.Request):  # one of its own, such as for a new token
+            # The auth flow makes a request of its own, such as for a new token.
+            if isinstance(step, httpx.Request):
                 step = httpx2.Request(
                     step.method, str(step.url), headers=step.headers.raw, content=step.read()
                 )

@@ -131,7 +131,7 @@ class Link:
         return False
 
     async def _connect(self) -> None:
-        try:  # in a thread, because it takes a second and the loop is shared
+        try:  # This runs in a thread, because it takes a second and the loop is shared.
             await asyncio.wrap_future(in_thread(import_module, "mcp"))
         except ImportError as error:
             advice = "MCP tools need the 'mcp' extra: pip install 'turnwheel[mcp]'"
@@ -228,7 +228,8 @@ async def http(url: str, headers: Mapping[str, str], auth: Any, link: Link) -> A
 
     headers = {name: value.strip() for name, value in link.hidden(headers).items()}
     for name, value in headers.items():
-        if not (value.isascii() and value.isprintable()):  # the client's error would quote it
+        # The client's own error would quote the value.
+        if not (value.isascii() and value.isprintable()):
             raise ConfigError(f"the header {name!r} must be one line of ASCII.")
     async with (
         Client(headers, auth, link.hide) as client,

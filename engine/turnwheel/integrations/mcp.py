@@ -126,7 +126,8 @@ class MCPServer:
                 idempotent=name in idempotent,
                 timeout=choices.get("timeout", 300),
             )
-            for name, spec in sorted(specs.items())  # a server's own order may change
+            # They are sorted, because a server's own order may change.
+            for name, spec in sorted(specs.items())
             if name in only
         ]
         if tools and self.instructions and choices.get("instructions", True):
@@ -170,7 +171,8 @@ class MCPServer:
             return kept if isinstance(kept, Listing) else Listing(kept)
         listing: Listing = on_loop(self._on_link(Link.listing)).result()
         if file:
-            draft = file.with_name(f"{file.name}.{os.getpid()}")  # others may be reading
+            # Other processes may be reading the file.
+            draft = file.with_name(f"{file.name}.{os.getpid()}")
             draft.write_text(json.dumps(msgspec.to_builtins(listing), indent=2) + "\n")
             draft.replace(file)
         return listing
@@ -180,7 +182,8 @@ class MCPServer:
 
     async def _on_link(self, method: Callable[..., Any], *args: Any) -> Any:
         """The connection lives on the shared loop, so that any thread or loop can use it."""
-        if not self._link or self._link.loop is not asyncio.get_running_loop():  # as after a fork
+        # A forked process has another loop, and needs a link of its own.
+        if not self._link or self._link.loop is not asyncio.get_running_loop():
             self._link = self._new_link()
         return await method(self._link, *args)
 

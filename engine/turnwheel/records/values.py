@@ -45,7 +45,7 @@ def _from_numpy(value: Any) -> Any:
     kind, names = value.dtype.kind, value.dtype.names
     if names:
         return list(value) if value.ndim else {name: value[name] for name in names}
-    if kind == "f" and value.dtype.itemsize != 8:  # through text, so that 0.1 stays 0.1
+    if kind == "f" and value.dtype.itemsize != 8:  # Going through text keeps 0.1 as 0.1.
         return value.astype(str).astype(float).tolist()
     # `tolist` alone would turn times that count nanoseconds into bare integers.
     if kind in "Mm":
@@ -115,10 +115,10 @@ def to_json(value: Any, what: str) -> Any:
             intact = msgspec.json.decode(data) == plain and _is_shallow(plain, data)
         except (TypeError, ValueError):
             intact = False
-        if not intact:  # rare, and several times slower
+        if not intact:  # This is rare, and several times slower.
             plain = _repair(plain)
             data = msgspec.json.encode(plain)
-            msgspec.json.decode(data)  # it refuses an integer that is too long to read back
+            msgspec.json.decode(data)  # Decoding refuses an integer that is too long to read back.
     except RecursionError:
         raise InvalidValue(f"{what} cannot be stored: {_TOO_DEEP}.") from None
     except Exception as error:

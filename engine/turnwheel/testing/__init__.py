@@ -26,5 +26,5 @@ def __getattr__(name: str) -> Any:
     if name.endswith("Contract") and module not in sys.modules:
         import pytest
 
-        pytest.register_assert_rewrite(module)  # so that a failure shows its values
+        pytest.register_assert_rewrite(module)  # A failure then shows its values.
     return getattr(import_module(module), name)

@@ -8,7 +8,7 @@ from turnwheel import RunStatus
 from turnwheel.core.machine import RUN_TABLE
 
 _RADIUS = complex(130, 108)
-_CLEARANCE = complex(58, 17)  # half a state's box, and a margin
+_CLEARANCE = complex(58, 17)  # This is half a state's box, plus a margin.
 
 
 def _place(index: int) -> complex:

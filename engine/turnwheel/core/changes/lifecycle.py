@@ -186,6 +186,7 @@ class FollowedUp(Change):
         state.context = apply_edits(state.context, self.edits)
         state.let_go()
         state.reopen()
+        state.request.attempts.retries = state.request.attempts.fallbacks = 0
         conversation.begin_turn(conversation.turn.number + 1)
         if self.key:
             conversation.keys.add(self.key)

@@ -28,7 +28,7 @@ class ReplyChecks(StandIn):
         assert not response.message.tool_calls
         assert response.finish_reason in ("stop", None)
         assert (response.usage.input_tokens, response.usage.output_tokens) == (12, 5)
-        assert response.usage.total_tokens in (17, 0)  # the engine adds up a missing total
+        assert response.usage.total_tokens in (17, 0)  # The engine adds up a missing total.
         assert response.usage.cost != 0, "an unknown cost is None, or a budget would never trip"
 
     def test_counts_cached_tokens_as_input(self, ask: Ask) -> None:

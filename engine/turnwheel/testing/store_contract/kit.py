@@ -13,7 +13,7 @@ from turnwheel.errors import RunConflict
 from turnwheel.records.runs import RunStatus
 from turnwheel.records.storage import Commit, Query, RunSummary, Signal, Store
 
-LONG = 600.0  # seconds: a lease that outlasts any test
+LONG = 600.0  # A lease of this many seconds outlasts any test.
 BRIEF = 0.01
 EPOCH_MS = 1_800_000_000_000
 

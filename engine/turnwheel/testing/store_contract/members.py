@@ -43,7 +43,7 @@ class OptionalMembers(Kit):
             signalled.commit(b"1"),
             Writer(store, "new").commit(b"0", take=LONG),
         ]
-        for _ in range(2):  # a repeat has the same outcome
+        for _ in range(2):  # A repeat has the same outcome.
             found = _kinds(append_many(commits))
             assert found == [[], RunConflict, RunNotFound, [Signal(1, b"stop")], []]
         assert [len(store.read(name)) for name in ("z", "y", "x", "new")] == [3, 2, 1, 1]

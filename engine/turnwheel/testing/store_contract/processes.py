@@ -65,7 +65,7 @@ class Processes(Kit):
     def test_one_process_wins_each_race(self, store: Store, reopen: Reopen) -> None:
         def race(own: Store, meet: Callable[[], object]) -> list[int]:
             won = []
-            for length in range(ROUNDS):  # the first race is to create the run
+            for length in range(ROUNDS):  # The first race is to create the run.
                 meet()
                 if not Writer(own, length=length).is_refused(b"same", take=LONG, release=True):
                     won.append(length)
@@ -80,7 +80,7 @@ class Processes(Kit):
 
         def own(handle: Store, meet: Callable[[], object]) -> None:
             writer = Writer(handle, token=token)
-            meet()  # the rival's handle is open before the run exists
+            meet()  # The rival's handle is open before the run exists.
             writer.append(b"0", take=BRIEF)
             writer.renew()
             meet()
@@ -121,7 +121,7 @@ class Processes(Kit):
         def take(own: Store, meet: Callable[[], object]) -> None:
             for number, taker in enumerate(takers):
                 meet()
-                time.sleep(number % 4 * 0.0002)  # so that some land in the middle of a release
+                time.sleep(number % 4 * 0.0002)  # Some then land in the middle of a release.
                 own.append(taker.commit(take=LONG))
 
         in_processes(reopen, release, take)

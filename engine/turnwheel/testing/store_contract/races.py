@@ -64,7 +64,7 @@ class Races(Kit):
         assert start(store).stored() == [b"0"]
 
     def test_one_racer_wins_even_with_identical_snapshots(self, store: Store) -> None:
-        for length in range(10):  # the first race is to create the run
+        for length in range(10):  # The first race is to create the run.
             racers = [Writer(store, length=length) for _ in range(THREADS)]
             commits = [racer.commit(b"same", take=LONG, release=True) for racer in racers]
             assert len(_race(store, commits)) == 1
