@@ -1,0 +1,224 @@
+"""AG-UI's messages and events. A pause ends its run with interrupts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+from ag_ui import core as ag
+from ag_ui.encoder import EventEncoder
+from pydantic import ValidationError
+
+from turnwheel.records.model import Image, Message
+from turnwheel.web.incoming import Decision, Incoming, media_type, user_message
+from turnwheel.web.transcript import (
+    CALL_FAILED,
+    TURN_FAILED,
+    Call,
+    Said,
+    Status,
+    Step,
+    Transcript,
+    message_id,
+)
+
+_WAITING = "turnwheel:waiting"
+_ERRORS = {"failed": CALL_FAILED, "rejected": "The call was rejected."}
+_encode = EventEncoder().encode
+_ANSWER_SCHEMA = {
+    "type": "object",
+    "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
+    "required": ["approved"],
+    "additionalProperties": False,
+}
+
+
+class _Answer(msgspec.Struct, forbid_unknown_fields=True):
+    """An edit of the arguments is refused, because the call would run without it."""
+
+    approved: bool
+    reason: str | None = None
+
+
+def read_request(body: bytes) -> tuple[Incoming, StreamWriter]:
+    try:
+        request = ag.RunAgentInput.model_validate_json(body)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{first['msg']} - at `{'.'.join(map(str, first['loc']))}`") from None
+    decisions = [_decision(each) for each in request.resume or () if each.interrupt_id != _WAITING]
+    writer = StreamWriter(request.thread_id, request.run_id)
+    last = request.messages[-1] if request.messages else None
+    if not isinstance(last, ag.UserMessage):
+        return Incoming(request.thread_id, decisions), writer
+    return Incoming(request.thread_id, decisions, _message(last), last.id), writer
+
+
+def _decision(entry: ag.ResumeEntry) -> Decision:
+    if entry.status == "cancelled":
+        return Decision(entry.interrupt_id, False)
+    answer = msgspec.convert(entry.payload, _Answer)
+    return Decision(entry.interrupt_id, answer.approved, answer.reason)
+
+
+def _message(sent: ag.UserMessage) -> Message:
+    if isinstance(sent.content, str):
+        return user_message([sent.content], [])
+    texts = [part.text for part in sent.content if isinstance(part, ag.TextPart)]
+    attached = [_attachment(part) for part in sent.content if not isinstance(part, ag.TextPart)]
+    return user_message(texts, attached)
+
+
+def _attachment(part: Any) -> tuple[str, str | None]:
+    source, name = part.source, isinstance(part.metadata, dict) and part.metadata.get("filename")
+    prefix = f"data:{source.mime_type};base64," if source.type == "data" else ""
+    return prefix + source.value, name if isinstance(name, str) else None
+
+
+def _snapshot(transcript: Transcript, before: int | None = None) -> str:
+    """The client's messages become these, which stop short of the index `before`."""
+    messages: list[Any] = []
+    for entry in [*transcript.entries(), *transcript.queued()]:
+        if before is None or entry.index < before:
+            messages += [_user(entry)] if isinstance(entry, Said) else _step(entry)
+    return _encode(ag.MessagesSnapshotEvent(messages=messages))
+
+
+def _user(said: Said) -> ag.UserMessage:
+    parts: list[Any] = [ag.TextPart(text=said.text)] if said.text else []
+    for each in said.attachments:
+        source: Any = ag.UrlSource(value=each.url)
+        if each.url.startswith("data:"):
+            source = ag.DataSource(value=each.url.partition(",")[2], mime_type=media_type(each))
+        if isinstance(each, Image):
+            parts.append(ag.ImagePart(source=source))
+        else:
+            named = {"filename": each.name} if each.name else None
+            parts.append(ag.DocumentPart(source=source, metadata=named))
+    content = parts if said.attachments else said.text
+    return ag.UserMessage(id=message_id(said.index), content=content)
+
+
+def _step(step: Step) -> Iterator[ag.AssistantMessage | ag.ToolMessage]:
+    calls = [
+        ag.ToolCall(id=call.id, function=ag.FunctionCall(name=call.name, arguments=_input(call)))
+        for call in step.calls
+    ]
+    id = message_id(step.index)
+    yield ag.AssistantMessage(id=id, content=step.text or None, tool_calls=calls or None)
+    for call in step.calls:
+        if result := _result(call):
+            yield result
+
+
+def _input(call: Call) -> str:
+    return msgspec.json.encode(call.input).decode()
+
+
+def _result(call: Call) -> ag.ToolMessage | None:
+    error = _ERRORS.get(call.state)
+    if not (error or call.state == "done"):
+        return None
+    content = error or call.output or ""
+    return ag.ToolMessage(
+        id=f"result-{call.id}", tool_call_id=call.id, content=content, error=error
+    )
+
+
+def _interrupts(transcript: Transcript) -> list[ag.Interrupt]:
+    """The caller's own questions, or else the bare fact that the run waits."""
+    steps = (e for e in transcript.entries(transcript.latest_said) if isinstance(e, Step))
+    asked = [
+        ag.Interrupt(
+            id=call.approval_id,
+            reason="tool_call",
+            tool_call_id=call.id,
+            response_schema=_ANSWER_SCHEMA,
+            expires_at=_iso(call.due_at_ms) if call.due_at_ms else None,
+        )
+        for step in steps
+        for call in step.calls
+        if call.approval_id
+    ]
+    return asked or [ag.Interrupt(id=_WAITING, reason=_WAITING)]
+
+
+def _iso(unix_ms: int) -> str:
+    return datetime.fromtimestamp(unix_ms / 1000, UTC).isoformat(timespec="milliseconds")
+
+
+class StreamWriter:
+    """Writes one AG-UI run. Each reply begins with a snapshot, so a new run also resumes one."""
+
+    continues: int | None = None
+    spans_replies = True
+
+    def __init__(self, thread_id: str, run_id: str) -> None:
+        self.headers: dict[str, str] = {}
+        self._ids: dict[str, Any] = {"thread_id": thread_id, "run_id": run_id}
+
+    def opening(self) -> Iterator[str]:
+        yield _encode(ag.RunStartedEvent(**self._ids))
+
+    def begin_reply(self, transcript: Transcript, index: int) -> Iterator[str]:
+        yield _snapshot(transcript)
+
+    def held(self, steps: Sequence[Step]) -> tuple[Sequence[Step], Iterable[str]]:
+        return steps, ()
+
+    def begin_step(self, index: int) -> Iterable[str]:
+        return ()
+
+    def begin_text(self, index: int) -> str:
+        return _encode(ag.TextMessageStartEvent(message_id=message_id(index), role="assistant"))
+
+    def text(self, index: int, text: str) -> str:
+        return _encode(ag.TextMessageContentEvent(message_id=message_id(index), delta=text))
+
+    def end_text(self, index: int) -> str:
+        return _encode(ag.TextMessageEndEvent(message_id=message_id(index)))
+
+    def take_back(self, transcript: Transcript, index: int) -> Iterator[str]:
+        yield _snapshot(transcript, before=index)
+
+    def call(self, index: int, call: Call, before: Call | None) -> Iterator[str]:
+        id, parent = call.id, message_id(index)
+        if before is None:
+            events = [
+                ag.ToolCallStartEvent(
+                    tool_call_id=id, tool_call_name=call.name, parent_message_id=parent
+                ),
+                ag.ToolCallArgsEvent(tool_call_id=id, delta=_input(call)),
+                ag.ToolCallEndEvent(tool_call_id=id),
+            ]
+            yield from map(_encode, events)
+        if result := _result(call):
+            yield _encode(
+                ag.ToolCallResultEvent(
+                    message_id=result.id, tool_call_id=id, content=result.content
+                )
+            )
+
+    def progress(self, call_id: str, text: str) -> str:
+        value = {"toolCallId": call_id, "text": text}
+        return _encode(ag.CustomEvent(name="turnwheel.progress", value=value))
+
+    def ending(self, transcript: Transcript, status: Status) -> Iterator[str]:
+        outcome: Any = ag.RunFinishedSuccessOutcome()
+        if transcript.status == "failed":
+            yield _encode(ag.RunErrorEvent(message=TURN_FAILED, code="failed"))
+            return
+        if transcript.status == "waiting":
+            yield _snapshot(
+                transcript
+            )  # It holds the final arguments, which the approver must see.
+            outcome = ag.RunFinishedInterruptOutcome(interrupts=_interrupts(transcript))
+        elif transcript.status == "stopped":
+            outcome = ag.RunFinishedCancelledOutcome()
+        yield _encode(ag.RunFinishedEvent(**self._ids, outcome=outcome))
+
+    def broken_off(self) -> str:
+        message = "The stream broke off. Run again to see the rest."
+        return _encode(ag.RunErrorEvent(message=message, code="broken_off"))

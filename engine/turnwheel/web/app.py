@@ -1,0 +1,242 @@
+"""The routes of the chat app, and the limits on them."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import AsyncGenerator, Awaitable, Callable, Container, Iterator
+from contextlib import AsyncExitStack, aclosing, contextmanager
+from functools import partial
+from inspect import isawaitable, iscoroutinefunction
+from typing import Any
+
+import msgspec
+from attrs import Factory, define, frozen
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from turnwheel.api.agent import Agent
+from turnwheel.errors import AgentError, Blocked, ConfigError, InvalidValue, RunNotFound
+from turnwheel.records.secrets import describe
+from turnwheel.web import agui, ai_sdk
+from turnwheel.web.callers import Caller, tool_names
+from turnwheel.web.chats import CHAT_LABELS, Chat
+from turnwheel.web.driving import BackgroundWorker
+from turnwheel.web.incoming import Incoming
+from turnwheel.web.replies import ReplyStream, Writer
+from turnwheel.web.transcript import Transcript
+
+Identify = Callable[[Request], Caller | Awaitable[Caller | None] | None]
+log = logging.getLogger("turnwheel")
+_PRIVATE = {"Cache-Control": "no-store, no-transform", "X-Content-Type-Options": "nosniff"}
+_TRY_AGAIN = {"Retry-After": "1"}
+
+
+def create_chat_app(
+    agent: Agent[Any],
+    *,
+    identify: Identify,
+    show_tools: Container[str] = (),
+    concurrency: int = 1000,
+    grace_seconds: float = 25,
+    max_request_bytes: int = 16 * 2**20,
+    max_streams: int = 2000,
+    max_streams_per_caller: int = 500,
+) -> Starlette:
+    """An ASGI app that serves chats with `agent`, to the AI SDK's `useChat` and over AG-UI.
+
+    `identify(request)`, sync or async, returns the `Caller`, or `None` for a 401. Callers see the
+    arguments and results of the tools in `show_tools`. The app drives up to `concurrency` chats
+    itself; with 0 it leaves them to your workers.
+    """
+    if not isinstance(agent, Agent) or not callable(identify):
+        raise ConfigError("create_chat_app takes an Agent, and a function of the request.")
+    if concurrency < 0 or min(max_request_bytes, max_streams, max_streams_per_caller) < 1:
+        raise ConfigError("concurrency must be 0 or more, and each limit 1 or more.")
+
+    async def work() -> None:
+        if not concurrency:
+            await asyncio.Event().wait()  # A signal must still end the open streams.
+        await agent.awork(concurrency=concurrency, labels=CHAT_LABELS, grace_seconds=grace_seconds)
+
+    limits = _Limits(max_request_bytes, max_streams, max_streams_per_caller)
+    site = _Site(agent, identify, tool_names(show_tools), limits, BackgroundWorker(work))
+    routes: list[tuple[str, str, _Handler]] = [
+        ("POST", "/chat", partial(_post, ai_sdk.read_request)),
+        ("POST", "/ag-ui", partial(_post, agui.read_request)),
+        ("GET", "/chat/{id}", _history),
+        ("GET", "/chat/{id}/stream", _resume),
+        ("POST", "/chat/{id}/cancel", _cancel),
+    ]
+    return Starlette(
+        routes=[
+            Route(path, _Endpoint(site, handle), methods=[verb]) for verb, path, handle in routes
+        ],
+        lifespan=site.worker.lifespan,
+    )
+
+
+@define
+class _Limits:
+    request_bytes: int
+    streams: int
+    streams_per_caller: int
+    open_streams: int = 0
+    open_by_caller: Counter[str] = Factory(Counter)
+
+    @contextmanager
+    def stream_slot(self, caller: Caller) -> Iterator[None]:
+        if self.open_by_caller[caller.id] >= self.streams_per_caller:
+            raise HTTPException(429, "You have too many open streams. Close one.", _TRY_AGAIN)
+        if self.open_streams >= self.streams:
+            raise HTTPException(503, "The server has too many open streams.", _TRY_AGAIN)
+        self.open_streams += 1
+        self.open_by_caller[caller.id] += 1
+        try:
+            yield
+        finally:
+            self.open_streams -= 1
+            self.open_by_caller[caller.id] -= 1
+            if not self.open_by_caller[caller.id]:
+                del self.open_by_caller[caller.id]
+
+    async def body_of(self, request: Request) -> bytes:
+        # A page of another site can post any other type with the user's cookies, unasked.
+        if request.headers.get("content-type", "").split(";")[0].lower() != "application/json":
+            raise HTTPException(415, "Send the request as application/json.")
+        too_large = HTTPException(413, f"A request may hold at most {self.request_bytes:,} bytes.")
+        if int(request.headers.get("content-length", 0)) > self.request_bytes:
+            raise too_large
+        body = bytearray()
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > self.request_bytes:
+                raise too_large
+        return bytes(body)
+
+
+@frozen
+class _Site:
+    agent: Agent[Any]
+    identify: Identify
+    show_tools: Container[str]
+    limits: _Limits
+    worker: BackgroundWorker
+
+    async def caller_of(self, request: Request) -> Caller:
+        is_async = iscoroutinefunction(self.identify)
+        found = (
+            self.identify(request) if is_async else await run_in_threadpool(self.identify, request)
+        )
+        caller = await found if isawaitable(found) else found
+        if caller is None:
+            raise HTTPException(401, "Sign in first.")
+        if not isinstance(caller, Caller):
+            raise ConfigError(
+                f"identify must return a Caller or None, not {type(caller).__name__}."
+            )
+        return caller
+
+
+@frozen
+class _Visit:
+    """One request of a known caller. `held` is let go once the response has been sent."""
+
+    site: _Site
+    request: Request
+    caller: Caller
+    held: AsyncExitStack
+
+    def chat(self, id: str | None = None) -> Chat:
+        id = self.request.path_params["id"] if id is None else id
+        return Chat(self.site.agent, self.caller, id, self.site.show_tools)
+
+    def take_stream_slot(self) -> None:
+        if self.site.worker.has_stopped:
+            raise HTTPException(503, "The server is stopping.", _TRY_AGAIN)
+        self.held.enter_context(self.site.limits.stream_slot(self.caller))
+
+    async def stream(self, transcript: Transcript, key: str | None, writer: Writer) -> Response:
+        host, worker = self.site.agent.runs.host, self.site.worker
+        reply = ReplyStream(host, transcript, key, writer, lambda: worker.has_stopped)
+        chunks = await self.held.enter_async_context(aclosing(_unless_broken(reply, writer)))
+        headers = {**writer.headers, "X-Accel-Buffering": "no"}
+        return StreamingResponse(chunks, headers=headers, media_type="text/event-stream")
+
+
+_Handler = Callable[[_Visit], Awaitable[Response]]
+
+
+@frozen
+class _Endpoint:
+    site: _Site
+    handle: _Handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.site.worker.start()
+        request = Request(scope, receive)
+        async with AsyncExitStack() as held:
+            try:
+                caller = await self.site.caller_of(request)
+                response = await self.handle(_Visit(self.site, request, caller, held))
+            except ClientDisconnect:
+                return
+            except AgentError as error:
+                response = _refusal(error)
+            response.headers.update(_PRIVATE)
+            await response(scope, receive, send)
+
+
+def _refusal(error: AgentError) -> Response:
+    """Only an error about the caller's own input keeps its words."""
+    if isinstance(error, Blocked | InvalidValue):
+        return PlainTextResponse(error.message, 422 if isinstance(error, Blocked) else 400)
+    if isinstance(error, RunNotFound):
+        return PlainTextResponse("You have no chat with this id.", 404)
+    log.error("A chat request failed: %s", describe(error))
+    return PlainTextResponse("The request could not be carried out. Try again.", 500)
+
+
+async def _unless_broken(reply: ReplyStream, writer: Writer) -> AsyncGenerator[str, None]:
+    try:
+        async with aclosing(reply.chunks()) as chunks:
+            async for chunk in chunks:
+                yield chunk
+    except AgentError as error:
+        log.error("A chat's stream broke off: %s", describe(error))
+        yield writer.broken_off()
+
+
+async def _post(read: Callable[[bytes], tuple[Incoming, Writer]], visit: _Visit) -> Response:
+    visit.take_stream_slot()
+    body = await visit.site.limits.body_of(visit.request)
+    try:
+        incoming, writer = read(body)
+    except (ValueError, RecursionError) as error:
+        raise HTTPException(400, f"The request cannot be read: {error!s:.300}.") from None
+    return await visit.stream(*await visit.chat(incoming.chat_id).take(incoming), writer)
+
+
+async def _history(visit: _Visit) -> Response:
+    messages = ai_sdk.history(await visit.chat().read())
+    return Response(msgspec.json.encode(messages), media_type="application/json")
+
+
+async def _resume(visit: _Visit) -> Response:
+    """A finished reply is sent too, because the client may hold only its beginning."""
+    visit.take_stream_slot()
+    try:
+        return await visit.stream(await visit.chat().read(), None, ai_sdk.StreamWriter())
+    except RunNotFound:
+        return Response(status_code=204)
+
+
+async def _cancel(visit: _Visit) -> Response:
+    await visit.chat().cancel()
+    return Response(status_code=204)

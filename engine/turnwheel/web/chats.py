@@ -1,0 +1,126 @@
+"""Saves what a caller asks of one chat. A worker does the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from contextlib import suppress
+from typing import Any
+
+from starlette.exceptions import HTTPException
+
+from turnwheel.api.agent import Agent
+from turnwheel.api.runs import announce
+from turnwheel.core.changes import Driven, Suspended
+from turnwheel.core.state.run import RunState
+from turnwheel.errors import InvalidAnswer, RunConflict, RunNotFound
+from turnwheel.records.model import Message
+from turnwheel.records.runs import ToolDecision
+from turnwheel.records.values import check_name
+from turnwheel.runtime.aio import AsyncIO
+from turnwheel.runtime.journal import Journal
+from turnwheel.runtime.reading import load
+from turnwheel.runtime.signals import commit_and_release
+from turnwheel.web.callers import Caller, chat_run_id
+from turnwheel.web.incoming import Decision, Incoming
+from turnwheel.web.transcript import Transcript, index_of
+
+CHAT_LABELS = {"turnwheel.app": "chat"}
+_CHAT_ID = "turnwheel.chat"
+_FIRST_KEY = "turnwheel.first_message"  # A run keeps the keys of its later messages itself.
+
+
+class Chat:
+    """One caller's chat, which may not exist yet."""
+
+    def __init__(
+        self, agent: Agent[Any], caller: Caller, chat_id: str, show_tools: Container[str]
+    ) -> None:
+        self._agent, self._caller, self._id, self._show_tools = agent, caller, chat_id, show_tools
+        self._run_id, self._io = chat_run_id(agent, caller.id, chat_id), AsyncIO()
+
+    async def read(self, seq: int | None = None) -> Transcript:
+        state = await self._io.offload(load, self._agent.runs.store, self._run_id, seq)
+        return Transcript(state, self._show_tools, self._caller.may_approve)
+
+    async def cancel(self) -> None:
+        await self._io.offload(self._agent.runs.cancel, self._run_id)
+
+    async def take(self, incoming: Incoming) -> tuple[Transcript, str | None]:
+        """Save a request. Returns the chat, and the key of the message whose reply to follow."""
+        message, key = incoming.message, incoming.key
+        if message:
+            check_name(key, "A message's id")
+        try:
+            transcript = await self.read()
+        except RunNotFound:
+            if message is None:
+                raise
+            transcript = await self._begin(message, key)
+        transcript = await self._answer(transcript, incoming.decisions)
+        if message is None:
+            return transcript, None
+        if not _has_message(transcript.state, key):
+            runs, context = self._agent.runs, self._caller.context
+            await self._io.offload(
+                lambda: runs.send(self._run_id, message, key=key, context=context)
+            )
+            return transcript, key
+        if incoming.rewrites and self._differs_from_latest(transcript, message):
+            raise HTTPException(409, "A saved message cannot be changed. Send a new one.")
+        if transcript.status == "failed":
+            return await self._retry(transcript.state), None
+        return transcript, key if key in transcript.state.conversation.keys else None
+
+    async def _begin(self, message: Message, key: str) -> Transcript:
+        caller, seq = self._caller, None
+        labels = {**caller.labels, **CHAT_LABELS, _CHAT_ID: self._id, _FIRST_KEY: key}
+        with suppress(RunConflict):  # Another message began the chat just now.
+            begun = await self._agent.asubmit(
+                message, run_id=self._run_id, labels=labels, context=caller.context
+            )
+            seq = begun.seq
+        return await self.read(seq)
+
+    async def _answer(self, transcript: Transcript, decisions: Sequence[Decision]) -> Transcript:
+        """Answers to questions that are not open are passed over, since clients send them again."""
+        questions = transcript.questions()
+        current = {each.approval_id: each for each in decisions if each.approval_id in questions}
+        if not current:
+            return transcript
+        answers: dict[str, Any] = {"approvals": [], "rejections": []}
+        for id, decision in current.items():
+            call = questions[id].call
+            if call.name not in self._caller.may_approve:
+                raise HTTPException(403, "You may not answer this question.")
+            given = ToolDecision(call.id, decision.reason, by=self._caller.id)
+            answers["approvals" if decision.is_approved else "rejections"].append(given)
+        runs, pause_id, seq = self._agent.runs, transcript.state.pause_id, None
+        with suppress(InvalidAnswer, RunConflict):  # It came too late, as the stream will show.
+            answered = await self._io.offload(
+                lambda: runs.answer(self._run_id, pause_id=pause_id, **answers)
+            )
+            seq = answered.seq
+        return await self.read(seq)
+
+    def _differs_from_latest(self, transcript: Transcript, message: Message) -> bool:
+        """`check_input` may have replaced the text, and then there is no telling."""
+        latest = transcript.queued() or [*transcript.entries(transcript.latest_said)][:1]
+        return not self._agent.definition.check_input and latest[-1].text != message.content
+
+    async def _retry(self, state: RunState) -> Transcript:
+        """Take a failed run and let go of it at once, which leaves it due."""
+        journal, last = Journal(self._agent.runs.host, state), state.driving
+        journal.record(
+            Driven(last.model, last.max_steps, last.version, checks_input=last.checks_input)
+        )
+        journal.record(Suspended())
+        with suppress(RunConflict):
+            await commit_and_release(self._io, journal)
+            await self._io.offload(announce, self._agent.runs, state)
+        return await self.read()
+
+
+def _has_message(state: RunState, key: str) -> bool:
+    if key in state.conversation.keys or key == state.origin.labels.get(_FIRST_KEY):
+        return True
+    return index_of(key) is not None

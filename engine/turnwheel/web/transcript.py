@@ -1,0 +1,150 @@
+"""What a caller may see of a run. Nothing reaches a browser but through here."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Sequence
+from itertools import takewhile
+from typing import Any, Literal
+
+from attrs import evolve, frozen
+
+from turnwheel.core.reports import pause_of
+from turnwheel.core.state.run import RunState
+from turnwheel.records.model import File, Image, Message, ToolCall
+from turnwheel.records.runs import COMPLETED, PAUSED, PendingToolCall
+
+CallState = Literal["called", "asking", "answered", "done", "failed", "rejected"]
+Status = Literal["running", "waiting", "queued", "overtaken", "completed", "stopped", "failed"]
+
+CALL_FAILED = "The call did not succeed."
+TURN_FAILED = "The assistant could not finish its reply."
+_ID_PREFIX = "stored-"
+_REJECTION = '{"error":"A person rejected'
+
+
+def message_id(index: int) -> str:
+    return f"{_ID_PREFIX}{index}"
+
+
+def index_of(id: str) -> int | None:
+    """The place in the conversation that one of our ids names."""
+    digits = id.removeprefix(_ID_PREFIX).partition("-")[0]
+    is_ours = id.startswith(_ID_PREFIX) and digits.isdecimal() and len(digits) < 10
+    return int(digits) if is_ours else None
+
+
+@frozen
+class Call:
+    """A tool call that the caller may see. `approval_id` names the question that it asks them."""
+
+    id: str
+    name: str
+    input: Any
+    state: CallState = "called"
+    output: str | None = None
+    approval_id: str | None = None
+    due_at_ms: int | None = None
+
+
+@frozen
+class Step:
+    """One reply of the model, which stands at `index` in the conversation."""
+
+    index: int
+    text: str
+    calls: Sequence[Call] = ()
+
+
+@frozen
+class Said:
+    """One message of the user."""
+
+    index: int
+    text: str
+    attachments: Sequence[Image | File]
+
+
+@frozen
+class Transcript:
+    """A view of `state`, which may move on beneath it."""
+
+    state: RunState
+    show_tools: Container[str]
+    may_approve: Container[str]
+
+    @property
+    def status(self) -> Status:
+        state = self.state
+        if state.stop:
+            return "failed" if state.stop.error else "stopped"
+        if state.status is COMPLETED:
+            return "completed"
+        return "waiting" if state.status is PAUSED and not state.has_work else "running"
+
+    @property
+    def latest_said(self) -> int:
+        """The index of the last message of the user that the model has been given."""
+        messages = self.state.conversation.messages
+        return next(at for at in reversed(range(len(messages))) if _is_said(messages[at]))
+
+    def questions(self) -> dict[str, PendingToolCall]:
+        """The approvals that the run waits for, by an id that fits no later question."""
+        if not (pause := pause_of(self.state)):
+            return {}
+        asked = (each for each in pause.pending_tool_calls if each.kind == "approval")
+        return {f"{pause.id}:{each.call.id}": each for each in asked}
+
+    def entries(self, start: int = 0) -> Iterator[Said | Step]:
+        messages = self.state.conversation.messages
+        for index in range(start, len(messages)):
+            message = messages[index]
+            if _is_said(message):
+                yield _said(index, message)
+            elif message.role == "assistant" and not message.hidden:
+                text = "\n\n".join(filter(None, [message.narration, message.content]))
+                calls = self._calls(index) if message.tool_calls else []
+                if text or calls:
+                    yield Step(index, text, calls)
+
+    def queued(self) -> list[Said]:
+        """Messages that wait, each with the index that it will have once every call is closed."""
+        conversation = self.state.conversation
+        waiting = enumerate(
+            conversation.waiting, len(conversation.messages) + len(self.state.calls)
+        )
+        return [_said(index, message) for index, message in waiting if _is_said(message)]
+
+    def _calls(self, index: int) -> list[Call]:
+        messages, open_calls = self.state.conversation.messages, self.state.calls
+        later = (messages[at] for at in range(index + 1, len(messages)))
+        results = {m.tool_call_id: m for m in takewhile(lambda m: m.role == "tool", later)}
+        calls = {
+            call.id: self._call(call, results.get(call.id))
+            for call in messages[index].tool_calls
+            if call.name in self.show_tools or call.name in self.may_approve
+        }
+        # A sub-agent's questions are among these, and stand beside the step's own calls.
+        is_open = any(call.id in open_calls for call in messages[index].tool_calls)
+        for id, asked in self.questions().items() if is_open else ():
+            if (call := asked.call).name in self.may_approve:
+                shown = Call(call.id, call.name, call.input, "asking")
+                calls[call.id] = evolve(shown, approval_id=id, due_at_ms=asked.due_at_ms)
+        return [*calls.values()]
+
+    def _call(self, call: ToolCall, result: Message | None) -> Call:
+        shown = Call(call.id, call.name, call.input)
+        if result is None:
+            return shown
+        if result.is_error:
+            is_rejected = result.content.startswith(_REJECTION)
+            return evolve(shown, state="rejected" if is_rejected else "failed")
+        output = result.content if call.name in self.show_tools else None
+        return evolve(shown, state="done", output=output)
+
+
+def _is_said(message: Message) -> bool:
+    return message.role == "user" and not message.hidden
+
+
+def _said(index: int, message: Message) -> Said:
+    return Said(index, message.content, [*message.images, *message.files])
