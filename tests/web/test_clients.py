@@ -1,4 +1,4 @@
-"""The real npm clients. `npm install` in tests/web/js gets them, and they need Node 22."""
+"""The real npm clients. `npm install` in tests/web/js gets them."""
 
 import os
 import shutil

@@ -95,13 +95,18 @@ def answer(**given: Any) -> int:
 @options.run
 @click.argument("text", callback=parsed(options.text_or_stdin))
 @click.option("--key", help="Make the command safe to repeat: one key gives one message.")
+@click.option(
+    "--agent", "target", metavar="AGENT", help="The run's agent. Needed if it has a check_input."
+)
 @options.common
-def send(screen: Screen, store: str, run: str, text: str, key: str | None) -> int:
+def send(
+    screen: Screen, store: str, run: str, text: str, key: str | None, target: str | None
+) -> int:
     """Add a user message to a run.
 
     The model reads it with the run's next request. A TEXT of - is read from standard input.
     """
-    runs = runs_in(store)
+    runs = agent_in(store, target).runs if target else runs_in(store)
     return _report(screen, runs.send(runs.resolve(run), text, key=key))
 
 

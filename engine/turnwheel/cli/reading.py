@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import re
-import time
 from typing import Any
 
 import click
 import msgspec
 
-from turnwheel import ConfigError, RunResult, Runs, RunStatus
+from turnwheel import ConfigError, RunResult, Runs
 from turnwheel.cli import options, views
-from turnwheel.cli.options import DIFFERENT, EXIT_CODES, agent_in, runs_in
+from turnwheel.cli.options import DIFFERENT, agent_in, runs_in
 from turnwheel.cli.screen import Screen
 from turnwheel.cli.upkeep import is_file, read_export
 from turnwheel.cli.words import plain
 from turnwheel.core.machine import CALL_TABLE, RUN_TABLE, Table
-from turnwheel.records.runs import FINISHED
 from turnwheel.runtime.plugins import CLIENTS, STORES, installed
-
-_POLL_SECONDS = 0.2
 
 
 def _open(store: str, name: str) -> tuple[Runs, str]:
@@ -75,31 +71,6 @@ def show(
     screen.line()
     views.standing(screen, result, is_current=history == transitions and not is_file(run))
     return None if result.output is None else screen.block(plain(result.output, 2))
-
-
-@click.command()
-@options.run
-@click.option("--through-pauses", is_flag=True, help="Keep watching until the run ends.")
-@options.common
-def watch(screen: Screen, store: str, run: str, through_pauses: bool) -> int:
-    """Print a run's transitions live, until it pauses or ends.
-
-    With --json, each transition is one line.
-    """
-    runs = runs_in(store)
-    run_id, seen = runs.resolve(run), 0
-    last = FINISHED if through_pauses else {*FINISHED, RunStatus.PAUSED}
-    while True:
-        news = runs.history(run_id, seen)
-        for transition in news:
-            screen.json(transition, None) if screen.as_json else views.moved(screen, transition)
-        seen += len(news)
-        if news and news[-1].status in last:
-            break
-        time.sleep(_POLL_SECONDS)
-    if not screen.as_json:
-        views.standing(screen, runs.get(run_id, seen - 1))
-    return EXIT_CODES.get(news[-1].status, 0)
 
 
 def _snapshot(store: str, name: str) -> tuple[Runs, RunResult[Any]]:
@@ -174,4 +145,4 @@ def machine(screen: Screen, mermaid: bool, calls: bool) -> None:
         screen.table(("guard", "holds when"), table.guards.items())
 
 
-COMMANDS = [show, watch, diff, ui, plugins, machine]
+COMMANDS = [show, diff, ui, plugins, machine]

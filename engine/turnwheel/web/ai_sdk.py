@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
@@ -165,6 +166,11 @@ class StreamWriter:
         self.headers = {"x-vercel-ai-ui-message-stream": "v1"}
         self.continues = index_of(continued.id) if continued else None
         self._parts = continued.parts if continued else []
+        self._rejected = {
+            part.tool_call_id
+            for part in self._parts
+            if part.approval and part.approval.approved is False
+        }
         self._is_in_step = self._is_step_empty = False
 
     def opening(self) -> Iterable[str]:
@@ -174,13 +180,19 @@ class StreamWriter:
         yield _event("start", messageId=_reply_id(index), messageMetadata={"status": "running"})
 
     def held(self, steps: Sequence[Step]) -> tuple[Sequence[Step], Iterable[str]]:
-        groups = groupby(self._parts, lambda part: part.type == "step-start")
-        theirs = [list(parts) for is_boundary, parts in groups if not is_boundary]
-        held = [_as_held(step, parts) for step, parts in zip(steps, theirs, strict=False)]
-        if len(held) == len(theirs) and (not held or held[-1].text == steps[len(held) - 1].text):
-            return held, ()
-        self._is_step_empty = True  # Their last step was cut off by a dropped connection.
-        return held[: len(theirs) - 1], [_event("reset-step")]
+        held: list[Step] = []
+        unmatched = deque(steps)
+        for is_boundary, group in groupby(self._parts, lambda part: part.type == "step-start"):
+            if is_boundary:
+                continue
+            theirs = _their_step([*group], unmatched[0] if unmatched else None)
+            if theirs is None:  # A dropped connection cut this step off, so it is their last.
+                self._is_step_empty = True
+                return held, [_event("reset-step")]
+            if theirs.index >= 0:
+                unmatched.popleft()
+            held.append(theirs)
+        return held, ()
 
     def begin_step(self, index: int) -> Iterator[str]:
         if not self._is_step_empty:
@@ -212,12 +224,13 @@ class StreamWriter:
             yield _event("tool-input-available", **ours, toolName=call.name, input=call.input)
         if call.state == "asking":
             yield _event("tool-approval-request", toolCallId=call.id, approvalId=call.approval_id)
+        elif call.state == "rejected" or (call.id in self._rejected and "/" in call.id):
+            # How a sub-agent's call ended is not in the transcript, but the client knows a refusal.
+            yield _event("tool-output-denied", toolCallId=call.id)
         elif call.state == "done":
             yield _event("tool-output-available", **ours, output=_output(call))
         elif call.state == "failed":
             yield _event("tool-output-error", **ours, errorText=CALL_FAILED)
-        elif call.state == "rejected":
-            yield _event("tool-output-denied", toolCallId=call.id)
 
     def progress(self, call_id: str, text: str) -> str:
         return _event("data-progress", data={"toolCallId": call_id, "text": text}, transient=True)
@@ -236,13 +249,21 @@ class StreamWriter:
         return _event("error", errorText="The stream broke off. Resume it to see the rest.")
 
 
-def _as_held(step: Step, parts: Sequence[_Part]) -> Step:
-    """A call that the client shows in any other state counts as answered, and so is sent again."""
-    stored = {call.id: call for call in step.calls}
+def _their_step(parts: Sequence[_Part], step: Step | None) -> Step | None:
+    """The client's copy of `step`, or None if its text is not the stored one.
+
+    A step that showed nothing but a sub-agent's question has left the transcript, and gets the
+    index -1. A call that is not up to date counts as answered, so that its state is sent again.
+    """
+    text = "".join(part.text for part in parts if part.type == "text")
+    stored = {call.id: call for call in step.calls} if step else {}
     calls = []
     for part in parts:
         if id := part.tool_call_id:
             call = stored.get(id) or Call(id, "", None)
             is_current = part.state == _STATES[call.state] and call.state != "asking"
-            calls.append(call if is_current else evolve(call, state="answered"))
-    return Step(step.index, "".join(part.text for part in parts if part.type == "text"), calls)
+            is_settled = id not in stored and (part.state or "").startswith("output-")
+            calls += [] if is_settled else [call if is_current else evolve(call, state="answered")]
+    if not text and not any(call.id in stored for call in calls):
+        return Step(-1, "", calls)
+    return Step(step.index, text, calls) if step and text == step.text else None

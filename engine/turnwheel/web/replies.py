@@ -141,7 +141,7 @@ class ReplyStream(Follower[str]):
         held, events = self._writer.held([step for step in later if isinstance(step, Step)])
         yield from events
         self._calls = {call.id: call for step in held for call in step.calls}
-        self._shown_through = held[-1].index if held else index
+        self._shown_through = max([index, *(step.index for step in held)])
 
     def _show(self, step: Step) -> Iterator[str]:
         self._next = step.index

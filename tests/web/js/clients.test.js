@@ -36,7 +36,8 @@ function openChat(ai, { id = crypto.randomUUID(), messages = [], ...options } = 
     headers,
     prepareReconnectToStreamRequest: () => ({ api: `${SECOND}/chat/${id}/stream` }),
   });
-  const sendAutomaticallyWhen = ai.lastAssistantMessageIsCompleteWithApprovalResponses;
+  const sendAutomaticallyWhen = ({ messages }) =>
+    messages.some(({ parts }) => parts.some((part) => part.state === "approval-responded"));
   const Chat = class extends ai.AbstractChat {};
   return new Chat({ id, state, transport, sendAutomaticallyWhen, ...options });
 }
@@ -80,6 +81,16 @@ describe("the clients", { concurrency: true }, () => {
         await holdsTheStoredChat(ai, chat);
       });
     }
+
+    it(`${name} approves after it has queued a message`, async () => {
+      const chat = openChat(ai);
+      await chat.sendMessage({ text: `refund ${name}-queued` });
+      await chat.sendMessage({ text: "hurry" });
+      await chat.addToolApprovalResponse({ id: toolOf(chat.messages[1]).approval.id, approved: false });
+      await until(() => chat.messages[1].metadata.status === "overtaken" && chat.status === "ready");
+      await chat.resumeStream();
+      await holdsTheStoredChat(ai, chat);
+    });
 
     it(`${name} stops, keeps what it saw, and goes on`, async () => {
       const chat = openChat(ai);
