@@ -33,7 +33,7 @@ def refund(order_id: str, amount: float, ctx: RuntimeContext) -> dict:
 
 
 support = AgentDefinition(
-    "support", "openai/gpt-5-nano", instructions="Help the customer.", tools=[refund]
+    "support", "openai:gpt-5-nano", instructions="Help the customer.", tools=[refund]
 )
 
 

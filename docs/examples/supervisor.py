@@ -5,7 +5,7 @@ import asyncio
 from turnwheel import AgentDefinition, Budget, ToolCall, create_agent, define_tool
 from turnwheel_clients import ScriptedClient
 
-MODEL = "openai/gpt-5-nano"
+MODEL = "openai:gpt-5-nano"
 
 
 @define_tool(read_only=True)

@@ -23,8 +23,10 @@ def steps_of(page):
             source = "\n" * (text.count("\n", 0, block.start()) + 1) + body
             yield f"exec(compile({source!r}, {page.name!r}, 'exec'))"
         elif kind == "console":
-            for command in re.findall(r"^\$ (.*)", body, re.MULTILINE):
-                yield f"__import__('subprocess').run({command!r}, shell=True, check=True)"
+            for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", body, re.MULTILINE):
+                code = re.search(r"^\[exit code (\d+)\]$", shown, re.MULTILINE)
+                checked = f"{command}\ntest $? = {code[1] if code else 0}"
+                yield f"__import__('subprocess').run({checked!r}, shell=True, check=True)"
 
 
 @pytest.mark.parametrize(
