@@ -1,10 +1,15 @@
-"""Writes `format-2/`. Never run this again once a release has stored format 2."""
+"""Writes `format-2/`. Never run this again once a release has stored format 2.
+
+Usage: python -m tests.project.make_format_2
+"""
 
 import json
 import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
+from traceback import format_exception
+from unittest.mock import patch
 
 import attrs
 import msgspec
@@ -101,6 +106,14 @@ def killed_runs(store):
         wait_for(lambda run_id=run_id: build(store).recover(run_id))
 
 
+def without_the_checkout(*args, **options):
+    """A tool's traceback is stored, and must not say where the fixtures were made."""
+    return [
+        line.replace(f"{FOLDER.parents[2]}/", "") for line in format_exception(*args, **options)
+    ]
+
+
+@patch("turnwheel.core.outcomes.format_exception", without_the_checkout)
 def main():
     shutil.rmtree(FOLDER, ignore_errors=True)
     (FOLDER / "exports").mkdir(parents=True)
