@@ -22,6 +22,7 @@ from turnwheel import (
     ModelError,
     ProviderData,
     RuntimeContext,
+    Tool,
     ToolDecision,
     create_agent,
     define_tool,
@@ -170,3 +171,23 @@ def test_a_run_of_format_1_can_be_redacted_counted_and_rerun(export):
         total = sum(row.total_tokens for row in agent.runs.stats("model"))
         assert total == agent.runs.digest(run).run.total_tokens
         assert agent.rerun(run).old.run_id == run.run.id and effects == []
+
+
+def test_a_redacted_run_replays_though_its_summaries_and_pages_depended_on_its_text():
+    def model(request):
+        last = request.messages[-1]
+        if last.content == "Scan it":
+            return call("scan", "scan_1")
+        if last.name == "scan":
+            return call("read_clipped_result", "c2", tool_call_id="scan_1", offset=900)
+        return "Done."
+
+    scan = Tool("scan", "Scan.", {"type": "object"}, lambda input, ctx: "word " * 900)
+    agent = make(model, scan, compaction=Compaction(1500, keep=1))
+    run = agent.run(Message.user("Look", images=[Image.from_bytes(b"png", "image/png")] * 2))
+    run = agent.follow_up(run, "Scan it")
+    assert "compact" in [each.trigger for each in agent.runs.history(run)]
+    elsewhere = make(model, scan, compaction=Compaction(1500, keep=1))
+    elsewhere.runs.load(agent.runs.export(run, redact=stand_ins()))
+    report = elsewhere.replay(run.run.id)
+    assert report.divergences == [] and "summarised" in report.unchecked[-1]

@@ -186,3 +186,23 @@ def test_a_killed_rerun_goes_on_from_its_last_reply(sqlite_url):
         assert worker.recover() == []
     assert agent.rerun("r", into=into).outcome == "same"
     assert len(agent.client.requests) == 2 + 1
+
+
+@pytest.mark.parametrize("wait", ["Hello", "Pay"])
+def test_a_turn_that_was_cancelled_is_cancelled_at_the_same_place(wait):
+    def model(request):
+        last = request.messages[-1]
+        return call("pay") if last.content == "Pay" else f"You said: {last.content}"
+
+    agent = make(model, recorder("pay", [], require_approval=True))
+    run_id = (agent.run if wait == "Pay" else agent.submit)(wait).run.id
+    agent.runs.cancel(run_id)
+    assert agent.rerun(run_id).outcome == "same"
+    agent.runs.send(run_id, "Are you there?")
+    agent.runs.cancel(run_id)
+    agent.follow_up(run_id, "Pay")
+    agent.runs.send(run_id, "Hurry")
+    agent.runs.cancel(run_id)
+    agent.follow_up(run_id, "Never mind")
+    report = agent.rerun(run_id)
+    assert (report.outcome, report.new.answers) == ("same", ["You said: Never mind"])

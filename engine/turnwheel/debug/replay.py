@@ -164,6 +164,8 @@ class Replay(Iterator[Transition]):
         if redacted := self._state.origin.labels.get(REDACTED):
             what = "" if redacted == PROMPTS_KEPT else "instructions, tool descriptions, "
             unchecked.append(f"the wording of {what}reasons and results, which is redacted")
+            if self._agent.definition.compaction:
+                unchecked.append("where the run is summarised, since redaction changes its size")
         return ReplayReport(
             self.divergence,
             self.result,
@@ -205,6 +207,8 @@ class Replay(Iterator[Transition]):
     def _counts(self, difference: Difference) -> bool:
         """Today's code cannot match the stand-ins of a redacted run word for word."""
         redacted = self._state.origin.labels.get(REDACTED)
+        if redacted and difference.kind == "compaction":
+            return False
         is_intact = redacted == PROMPTS_KEPT and difference.kind in ("instructions", "tools")
         return not redacted or is_intact or not difference.is_only_in_wording
 
@@ -282,8 +286,9 @@ class Replay(Iterator[Transition]):
         state = self._state
         call = state.calls[recorded.result.tool_call_id or ""]
         if call.phase in UNDECIDED and not call.child:
-            # The core itself answers a call for more of a clipped result.
-            return self._decision(recorded)
+            # The core itself answers a call for more of a clipped result. Redaction has
+            # replaced the id that such a call names.
+            return _NOTHING if REDACTED in state.origin.labels else self._decision(recorded)
         is_live = call.name in self._options.live_tools
         if not is_live or call.child or call.phase is Phase.RECONCILING:
             return _NOTHING

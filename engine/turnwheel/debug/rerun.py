@@ -16,13 +16,14 @@ from attrs import define, evolve, field
 from turnwheel.core import changes
 from turnwheel.core.context_edits import apply_edits
 from turnwheel.core.facts import Facts
+from turnwheel.core.limits import cancellation
 from turnwheel.core.results import close_unstarted
 from turnwheel.core.state.calls import OpenCall
 from turnwheel.core.state.run import Overrides, RunState
 from turnwheel.core.state.stops import Stop
 from turnwheel.debug.digests import RERUN_OF
 from turnwheel.debug.live_tools import resolved, run_live
-from turnwheel.debug.scripts import Call, Script
+from turnwheel.debug.scripts import Call, Script, Turn
 from turnwheel.definition.agent import AgentDefinition, Toolbox, Tools
 from turnwheel.definition.delegates import Delegate
 from turnwheel.definition.tools import Tool
@@ -146,6 +147,7 @@ class Player:
                 return None
             unstarted = close_unstarted(state, "a new turn began")
             journal.record(changes.FollowedUp(upcoming[0].message, None, unstarted))
+            _repeat_cancel(journal, upcoming[0], steps=0)
             return upcoming[0].context
         steps = state.conversation.step_count - (
             self.new.turns[-1].first_step if self.new.turns else 0
@@ -154,9 +156,10 @@ class Player:
             if turn.after_steps is None or turn.after_steps > steps:
                 break
             journal.record(changes.Received(turn.message))
-            context, steps = context | turn.context, 0
+            context, steps, played = context | turn.context, 0, played + 1
         if state.status is PAUSED:
             context |= self._answer_review(journal) if state.review else self._answer_calls(journal)
+        _repeat_cancel(journal, self.old.turns[played - 1], steps)
         return context
 
     def _answer_review(self, journal: Journal) -> dict[str, Any]:
@@ -251,6 +254,13 @@ def _from_record(call: OpenCall, match: Call, needs_approval: bool) -> _Answer:
         approval and evolve(approval, tool_call_id=call.id),
         match.rejection and evolve(match.rejection, tool_call_id=call.id),
     )
+
+
+def _repeat_cancel(journal: Journal, turn: Turn, steps: int) -> None:
+    """A turn that its user stopped goes no further than it did, and so gains no answer."""
+    is_due = turn.cancelled_after is not None and steps >= turn.cancelled_after
+    if is_due and journal.state.status not in FINISHED:
+        journal.record(cancellation(journal.state))
 
 
 def _stop(journal: Journal, reason: str) -> dict[str, Any]:

@@ -22,6 +22,7 @@ class Turn:
 
     `after_steps` is set if it was sent while the run was at work, that many steps after the
     message before it. `reviews` has what each reviewer replied, or `None` for an acceptance.
+    `cancelled_after` is set if a cancel ended the turn, that many steps after this message.
     """
 
     message: Message
@@ -29,6 +30,7 @@ class Turn:
     after_steps: int | None = None
     context: dict[str, Any] = Factory(dict)
     reviews: list[str | None] = Factory(list)
+    cancelled_after: int | None = None
 
 
 @define
@@ -90,6 +92,8 @@ class Script:
                 after_steps = None if is_next_turn else step - self.turns[-1].first_step
                 self.turns.append(Turn(change.message, step, after_steps))
                 self.turns[-1].context |= self._keys_set_by(getattr(change, "edits", ()))
+            case changes.Stopped() if change.stop.kind == "cancelled" and not change.next_turn:
+                self.turns[-1].cancelled_after = step - self.turns[-1].first_step
             case changes.Driven():
                 self.turns[-1].context |= self._keys_set_by(change.edits)
 
