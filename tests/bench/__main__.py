@@ -40,17 +40,18 @@ def main():
         print("\n".join(f"{row.id:24}{row.title}" for row in rows))
         return
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
-    print(report.heading(), flush=True)
+    print("  Time", report.heading(), flush=True)
     with Runner() as runner:
         for result in runner.run(rows):
-            print(report.line(result.row.id, *report.cells(result)), flush=True)
+            clock = f"{perf_counter() - start:4.0f} s"
+            print(clock, report.line(result.row.id, *report.cells(result)), flush=True)
             results.append(result)
     print(f"\n{report.tally(results)}, in {perf_counter() - start:.0f} s")
-    if any(result.failed for result in results):
-        raise SystemExit("A contender failed, so nothing is written. Its error is above.")
     if arguments.write:
         report.rewrite(ROOT / "docs/benchmark.md", results)
         (ROOT / "docs/images/benchmark.svg").write_text(chart.draw(results), encoding="utf-8")
+    if failed := [result.row.id for result in results if result.failed]:
+        raise SystemExit(f"A contender failed in {', '.join(failed)}. Its error is above.")
 
 
 if __name__ == "__main__":

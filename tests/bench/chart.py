@@ -48,8 +48,12 @@ def draw(results):
 
 def panel(result):
     row = result.row
-    best_of_each = {figure.trial.setup.adapter: figure for figure in reversed(result.ranked)}
-    peers = [figure for figure in result.ranked if figure in best_of_each.values()]
+    if result.judge()[1] == "FAILED":
+        yield f'<text class="title" y="13">{escape(row.title)}: a contender failed</text>'
+        return
+    ranked = result.ranked(row.others)
+    best_of_each = {figure.trial.setup.adapter: figure for figure in reversed(ranked)}
+    peers = [figure for figure in ranked if figure in best_of_each.values()]
     figures = sorted([row.ours, *peers[:PEERS_SHOWN]], key=result.values.get)
     longest = result.values[figures[-1]]
     yield f'<text class="title" y="13">{escape(row.title)}</text>'

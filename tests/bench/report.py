@@ -47,6 +47,8 @@ def quantity(value, kind):
 
 def target_text(result):
     target = result.row.target
+    if target is None:
+        return "none"
     if isinstance(target, Under | Over):
         return f"{'≤' if isinstance(target, Under) else '≥'} {quantity(target.limit, result.kind)}"
     return f"{'≥' if isinstance(target, Lead) else '≤'} {target.times:g}×"
@@ -57,13 +59,14 @@ def cells(result):
     row, (ratio, verdict) = result.row, result.judge()
     shown = {figure: quantity(value, result.kind) for figure, value in result.values.items()}
     ours = shown[row.ours] + UNITS[row.ours.key][1] if row.ours in shown else "failed"
-    others = [f"{figure.label} {shown[figure]}" for figure in result.ranked]
-    others += [f"{figure.label} failed" for figure in row.others if figure not in shown]
+    others = [f"{figure.label} {shown[figure]}" for figure in result.ranked(row.others)]
+    others += [f"({figure.label} {shown[figure]})" for figure in result.ranked(row.beside)]
+    others += [f"{figure.label} failed" for figure in result.failed if figure != row.ours]
     return ours, others, f"{digits(ratio)}×" if ratio else "", target_text(result), verdict
 
 
 def line(id, ours, others, ratio, target, verdict):
-    return f"{id:22}{ours:>16}{ratio:>8}  {target:9}{verdict:8}{'; '.join(others)}"
+    return f"{id:24}{ours:>18}{ratio:>8}  {target:9}{verdict:8}{'; '.join(others)}"
 
 
 def heading():
@@ -72,7 +75,9 @@ def heading():
 
 def tally(results):
     counts = Counter(result.judge()[1] for result in results)
-    return ", ".join(f"{count} {verdict.lower()}" for verdict, count in counts.most_common())
+    return ", ".join(
+        f"{count} {verdict.lower() or 'with no target'}" for verdict, count in counts.most_common()
+    )
 
 
 def rewrite(page, results):
@@ -88,7 +93,7 @@ def markdown(results):
     packages = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
     lines = [
         "",
-        f"Of {len(results)} targets: {tally(results)}.",
+        f"Of {len(results)} rows: {tally(results)}.",
         "",
         "- Command: `python -m tests.bench --write`",
         f"- Hardware: {hardware()}",
@@ -118,7 +123,9 @@ def software():
     from tests.support.servers import find_program
 
     postgres = subprocess.check_output([find_program("postgres"), "--version"], text=True).split()
+    redis = subprocess.check_output([find_program("redis-server"), "--version"], text=True).split()
     return (
         f"{platform.system()}, Python {platform.python_version()}, "
-        f"SQLite {sqlite3.sqlite_version}, PostgreSQL {postgres[2]}"
+        f"SQLite {sqlite3.sqlite_version}, PostgreSQL {postgres[2]}, "
+        f"Redis {redis[2].removeprefix('v=')}"
     )

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import traceback
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +18,8 @@ from tests.bench.table import Result
 
 ROOT = Path(__file__).parents[2]
 TRIAL_SECONDS = 1.5  # a trial that has been sampled for this long gets no further round
-REPLY_SECONDS = 300
+REPLY_SECONDS = 180
+SOURCE_FOLDERS = "engine", "specs", "stores", "clients"
 
 # Nothing else is inherited, so no key, proxy or tracing endpoint reaches a contender.
 ENVIRONMENT = {
@@ -30,11 +32,12 @@ ENVIRONMENT = {
 
 
 @contextmanager
-def child(module, *args):
+def child(module, *args, **variables):
     """A process that answers in lines of JSON. On exit it is killed, with its own children."""
     command = [sys.executable, "-m", f"tests.bench.{module}", *args]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    with subprocess.Popen(command, cwd=ROOT, env=ENVIRONMENT, process_group=0, **pipes) as process:
+    environment = ENVIRONMENT | variables
+    with subprocess.Popen(command, cwd=ROOT, env=environment, process_group=0, **pipes) as process:
         try:
             yield process
         finally:
@@ -45,6 +48,13 @@ def reply(process):
     """The process's next answer, or `None` if it ended or hangs."""
     ready, _, _ = select([process.stdout], [], [], REPLY_SECONDS)
     return json.loads((ready and process.stdout.readline()) or "null")
+
+
+def search_path(revision, folder):
+    """Unpack Turnwheel as it was at `revision`, and return the PYTHONPATH that imports it."""
+    archive = subprocess.check_output(["git", "archive", revision, *SOURCE_FOLDERS], cwd=ROOT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    return os.pathsep.join(f"{folder}/{name}" for name in SOURCE_FOLDERS)
 
 
 class Runner(ExitStack):
@@ -60,18 +70,28 @@ class Runner(ExitStack):
 
         return self.enter_context(Postgres())
 
+    @cached_property
+    def redis(self):
+        from tests.support.servers import Redis
+
+        return self.enter_context(Redis())
+
     def run(self, rows):
         """Yield a result for each row. Rows that share Turnwheel's trial are sampled together."""
         groups = {}
         for row in rows:
             groups.setdefault(row.ours.trial, []).append(row)
         for group in groups.values():
-            trials = list(dict.fromkeys(trial for row in group for trial in row.trials))
-            samples = self._sample(trials, min(row.rounds for row in group))
+            trials = list(dict.fromkeys(figure.trial for row in group for figure in row.figures))
+            try:
+                samples = self._sample(trials, min(row.rounds for row in group))
+            except Exception:  # A server that fails must not cost the other rows their results.
+                traceback.print_exc()
+                samples = {}
             for row in group:
                 values = {
                     figure: median(sample[figure.key] for sample in samples[figure.trial])
-                    for figure in (row.ours, *row.others)
+                    for figure in row.figures
                     if figure.trial in samples
                 }
                 yield Result(row, values)
@@ -80,10 +100,7 @@ class Runner(ExitStack):
         """Each trial's samples. A trial that fails at any point has none."""
         with ExitStack() as stack:
             folder = stack.enter_context(TemporaryDirectory(prefix="turnwheel-bench-"))
-            workers = {
-                trial: stack.enter_context(child("worker", self._job(trial, folder, stack)))
-                for trial in trials
-            }
+            workers = {trial: self._start(trial, folder, stack) for trial in trials}
             samples = {trial: [] for trial in trials if reply(workers[trial])}
             spent = dict.fromkeys(trials, 0)
             for _ in range(rounds):
@@ -97,11 +114,18 @@ class Runner(ExitStack):
                     spent[trial] += perf_counter() - start
             return samples
 
+    def _start(self, trial, folder, stack):
+        job, revision = self._job(trial, folder, stack), trial.setup.revision
+        variables = {"PYTHONPATH": search_path(revision, mkdtemp(dir=folder))} if revision else {}
+        return stack.enter_context(child("worker", job, **variables))
+
     def _job(self, trial, folder, stack):
         work, database, base_url = trial.work, f"{mkdtemp(dir=folder)}/runs.db", None
         if work.store == "postgres":
             database = self.postgres.new_database()
             stack.callback(self.postgres.drop_database, database)
+        if work.store == "redis":
+            database = self.redis.new_database()
         if work.http:
             base_url = f"{self.model_url}/{'streamed' if work.streamed else 'plain'}/v1"
         job = {"adapter": trial.setup.adapter, "options": dict(trial.setup.options), "work": work}

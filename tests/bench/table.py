@@ -7,23 +7,28 @@ from tests.bench.work import Work
 # By figure: the kind of quantity, and what it is counted for. Only a rate is better when higher.
 UNITS = {
     "step": ("seconds", "/step"),
-    "turn": ("seconds", "/turn"),
+    **dict.fromkeys(["warm", "cold"], ("seconds", "/turn")),
     "call": ("seconds", "/call"),
     "rate": ("rate", " steps/s"),
     **dict.fromkeys(["search", "stats", "replay"], ("rate", " runs/s")),
-    **dict.fromkeys(["process", "history", "any", "last", "list"], ("seconds", "")),
-    **dict.fromkeys(["first", "repeat"], ("seconds", "")),
+    **dict.fromkeys(["process", "history", "glance", "whole", "list"], ("seconds", "")),
+    **dict.fromkeys(["first", "scrub", "sweep"], ("seconds", "")),
+    "file_per_step": ("bytes", "/step"),
     **dict.fromkeys(["file", "snapshots", "messages", "peak", "growth"], ("bytes", "")),
 }
 
 
 @frozen
 class Setup:
-    """A library in one configuration: a module of `contenders`, and options for its `open`."""
+    """A library in one configuration: a module of `contenders`, and options for its `open`.
+
+    With a `revision`, Turnwheel's packages are taken from that commit of this repository.
+    """
 
     name: str
     adapter: str
     options: tuple[tuple[str, int], ...] = ()
+    revision: str | None = None
 
 
 @frozen
@@ -87,16 +92,19 @@ class Over:
 
 @frozen
 class Row:
+    """The target is judged against `others`. The figures `beside` them are only shown."""
+
     id: str
     title: str
     ours: Figure
     others: tuple[Figure, ...]
-    target: Lead | Within | Under | Over
+    target: Lead | Within | Under | Over | None
+    beside: tuple[Figure, ...] = ()
     rounds: int = 7
 
     @property
-    def trials(self):
-        return [figure.trial for figure in (self.ours, *self.others)]
+    def figures(self):
+        return self.ours, *self.others, *self.beside
 
 
 @frozen
@@ -112,18 +120,19 @@ class Result:
 
     @property
     def failed(self):
-        return [figure for figure in (self.row.ours, *self.row.others) if figure not in self.values]
+        return [figure for figure in self.row.figures if figure not in self.values]
 
-    @property
-    def ranked(self):
-        """The other figures, best first."""
-        found = [figure for figure in self.row.others if figure in self.values]
+    def ranked(self, figures):
+        """Those of `figures` that have a value, best first."""
+        found = [figure for figure in figures if figure in self.values]
         return sorted(found, key=self.values.get, reverse=self.kind == "rate")
 
     def judge(self):
-        """The ratio, and the verdict. A row with a contender missing has neither."""
-        if self.failed:
+        """The ratio, and the verdict. A row that lacks a figure to judge has no ratio."""
+        if set(self.failed) - set(self.row.beside):
             return None, "FAILED"
-        best = self.values[self.ranked[0]] if self.ranked else None
+        if self.row.target is None:
+            return None, ""
+        best = next(map(self.values.get, self.ranked(self.row.others)), None)
         ratio, met = self.row.target.judge(self.values[self.row.ours], best, self.kind)
         return ratio, "met" if met else "MISSED"

@@ -53,7 +53,7 @@ class Transcript(NamedTuple):
 class Work(NamedTuple):
     """One shape of run. Every step but a turn's last calls the tool; the last one answers."""
 
-    store: str = "memory"  # or sqlite, or postgres; on memory, peers save nothing
+    store: str = "memory"  # or sqlite, postgres or redis; on memory, peers save nothing
     steps: int = 8  # model replies in each user turn
     turns: int = 1
     calls: int = 1  # in each reply
@@ -69,6 +69,7 @@ class Work(NamedTuple):
     encrypted: bool = False
     delegated: bool = False  # a sub-agent makes each call, in two steps of its own
     gated: bool = False  # the last call waits for approval
+    window: int = 0  # the model is shown only this many of the latest messages
 
     @property
     def prompt(self):

@@ -7,6 +7,7 @@ from importlib import import_module
 from tests.bench.work import Work
 
 KEY = bytes(range(32))
+POOL_SIZE = 10  # connections to PostgreSQL, as many as Turnwheel's default
 
 # Packages that a peer does not need, but would spend time importing because they are installed
 # here. httpx loads its command line if it finds click.
@@ -26,7 +27,10 @@ class Contender:
 
     - `run`, `arun`, `stream` (which adds text deltas to `heard`) and `follow_up`;
     - `pause`, which runs up to the gated call, and `approve`, which finishes;
-    - `saved`, which reads the run back from the store.
+    - `saved`, which reads the run back from the store, at its end or at a snapshot.
+
+    The rows on stored runs use `history`, which lists a run's snapshots, `glance`, which gives
+    whether the run had finished at a snapshot and its last message, and `search`.
 
     Warming up swaps `work` for a shorter one, so adapters read it on each use.
     """
@@ -64,6 +68,10 @@ class Contender:
             import asyncio
 
             await asyncio.sleep(self.work.latency)
+
+    def trimmed(self, messages):
+        """What a peer keeps of its messages, in a row with a window."""
+        return messages[-self.work.window :] if self.work.window else messages
 
     def close(self):
         """Close the store."""

@@ -4,9 +4,10 @@ from burr.core import ApplicationBuilder, GraphBuilder, State, action, default, 
 from burr.core.action import streaming_action
 from burr.core.persistence import SQLitePersister
 
-from tests.bench.contenders import Contender, plain
+from tests.bench.contenders import POOL_SIZE, Contender, plain
 from tests.bench.work import words
 
+PARTITION = "bench"
 FIELDS = {"reads": ["messages", "calls"], "writes": ["messages", "calls", "next"]}
 
 
@@ -41,26 +42,53 @@ def stop(state):
 class Adapter(Contender):
     def open(self, copying=False):
         self.update = State.update if copying else replace
-        self.persister = self._open_persister() if self.work.store == "sqlite" else None
+        self.persister = self.reader = None
+        if self.work.store != "memory":
+            self._open_persisters()
         tools = self._tools(self._delegate if self.work.delegated else self._lookup)
         stops = {"end": stop, "gate": stop} if self.work.gated else {"end": stop}
         self.graph = graph_of(self._model(), tools, **stops)
         if self.work.delegated:
             self.child_graph = graph_of(self._child_model(), self._tools(self._lookup), end=stop)
 
-    def _open_persister(self):
-        persister = SQLitePersister(self.database, connection=plain.connect(self.database))
-        persister.initialize()
-        if not self.work.asynchronous:
-            return persister
-        import aiosqlite
-        from burr.integrations.persisters.b_aiosqlite import AsyncSQLitePersister
+    def _open_persisters(self):
+        """An async run saves through a persister of its own. The sync one reads it back."""
+        if self.work.store == "sqlite":
+            self.reader = SQLitePersister(self.database, connection=plain.connect(self.database))
+        else:
+            import psycopg2
+            from burr.integrations.persisters.b_psycopg2 import PostgreSQLPersister
 
-        async def connect():
-            return await aiosqlite.connect(self.database, check_same_thread=False)
+            connection = psycopg2.connect(self.database)
+            connection.autocommit = True  # This spares each save two of its three round trips.
+            self.reader = PostgreSQLPersister(connection)
+        self.reader.initialize()
+        self.persister = self.reader
+        if self.work.asynchronous:
+            self.persister = self.loop.run_until_complete(self._open_async_persister())
 
-        self.reader = persister
-        return AsyncSQLitePersister(self.loop.run_until_complete(connect()))
+    async def _open_async_persister(self):
+        if self.work.store == "sqlite":
+            import aiosqlite
+            from burr.integrations.persisters.b_aiosqlite import AsyncSQLitePersister
+
+            connection = await aiosqlite.connect(self.database, check_same_thread=False)
+            persister = AsyncSQLitePersister(connection)
+        else:
+            import asyncpg
+            from burr.integrations.persisters.b_asyncpg import AsyncPostgreSQLPersister
+
+            pool = await asyncpg.create_pool(self.database, min_size=POOL_SIZE, max_size=POOL_SIZE)
+            persister = AsyncPostgreSQLPersister(pool=pool)
+        await persister.initialize()
+        return persister
+
+    def ask_postgres(self, query):
+        if self.work.asynchronous:
+            return self.loop.run_until_complete(self.persister.pool.fetchrow(query))
+        cursor = self.persister.connection.cursor()
+        cursor.execute(query)
+        return cursor.fetchone()
 
     def _replied(self, state, message):
         calls, messages = message["tool_calls"], [*state["messages"], message]
@@ -123,7 +151,7 @@ class Adapter(Contender):
         return child.run(halt_before=["end"])[2]["messages"][-1]["text"]
 
     def _builder(self, graph, run_id, messages):
-        builder = ApplicationBuilder().with_graph(graph).with_identifiers(app_id=run_id)
+        builder = ApplicationBuilder().with_graph(graph).with_identifiers(run_id, PARTITION)
         builder = builder.with_state(messages=messages, calls=[], context=self.context)
         builder = builder.with_entrypoint("model")
         return builder.with_state_persister(self.persister) if self.persister else builder
@@ -132,7 +160,7 @@ class Adapter(Contender):
         return self._builder(self.graph, run_id, [plain.user(self.work.prompt)])
 
     def _reopen(self, run_id, resume):
-        builder = ApplicationBuilder().with_graph(self.graph).with_identifiers(app_id=run_id)
+        builder = ApplicationBuilder().with_graph(self.graph).with_identifiers(run_id, PARTITION)
         builder = builder.initialize_from(self.persister, resume, {}, "model")
         return builder.with_state_persister(self.persister).build()
 
@@ -153,7 +181,7 @@ class Adapter(Contender):
 
     def follow_up(self, run_id):
         application = self._reopen(run_id, resume=False)
-        messages = [*application.state["messages"], plain.user(self.work.prompt)]
+        messages = self.trimmed([*application.state["messages"], plain.user(self.work.prompt)])
         application.update_state(self.update(application.state, messages=messages, next="model"))
         return application.run(halt_before=["end"])[2]
 
@@ -163,9 +191,26 @@ class Adapter(Contender):
     def approve(self, run_id):
         return self._reopen(run_id, resume=True).run(halt_before=["end"])[2]
 
-    def saved(self, run_id):
-        reader = self.reader if self.work.asynchronous else self.persister
-        return reader.load(None, run_id)["state"]
+    def saved(self, run_id, snapshot=None):
+        return self.reader.load(PARTITION, run_id, snapshot)["state"]
+
+    def history(self, run_id):
+        return range(self.reader.load(PARTITION, run_id)["sequence_id"] + 1)
+
+    def glance(self, run_id, snapshot):
+        state = self.saved(run_id, snapshot)
+        return state["next"] == "end", state["messages"][-1]["text"]
+
+    def prepare_to_fill(self):
+        self.reader.connection.executescript("DELETE FROM burr_state; PRAGMA synchronous = OFF")
+
+    def search(self, text):
+        wanted = text.casefold()
+        return [
+            run_id
+            for run_id in self.reader.list_app_ids(PARTITION)
+            if any(wanted in each["text"].casefold() for each in self.saved(run_id)["messages"])
+        ]
 
     def read(self, outcome):
         return plain.transcript(outcome["messages"])

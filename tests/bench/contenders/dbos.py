@@ -85,7 +85,7 @@ class Adapter(Contender):
             # A turn names the one before it, as passing the messages would store them twice.
             messages = DBOS.get_result(earlier) if earlier else []
             tool = child if self.work.delegated else lookup
-            return loop([*messages, plain.user(prompt)], context, model, tool)
+            return loop(self.trimmed([*messages, plain.user(prompt)]), context, model, tool)
 
         return agent
 

@@ -5,11 +5,11 @@ from typing import Any
 from langchain.agents import create_agent
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk
-from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_core.tools import StructuredTool
 
 from tests.bench.contenders import Contender
-from tests.bench.work import DESCRIPTION, INSTRUCTIONS, NO_STEP_LIMIT, Transcript
+from tests.bench.work import DESCRIPTION, INSTRUCTIONS, NO_STEP_LIMIT, Transcript, words
 
 CONFIG = {"recursion_limit": NO_STEP_LIMIT}
 ROLES = {"ai": "assistant", "tool": "tool"}
@@ -30,6 +30,12 @@ class Scripted(BaseChatModel):
         text, numbers = work.reply(work.step_after(len(messages) - 1))
         calls = [{"id": f"call_{n}", "name": "lookup", "args": {"n": n}} for n in numbers]
         return ChatResult(generations=[ChatGeneration(message=AIMessage(text, tool_calls=calls))])
+
+    def _stream(self, messages, stop=None, run_manager=None, **options):
+        reply = self._generate(messages).generations[0].message
+        for word in words(reply.text):
+            yield ChatGenerationChunk(message=AIMessageChunk(word))
+        yield ChatGenerationChunk(message=AIMessageChunk("", tool_calls=reply.tool_calls))
 
     async def _agenerate(self, messages, stop=None, run_manager=None, **options):
         return self._generate(messages)

@@ -9,10 +9,8 @@ from langgraph.channels.delta import DeltaChannel
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send, interrupt
 
-from tests.bench.contenders import KEY, Contender, plain
+from tests.bench.contenders import KEY, POOL_SIZE, Contender, plain
 from tests.bench.work import NO_STEP_LIMIT, words
-
-POOL_SIZE = 10
 
 
 def extend(messages, writes):
@@ -41,6 +39,8 @@ class Adapter(Contender):
         work, self.channel, self.searches_with_sql = self.work, operator.add, sql
         if snapshot_every:
             self.channel = DeltaChannel(extend, snapshot_frequency=snapshot_every)
+        if work.window:
+            self.channel = lambda messages, more: self.trimmed(messages + more)
         saves = work.store != "memory"
         self.options = {"durability": "sync"} if saves else {}
         # A task for each call is how LangGraph saves each result as it arrives.
@@ -172,6 +172,13 @@ class Adapter(Contender):
         if self.work.asynchronous:
             return self.loop.run_until_complete(self.graph.aget_state(config)).values
         return self.graph.get_state(config).values
+
+    def glance(self, run_id, snapshot):
+        state = self.graph.get_state(snapshot)
+        return not state.next, state.values["messages"][-1]["text"]
+
+    def prepare_to_fill(self):
+        self.saver.conn.executescript("DELETE FROM checkpoints; PRAGMA synchronous = OFF")
 
     def search(self, text):
         wanted = text.casefold()

@@ -16,13 +16,16 @@ from agents import (
 )
 from openai import AsyncOpenAI
 from openai.types.responses import (
+    Response,
+    ResponseCompletedEvent,
     ResponseFunctionToolCall,
     ResponseOutputMessage,
     ResponseOutputText,
+    ResponseTextDeltaEvent,
 )
 
 from tests.bench.contenders import Contender
-from tests.bench.work import DESCRIPTION, INSTRUCTIONS, NO_STEP_LIMIT, Transcript
+from tests.bench.work import DESCRIPTION, INSTRUCTIONS, NO_STEP_LIMIT, Transcript, words
 
 
 def call_item(n):
@@ -39,8 +42,6 @@ def text_item(text):
 
 
 class Scripted(Model):
-    stream_response = None
-
     def __init__(self, contender):
         self.contender = contender
 
@@ -48,6 +49,16 @@ class Scripted(Model):
         work = self.contender.work
         text, numbers = work.reply(len(input) // (2 * work.calls))
         return ModelResponse([*map(call_item, numbers)] or [text_item(text)], Usage(), None)
+
+    async def stream_response(self, system_instructions, input, *args, **kwargs):
+        text, numbers = self.contender.work.reply(len(input) // 3)  # A step adds text, too.
+        for word in words(text):
+            yield ResponseTextDeltaEvent.model_construct(
+                type="response.output_text.delta", delta=word
+            )
+        output = [text_item(text), *map(call_item, numbers)]
+        response = Response.model_construct(id="response", output=output, status="completed")
+        yield ResponseCompletedEvent.model_construct(type="response.completed", response=response)
 
 
 class Adapter(Contender):

@@ -13,7 +13,7 @@ from pydantic_ai.messages import (
 from pydantic_ai.usage import RequestUsage
 
 from tests.bench.contenders import Contender
-from tests.bench.work import DESCRIPTION, INSTRUCTIONS, Transcript
+from tests.bench.work import DESCRIPTION, INSTRUCTIONS, Transcript, words
 
 NO_LIMITS = UsageLimits(request_limit=None)
 
@@ -30,7 +30,7 @@ class Adapter(Contender):
         if not self.work.http:
             from pydantic_ai.models.function import FunctionModel
 
-            return FunctionModel(self._reply)
+            return FunctionModel(self._reply, stream_function=self._stream_reply)
         from pydantic_ai.models.openai import OpenAIResponsesModel
         from pydantic_ai.providers.openai import OpenAIProvider
 
@@ -43,6 +43,15 @@ class Adapter(Contender):
         # With no usage, FunctionModel would estimate it from the whole history.
         usage = RequestUsage(input_tokens=1, output_tokens=1)
         return ModelResponse(calls or [TextPart(text)], usage=usage)
+
+    async def _stream_reply(self, messages, info):
+        from pydantic_ai.models.function import DeltaToolCall
+
+        text, numbers = self.work.reply(len(messages) // 2)
+        for word in words(text):
+            yield word
+        for n in numbers:
+            yield {n: DeltaToolCall("lookup", f'{{"n": {n}}}', tool_call_id=f"call_{n}")}
 
     async def arun(self, run_id, **options):
         prompt = self.work.prompt

@@ -3,7 +3,7 @@
 import os
 
 from tests.bench.contenders import KEY, Contender
-from tests.bench.work import DESCRIPTION, INSTRUCTIONS, NO_STEP_LIMIT, Transcript, words
+from tests.bench.work import DESCRIPTION, INSTRUCTIONS, NO_STEP_LIMIT, Transcript, Work, words
 from turnwheel import (
     AgentDefinition,
     Message,
@@ -13,6 +13,7 @@ from turnwheel import (
     ToolCall,
     create_agent,
     define_tool,
+    window,
 )
 
 TEXT_DELTA = "model.text.delta"
@@ -60,13 +61,25 @@ class Adapter(Contender):
             child = AgentDefinition("child", "bench", instructions=INSTRUCTIONS, tools=tools)
             tools = [create_agent(child, store="memory:", client=ChildModel()).as_tool("lookup")]
         definition = AgentDefinition(
-            "bench", "openai:bench", instructions=INSTRUCTIONS, tools=tools, max_steps=NO_STEP_LIMIT
+            "bench",
+            "openai:bench",
+            instructions=INSTRUCTIONS,
+            tools=tools,
+            max_steps=NO_STEP_LIMIT,
+            shape_messages=window(self.work.window) if self.work.window else None,
         )
         if self.work.http:
             os.environ.update(OPENAI_BASE_URL=self.base_url, OPENAI_API_KEY="unused-key")
         client = None if self.work.http else Model(self)
         self.agent = create_agent(definition, store=self._store_url(), client=client)
-        self.runs = self.agent.runs
+        self.owner, self.runs = self.agent, self.agent.runs
+
+    def forget(self):
+        """Change to a new agent on the same connections, which has driven only some other run."""
+        self.agent = create_agent(self.agent.definition, store=self.runs.store, client=Model(self))
+        work, self.work = self.work, Work(steps=2)
+        self.run(None)
+        self.work = work
 
     def _store_url(self):
         urls = {"memory": "memory:", "sqlite": f"sqlite:///{self.database}"}
@@ -119,6 +132,12 @@ class Adapter(Contender):
     def saved(self, run_id, snapshot=None):
         return self.runs.get(run_id, snapshot)
 
+    def glance(self, run_id, snapshot):
+        result = self.runs.get(run_id, snapshot)
+        # Release 0.1 has no `last_message`.
+        last = getattr(result, "last_message", None) or result.messages[-1]
+        return result.run.status == "completed", last.content
+
     def search(self, text):
         return [run.id for run in self.runs.search(text=text)]
 
@@ -129,4 +148,4 @@ class Adapter(Contender):
         return Transcript.of([(message.role, message.content) for message in outcome.messages])
 
     def close(self):
-        self.agent.close()
+        self.owner.close()

@@ -41,6 +41,6 @@ def warmed_up(job):
         contender.check(contender.drive(run_id := new_id()))
     if work.store != "memory":
         contender.work.check(contender.read(contender.saved(run_id)))
-        check_durability(work.store)
+        check_durability(contender)
     contender.work = work
     return contender

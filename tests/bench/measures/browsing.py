@@ -1,21 +1,24 @@
-"""Measures of Turnwheel alone, in a full store: listing runs, and the inspector's pages."""
+"""Measures of Turnwheel alone, in a full store: lists, sweeps and the inspector's pages."""
 
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import islice
+from statistics import mean
 
 import httpx
 from attrs import evolve
 
 from tests.bench.contenders import open_contender
-from tests.bench.measures import mean_seconds, new_id, warmed_up
+from tests.bench.measures import mean_seconds, new_id, timed, warmed_up
 from tests.bench.work import ANSWER, require
 from turnwheel import Commit
 
 WANTED = 50  # paused runs under the label, spread evenly, whatever the store's size
 LISTED = 20
-BATCH = 2000
+BATCH = 500
 LABEL, OTHER_LABEL = {"tenant": "wanted"}, {"tenant": "other"}
 TOKEN = "bench"
+SCRUB_STOPS = 10
 
 
 def copier(runs, run_id):
@@ -27,6 +30,11 @@ def copier(runs, run_id):
         return Commit(id, 0, snapshots, copied, new_id(), take=30, release=True)
 
     return copy
+
+
+def append_all(runs, commits):
+    while batch := list(islice(commits, BATCH)):
+        require(not any(runs.store.append_many(batch)), "the store refused a run")
 
 
 def filled(job):
@@ -53,8 +61,7 @@ def filled(job):
         (others[number % 2] if number % gap else wanted)(id, created_at_ms=number + 1)
         for number, id in enumerate(ids)
     )
-    while batch := list(islice(commits, BATCH)):
-        require(not any(runs.store.append_many(batch)), "the store refused a run")
+    append_all(runs, commits)
     return contender, ids[::gap][::-1], ids[-1]
 
 
@@ -79,7 +86,7 @@ def inspector(contender):
     def get(path, **query):
         return contender.loop.run_until_complete(client.get(path, params=query | {"token": TOKEN}))
 
-    get("/static/none")  # builds the middleware, and reads no run
+    get("/static/none")  # This builds the middleware, and reads no run.
     return get
 
 
@@ -88,24 +95,47 @@ def shows(text, response):
     require(text in response.text, f"the page lacks {text!r}")
 
 
+def first_view(contender, check, path, **query):
+    """The seconds that a page takes in a new inspector, which has read no run yet."""
+    return mean_seconds(lambda get: get(path, **query), check, lambda: [inspector(contender)])
+
+
 def run_list(job):
     contender, _, newest = filled(job)
-    get, check = inspector(contender), partial(shows, newest)
-    check(get("/"))
-    return lambda: {
-        "first": mean_seconds(lambda new: new("/"), check, lambda: [inspector(contender)]),
-        "repeat": mean_seconds(lambda: get("/"), check),
-    }
+    return lambda: {"first": first_view(contender, partial(shows, newest), "/")}
 
 
 def run_page(job):
     contender = warmed_up(job)
-    contender.check(contender.drive(run_id := new_id()))
-    get, check = inspector(contender), partial(shows, ANSWER)
-    check(get("/run", id=run_id))
+    contender.check(result := contender.drive(run_id := new_id()))
+    get, steps = inspector(contender), contender.work.steps
+    shows(ANSWER, get("/run", id=run_id))
+
+    def scrub_to(part):
+        """The scrubber asks for the page at each snapshot that it is moved to."""
+        seq = result.seq * part // SCRUB_STOPS
+        seconds, response = timed(lambda: get("/run", id=run_id, seq=seq))
+        shows(f"call_{steps * part // SCRUB_STOPS - 2}", response)
+        require(f"call_{steps * part // SCRUB_STOPS + 1}" not in response.text, "a later snapshot")
+        return seconds
+
     return lambda: {
-        "first": mean_seconds(
-            lambda new: new("/run", id=run_id), check, lambda: [inspector(contender)]
-        ),
-        "repeat": mean_seconds(lambda: get("/run", id=run_id), check),
+        "first": first_view(contender, partial(shows, ANSWER), "/run", id=run_id),
+        "scrub": mean(map(scrub_to, range(SCRUB_STOPS - 1, 1, -1))),
     }
+
+
+def idle_sweep(job):
+    """A look for due runs in a store whose `work.runs` runs all sleep until tomorrow."""
+    contender = warmed_up(job)
+    source = open_contender(job | {"work": contender.work._replace(store="memory")})
+    tomorrow = datetime.now(UTC) + timedelta(days=1)
+    sleeper = source.agent.submit(source.work.prompt, start_at=tomorrow)
+    copy = copier(source.runs, sleeper.run.id)
+    append_all(contender.runs, (copy(new_id()) for _ in range(contender.work.runs)))
+
+    def check(driven):
+        require(not driven, "a sleeping run was driven")
+
+    check(contender.agent.recover())
+    return lambda: {"sweep": mean_seconds(contender.agent.recover, check)}

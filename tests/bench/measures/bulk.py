@@ -1,16 +1,14 @@
 """Measures of one pass over every run of a store."""
 
-from itertools import islice
 from pathlib import Path
 
 from tests.bench.contenders import open_contender
 from tests.bench.measures import new_id, timed, warmed_up
-from tests.bench.measures.running import _memory
+from tests.bench.measures.running import resident_bytes
 from tests.bench.work import Work, require
 
 WANTED = 10  # runs that hold the complaint, spread evenly
 COMPLAINT = "My Kettle never came."
-BATCH = 500
 
 
 class Complaining(Work):
@@ -26,7 +24,7 @@ def filled(job):
     if job["adapter"] == "turnwheel":
         _copy_runs(job, contender.runs, ids, wanted)
         return contender, wanted
-    contender.saver.conn.executescript("DELETE FROM checkpoints; PRAGMA synchronous = OFF")
+    contender.prepare_to_fill()
     for id in ids:
         contender.work = Complaining(*work) if id in wanted else work
         contender.check(contender.drive(id))
@@ -34,7 +32,7 @@ def filled(job):
 
 
 def _copy_runs(job, runs, ids, wanted):
-    from tests.bench.measures.browsing import copier
+    from tests.bench.measures.browsing import append_all, copier
 
     source = open_contender(job | {"work": Work(*job["work"])._replace(store="memory")})
     usual, complaint = (
@@ -47,8 +45,7 @@ def _copy_runs(job, runs, ids, wanted):
         (complaint if id in wanted else usual)(id, created_at_ms=number + 1)
         for number, id in enumerate(ids)
     )
-    while batch := list(islice(commits, BATCH)):
-        require(not any(runs.store.append_many(batch)), "the store refused a run")
+    append_all(runs, commits)
 
 
 def _search(contender, wanted):
@@ -85,6 +82,6 @@ def memory(job):
         Path("/proc/self/clear_refs").write_text("5")  # This forgets the peak of the filling.
         for go_through in (_search, _stats, _replay):
             go_through(contender, wanted)
-        return {"peak": _memory("VmHWM")}
+        return {"peak": resident_bytes("VmHWM")}
 
     return sample

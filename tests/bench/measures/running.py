@@ -17,17 +17,13 @@ def steps(job):
     def sample():
         seconds = mean_seconds(contender.drive, contender.check, lambda: [new_id()])
         work = contender.work
-        return {
-            "step": seconds / work.total_steps,
-            "turn": seconds / work.turns,
-            "call": seconds / work.total_calls,
-        }
+        return {"step": seconds / work.total_steps, "call": seconds / work.total_calls}
 
     return sample
 
 
 def crowd(job):
-    """Many async runs at once. Memory is the resident set, so one process gives one sample."""
+    """Many async runs at once. Memory is the resident set, so only a first sample shows it."""
     contender = warmed_up(job)
     work = contender.work
 
@@ -38,15 +34,15 @@ def crowd(job):
         await asyncio.gather(*(run() for _ in range(work.runs)))
 
     def sample():
-        idle = _memory("VmRSS")
+        idle = resident_bytes("VmRSS")
         seconds, _ = timed(contender.loop.run_until_complete, run_all())
-        peak = _memory("VmHWM")
+        peak = resident_bytes("VmHWM")
         return {"rate": work.runs * work.steps / seconds, "peak": peak, "growth": peak - idle}
 
     return sample
 
 
-def _memory(field):
+def resident_bytes(field):
     return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
 

@@ -7,7 +7,7 @@ from statistics import mean, median
 
 from tests.bench.contenders import open_contender
 from tests.bench.measures import mean_seconds, new_id, timed, warmed_up
-from tests.bench.work import require
+from tests.bench.work import ANSWER, require
 
 SPREAD = 10  # snapshots loaded, at even distances through the run
 LOADS = 3  # of each
@@ -23,6 +23,7 @@ def size(job):
     files = list(Path(job["database"]).parent.iterdir())
     require(len(files) == 1, f"closing left {[file.name for file in files]}")
     figures["file"] = files[0].stat().st_size
+    figures["file_per_step"] = figures["file"] / contender.work.steps
     return lambda: figures
 
 
@@ -42,21 +43,29 @@ def reading(job):
     contender.check(contender.drive(run_id := new_id()))
     steps = contender.work.steps
 
-    def load(snapshots, part):
+    def whole(run_id, snapshot):
+        return contender.read(contender.saved(run_id, snapshot)).steps
+
+    def seconds_to(read, snapshots, part):
         snapshot = snapshots[len(snapshots) * part // SPREAD - 1]
-        times = []
-        for _ in range(LOADS):
-            seconds, outcome = timed(contender.saved, run_id, snapshot)
-            found = contender.read(outcome).steps
-            require(abs(found - steps * part / SPREAD) <= 1, f"a snapshot of {found} steps")
-            times.append(seconds)
+        expected = steps * part // SPREAD
+        times, outcomes = zip(*(timed(read, run_id, snapshot) for _ in range(LOADS)), strict=True)
+        if read is whole:
+            require(abs(outcomes[0] - expected) <= 1, f"a snapshot of {outcomes[0]} steps")
+        else:
+            results = map(contender.work.lookup, range(expected - 2, expected + 1))
+            unfinished = [(False, text) for text in ("", *results)]
+            possible = [(True, ANSWER)] if part == SPREAD else unfinished
+            require(outcomes[0] in possible, "a wrong status or last message")
         return median(times)
 
     def sample():
         history, snapshots = timed(contender.history, run_id)
-        require(len(snapshots) >= 2 * steps, f"a history of {len(snapshots)} snapshots")
-        loads = [load(snapshots, part) for part in range(1, SPREAD + 1)]
-        return {"history": history, "any": mean(loads), "last": loads[-1]}
+        require(len(snapshots) >= 2 * steps - 1, f"a history of {len(snapshots)} snapshots")
+        return {"history": history} | {
+            key: mean(seconds_to(read, snapshots, part) for part in range(1, SPREAD + 1))
+            for key, read in (("glance", contender.glance), ("whole", whole))
+        }
 
     return sample
 
