@@ -163,8 +163,8 @@ def reading_rows():
         yield race(*row, graphs, Lead(2), measure, "glance", beside)
         row = f"read-all-{store}", f"Every message {title}", work
         yield race(*row, [RELEASE_0_1], Lead(3), measure, "whole", (*graphs, *beside))
-    row = "read-history", "List the history of 1,000 steps, SQLite", Work("sqlite", 1000)
-    yield race(*row, (), None, measure, "history", beside=graphs)
+    row = "read-history", "List the history of 200 steps, SQLite", Work("sqlite", 200)
+    yield race(*row, (), None, "stored:history", "history", beside=graphs)
 
 
 def bulk_rows():

@@ -9,13 +9,14 @@ from tests.bench.work import Work
 KEY = bytes(range(32))
 POOL_SIZE = 10  # connections to PostgreSQL, as many as Turnwheel's default
 
-# Packages that a peer does not need, but would spend time importing because they are installed
-# here. httpx loads its command line if it finds click.
+# Packages that a contender does not need, but would import because they are installed here.
+# httpx loads its command line if it finds click, and sqlite-utils loads NumPy's types.
 HIDDEN = {
     "burr": ("langchain_core", "pydantic"),
     "langchain": ("click",),
     "langgraph": ("click",),
     "phaseo": ("click",),
+    "turnwheel": ("numpy", "pandas"),
 }
 
 
@@ -29,8 +30,8 @@ class Contender:
     - `pause`, which runs up to the gated call, and `approve`, which finishes;
     - `saved`, which reads the run back from the store, at its end or at a snapshot.
 
-    The rows on stored runs use `history`, which lists a run's snapshots, `glance`, which gives
-    whether the run had finished at a snapshot and its last message, and `search`.
+    The rows on stored runs also use `history`, `search`, `snapshots`, which names each of a run's
+    snapshots, and `glance`, which says whether the run had finished at one and gives its last text.
 
     Warming up swaps `work` for a shorter one, so adapters read it on each use.
     """

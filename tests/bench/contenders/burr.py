@@ -194,7 +194,7 @@ class Adapter(Contender):
     def saved(self, run_id, snapshot=None):
         return self.reader.load(PARTITION, run_id, snapshot)["state"]
 
-    def history(self, run_id):
+    def snapshots(self, run_id):
         return range(self.reader.load(PARTITION, run_id)["sequence_id"] + 1)
 
     def glance(self, run_id, snapshot):

@@ -202,7 +202,16 @@ class Adapter(Contender):
             yield id, self.saver.serde.loads_typed(tuple(stored))
 
     def history(self, run_id):
-        return [state.config for state in self.graph.get_state_history(self._config(run_id))][::-1]
+        return list(self.graph.get_state_history(self._config(run_id)))
+
+    def snapshots(self, run_id):
+        """SQL lists the checkpoints, since the saver would load each of them."""
+        on_postgres = self.work.store == "postgres"
+        select = f"""SELECT checkpoint_id FROM checkpoints
+            WHERE thread_id = {"%s" if on_postgres else "?"} ORDER BY checkpoint_id"""
+        rows = self.saver.conn.execute(select, [run_id]).fetchall()
+        ids = [row["checkpoint_id" if on_postgres else 0] for row in rows]
+        return [{"configurable": {"thread_id": run_id, "checkpoint_id": id}} for id in ids]
 
     def read(self, outcome):
         return plain.transcript(outcome["messages"])

@@ -142,7 +142,10 @@ class Adapter(Contender):
         return [run.id for run in self.runs.search(text=text)]
 
     def history(self, run_id):
-        return [transition.seq for transition in self.runs.history(run_id)]
+        return self.runs.history(run_id)
+
+    def snapshots(self, run_id):
+        return [transition.seq for transition in self.history(run_id)]
 
     def read(self, outcome):
         return Transcript.of([(message.role, message.content) for message in outcome.messages])

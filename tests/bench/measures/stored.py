@@ -41,12 +41,13 @@ def _contents(runs, run_id):
 def reading(job):
     contender = warmed_up(job)
     contender.check(contender.drive(run_id := new_id()))
-    steps = contender.work.steps
+    steps, snapshots = contender.work.steps, contender.snapshots(run_id)
+    require(len(snapshots) >= 2 * steps - 1, f"{len(snapshots)} snapshots")
 
     def whole(run_id, snapshot):
         return contender.read(contender.saved(run_id, snapshot)).steps
 
-    def seconds_to(read, snapshots, part):
+    def seconds_to(read, part):
         snapshot = snapshots[len(snapshots) * part // SPREAD - 1]
         expected = steps * part // SPREAD
         times, outcomes = zip(*(timed(read, run_id, snapshot) for _ in range(LOADS)), strict=True)
@@ -59,15 +60,21 @@ def reading(job):
             require(outcomes[0] in possible, "a wrong status or last message")
         return median(times)
 
-    def sample():
-        history, snapshots = timed(contender.history, run_id)
-        require(len(snapshots) >= 2 * steps - 1, f"a history of {len(snapshots)} snapshots")
-        return {"history": history} | {
-            key: mean(seconds_to(read, snapshots, part) for part in range(1, SPREAD + 1))
-            for key, read in (("glance", contender.glance), ("whole", whole))
-        }
+    return lambda: {
+        key: mean(seconds_to(read, part) for part in range(1, SPREAD + 1))
+        for key, read in (("glance", contender.glance), ("whole", whole))
+    }
 
-    return sample
+
+def history(job):
+    contender = warmed_up(job)
+    contender.check(contender.drive(run_id := new_id()))
+    expected = len(contender.snapshots(run_id))
+
+    def check(entries):
+        require(len(entries) == expected, f"a history of {len(entries)} snapshots")
+
+    return lambda: {"history": mean_seconds(partial(contender.history, run_id), check)}
 
 
 def replay(job):
