@@ -61,10 +61,10 @@ local function create(c)
   call('ZADD', key('ids'), 0, id)
 end
 
-local function is_stored(c, first, length)
+local function is_stored(c, parts, length)
   if c.seq + c.count ~= length then return false end
   for offset, stored in ipairs(call('LRANGE', snapshots, c.seq, -1)) do
-    if stored ~= ARGV[first + offset - 1] then return false end
+    if stored ~= parts[1 + offset] then return false end
   end
   return c.count > 0 or c.release
 end
@@ -74,14 +74,15 @@ local function acknowledge(ack)
   if ack > acknowledged then call('LTRIM', signals, ack - acknowledged, -1) end
 end
 
--- The commit's snapshots start at ARGV[first], and its checkpoint follows them.
-local function append(c, summary, first)
+-- The parts are the commit's summary, its snapshots and any checkpoint.
+local function append(c, parts)
+  local summary, checkpoint = parts[1], parts[c.count + 2]
   local token, lease_until, phase, wake =
     unpack(call('HMGET', run, 'token', 'lease_until', 'phase', 'wake'))
   local length, ours, takes = call('LLEN', snapshots), token == c.token, c.take ~= cjson.null
   local free = takes and (not lease_until or tonumber(lease_until) <= now())
   if c.seq ~= length or not (free or ours and lease_until) then
-    return ours and is_stored(c, first, length) and accept(lease_until) or refuse()
+    return ours and is_stored(c, parts, length) and accept(lease_until) or refuse()
   end
   if not token then
     if length > 0 or call('SISMEMBER', key('tombstones'), c.token) == 1 then return refuse() end
@@ -89,9 +90,9 @@ local function append(c, summary, first)
   end
 
   call('HSET', run, 'summary', summary, 'token', c.token)
-  for index = first, first + c.count - 1 do length = call('RPUSH', snapshots, ARGV[index]) end
-  if c.has_checkpoint and call('ZADD', covered, length, length) == 1 then
-    call('RPUSH', checkpoints, ARGV[first + c.count])
+  for index = 2, c.count + 1 do length = call('RPUSH', snapshots, parts[index]) end
+  if checkpoint and call('ZADD', covered, length, length) == 1 then
+    call('RPUSH', checkpoints, checkpoint)
   end
   if phase ~= c.phase or wake ~= c.wake then refile(c.phase, c.wake) end
   if c.ack > 0 then acknowledge(c.ack) end
@@ -103,13 +104,16 @@ local function append(c, summary, first)
   return accept(true)
 end
 
--- After the list of commits come the summary, snapshots and checkpoint of each in turn.
-function operations.append(commits)
-  local replies, at = {}, 3
-  for index, c in ipairs(cjson.decode(commits)) do
+-- A batch is a line of JSON that lists the commits, and then the parts of each in turn.
+function operations.append(batch)
+  local replies, at = {}, batch:find('\n', 1, true)
+  for index, c in ipairs(cjson.decode(batch:sub(1, at))) do
+    local parts = {}
+    for place, size in ipairs(c.sizes) do
+      parts[place], at = batch:sub(at + 1, at + size), at + size
+    end
     choose(c.run_id)
-    replies[index] = append(c, ARGV[at], at + 1)
-    at = at + 1 + c.count + (c.has_checkpoint and 1 or 0)
+    replies[index] = append(c, parts)
   end
   return replies
 end

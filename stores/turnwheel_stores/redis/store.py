@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from heapq import merge, nlargest
-from itertools import islice
+from itertools import chain, islice
 from operator import itemgetter
 from typing import Any
 
@@ -112,12 +112,11 @@ class RedisStore:
         self._db.close()
 
     def _append_many(self, commits: Sequence[Commit]) -> Sequence[_rules.Outcome]:
-        contents: list[bytes] = []
-        for commit in commits:
-            contents += _remote.to_json(commit.summary), *commit.snapshots
-            if commit.checkpoint is not None:
-                contents.append(commit.checkpoint)
-        replies = self._db.call("append", _remote.to_json([*map(_describe, commits)]), *contents)
+        # As separate arguments, the parts would take many writes to the socket. After each write,
+        # this thread would wait for a busy event loop to give up the interpreter.
+        parts = [*map(_parts, commits)]
+        described = _remote.to_json([*map(_describe, commits, parts)])
+        replies = self._db.call("append", b"".join(chain([described, b"\n"], *parts)))
         return [
             _outcome(reply, partial(_remote.refusal, commit))
             for commit, reply in zip(commits, replies, strict=True)
@@ -170,8 +169,14 @@ class RedisStore:
         return iter(merge(*map(follow, ranges, starts), key=itemgetter(0), reverse=not upwards))
 
 
-def _describe(commit: Commit) -> dict[str, object]:
-    """All of a commit but its summary, snapshots and checkpoint."""
+def _parts(commit: Commit) -> list[bytes]:
+    """The commit's summary, its snapshots and any checkpoint."""
+    checkpoint = [] if commit.checkpoint is None else [commit.checkpoint]
+    return [_remote.to_json(commit.summary), *commit.snapshots, *checkpoint]
+
+
+def _describe(commit: Commit, parts: Sequence[bytes]) -> dict[str, object]:
+    """The rest of the commit, and the size of each of its `parts`."""
     run = commit.summary
     wake = dict(_index.places_of(run)).get(_index.ASLEEP)
     if wake is not None and wake >= 10**_DIGITS:
@@ -180,7 +185,7 @@ def _describe(commit: Commit) -> dict[str, object]:
         "run_id": commit.run_id,
         "seq": commit.seq,
         "count": len(commit.snapshots),
-        "has_checkpoint": commit.checkpoint is not None,
+        "sizes": [*map(len, parts)],
         "token": commit.token,
         "take": commit.take,
         "release": commit.release,
