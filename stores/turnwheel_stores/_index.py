@@ -15,9 +15,11 @@ from collections.abc import Sequence
 from turnwheel import InvalidValue, Page, Query, RunStatus, RunSummary
 
 Rank = tuple[int, int]
-Place = tuple[int, int]  # a phase, and the time that ranks a run in it
+# A place is a phase, and the time that ranks a run in it.
+Place = tuple[int, int]
 
-LAST_CHARACTER = "\U0010ffff"  # not printable, so `prefix + this` sorts after every id under it
+# No id holds this character, so `prefix + this` sorts after every id with that prefix.
+LAST_CHARACTER = "\U0010ffff"
 ASLEEP = 8
 _EVERY_RUN = "all"
 _GROUPS = {
@@ -39,7 +41,7 @@ def places(phase: int, created_at_ms: int, wake_at_ms: int | None) -> set[Place]
     """Where a run with these fields is filed. A wake time counts only if it needs no worker."""
     if wake_at_ms is None or phase & 1:
         return {(phase, created_at_ms)}
-    return {(phase, created_at_ms), (ASLEEP, max(wake_at_ms, 0))}  # ranks are never negative
+    return {(phase, created_at_ms), (ASLEEP, max(wake_at_ms, 0))}  # A rank is never negative.
 
 
 def places_of(run: RunSummary) -> set[Place]:

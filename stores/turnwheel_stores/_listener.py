@@ -11,8 +11,10 @@ from typing import Protocol
 
 Receive = Callable[[bytes], None]
 
-_TICK = 0.2  # seconds between looks at what has been closed or unsubscribed, and between reconnects
-_PATIENCE = 5.0  # seconds that a caller waits for the thread while the server does not answer
+# The thread looks this often for what was closed or unsubscribed, and reconnects this often.
+_POLL_SECONDS = 0.2
+# A caller waits this long for the thread while the server does not answer.
+_WAIT_SECONDS = 5.0
 
 _log = logging.getLogger("turnwheel")
 
@@ -39,11 +41,11 @@ class Listener:
 
     def __init__(self, connect: Callable[[], Link], send: Callable[[str, bytes], None]) -> None:
         self._connect, self._send = connect, send
-        self._doorbell = f"turnwheel:{secrets.token_hex(16)}"
+        self._wake_channel = f"turnwheel:{secrets.token_hex(16)}"
         self._changed = threading.Condition()
         self._receivers: dict[str, dict[object, Receive]] = {}
-        self._active: set[str] = set()  # the channels that the server has confirmed
-        self._pending: set[str] = set()  # the channels that may need to be added or dropped
+        self._active: set[str] = set()  # The server has confirmed these channels.
+        self._pending: set[str] = set()  # These channels may need to be added or dropped.
         self._failures = 0
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
@@ -68,20 +70,20 @@ class Listener:
             if channel in self._active:
                 return unsubscribe
             self._pending.add(channel)
-            failures, connected = self._failures, self._doorbell in self._active
+            failures, connected = self._failures, self._wake_channel in self._active
         if threading.current_thread() is not self._thread:
             if connected:
-                self._send(self._doorbell, b"")
+                self._send(self._wake_channel, b"")
             with self._changed:
                 self._changed.wait_for(
-                    lambda: channel in self._active or self._failures > failures + 1, _PATIENCE
+                    lambda: channel in self._active or self._failures > failures + 1, _WAIT_SECONDS
                 )
         return unsubscribe
 
     def close(self) -> None:
         self._closed.set()
         if self._thread and self._thread is not threading.current_thread():
-            self._thread.join(_PATIENCE)
+            self._thread.join(_WAIT_SECONDS)
 
     def _run(self) -> None:
         while not self._closed.is_set():
@@ -94,15 +96,15 @@ class Listener:
                 self._active.clear()
                 self._failures += 1
                 self._changed.notify_all()
-            self._closed.wait(_TICK)
+            self._closed.wait(_POLL_SECONDS)
 
     def _serve(self, link: Link) -> None:
-        link.listen([self._doorbell])
+        link.listen([self._wake_channel])
         with self._changed:
-            self._active, self._pending = {self._doorbell}, set(self._receivers)
+            self._active, self._pending = {self._wake_channel}, set(self._receivers)
         while not self._closed.is_set():
             self._update(link)
-            for channel, data in link.receive(_TICK):
+            for channel, data in link.receive(_POLL_SECONDS):
                 self._deliver(channel, data)
 
     def _update(self, link: Link) -> None:
@@ -126,5 +128,5 @@ class Listener:
         for receive in receivers:
             try:
                 receive(data)
-            except Exception as error:  # one subscriber's fault must not cost the others
+            except Exception as error:  # One subscriber's fault must not affect the others.
                 _log.warning("A subscriber to the store raised %s.", type(error).__name__)

@@ -17,7 +17,7 @@ RETRY_SECONDS = 30.0
 
 Result = TypeVar("Result")
 
-to_json = msgspec.json.Encoder(enc_hook=dict).encode  # labels may be any mapping
+to_json = msgspec.json.Encoder(enc_hook=dict).encode  # Labels may be any mapping.
 
 
 class _Closable(Protocol):

@@ -5,8 +5,8 @@ from typing import Protocol, TypeVar
 
 from turnwheel import AgentError, Commit, RunConflict, RunNotFound, Signal, StoreError
 
-Lease = tuple[str, str, float]  # a run id, a token and seconds
-Outcome = Sequence[Signal] | AgentError  # of one append or renewal in a batch
+Lease = tuple[str, str, float]  # It holds a run id, a token and a number of seconds.
+Outcome = Sequence[Signal] | AgentError  # Each append or renewal in a batch has one.
 Item = TypeVar("Item")
 
 
@@ -25,7 +25,7 @@ class Head(Protocol):
     def lease_until(self) -> float | None: ...
 
 
-def admits(head: Head, commit: Commit, now: float) -> bool:
+def can_append(head: Head, commit: Commit, now: float) -> bool:
     """Whether `commit` is at the run's end and the lease lets it in."""
     if commit.seq != head.length:
         return False
@@ -40,13 +40,13 @@ def is_step(commit: Commit) -> bool:
     return commit.take is None and bool(commit.snapshots) and not (commit.release or has_extras)
 
 
-def repeats(head: Head, commit: Commit, tail: Sequence[bytes]) -> bool:
-    """Whether `commit`, though not admitted, is already stored as `tail`, the run's end."""
+def is_repeat(head: Head, commit: Commit, tail: Sequence[bytes]) -> bool:
+    """Whether `commit`, which cannot be appended, is already stored as the run's `tail`."""
     return (
         head.token == commit.token
         and commit.seq + len(commit.snapshots) == head.length
         and list(commit.snapshots) == list(tail)
-        # Any other empty commit is admitted for as long as its writer holds the lease.
+        # Any other empty commit is accepted for as long as its writer holds the lease.
         and bool(commit.snapshots or commit.release)
     )
 
@@ -65,7 +65,7 @@ def send_batch(
     return [*send_batch(send, batch[:middle]), *send_batch(send, batch[middle:])]
 
 
-def attempt(call: Callable[..., Sequence[Signal]], *arguments: object) -> Outcome:
+def outcome_of(call: Callable[..., Sequence[Signal]], *arguments: object) -> Outcome:
     """The signals that `call` returns, or the refusal that it raises before it writes anything."""
     try:
         return call(*arguments)
@@ -73,7 +73,7 @@ def attempt(call: Callable[..., Sequence[Signal]], *arguments: object) -> Outcom
         return refusal.with_traceback(None)
 
 
-def only(outcomes: Sequence[Outcome]) -> Sequence[Signal]:
+def single_outcome(outcomes: Sequence[Outcome]) -> Sequence[Signal]:
     """Return the signals of a batch of one, or raise its error."""
     [outcome] = outcomes
     if isinstance(outcome, AgentError):

@@ -16,7 +16,7 @@ _labels = msgspec.json.Decoder(dict[str, str]).decode
 
 _SUMMARY = """id, agent_id, status, seq, r.created_at_ms, updated_at_ms, r.phase & 1, step_count,
     total_tokens, cost, labels, parent_id, forked_from, wake_at_ms"""
-_COUNT_LIMIT = 5000  # telling larger tags apart would cost more than a usual list does
+_COUNT_LIMIT = 5000  # Counting further would cost more than a usual list does.
 
 
 def snapshots(
@@ -60,10 +60,10 @@ def page(rows: Iterable[Sequence[Any]], query: Query) -> Page:
 class Dialect:
     """The parts of the list query that differ between databases."""
 
-    tags: str  # the table of tags
-    runs: str  # the source, named `r`, of summaries and leases
-    now: str  # the time, in the unit of `lease_until`
-    parameter: str  # a format for a named parameter
+    tags: str  # This names the table of tags.
+    runs: str  # This is the source of summaries and leases, under the name `r`.
+    now: str  # This gives the time, in the unit of `lease_until`.
+    parameter: str  # This formats a named parameter.
 
     def select(self, query: Query, due_at_ms: int | None = None) -> tuple[str, dict[str, object]]:
         """The statement that finds one more match than `query.limit`, and its parameters.

@@ -23,10 +23,10 @@ with needs_extra("crypto"):
 
 KEYS_VARIABLE = "TURNWHEEL_KEYS"
 
-_MARK = b"\xe1"  # starts a sealed row of format 1; JSON cannot start with it
-_HEADER_BYTES = 5  # the mark, then the key's id
+_MARK = b"\xe1"  # Every sealed row starts with this byte, and JSON never does.
+_HEADER_BYTES = 5  # A header is the mark and then the key's id.
 _SALT_BYTES = 16
-_LENGTH_BYTES = 8  # a checkpoint starts with the number of snapshots that it covers
+_LENGTH_BYTES = 8  # A checkpoint starts with the number of snapshots that it covers.
 _HOW_TO_MAKE_A_KEY = "Make one with: openssl rand -base64 32"
 
 
@@ -36,7 +36,7 @@ def open_store(url: str, *, create: bool = True) -> Store:
     if scheme.lower() != "encrypted" or not inner:
         raise ConfigError("Name the store to encrypt, as in 'encrypted+sqlite:///runs.db'.")
     keys = os.environ.get(KEYS_VARIABLE, "").replace(",", " ").split()
-    _Keyring(keys)  # refuse bad keys before a store is created
+    _Keyring(keys)  # This refuses bad keys before a store is created.
     return EncryptedStore(turnwheel.open_store(inner, create=create), keys)
 
 
@@ -75,7 +75,7 @@ class EncryptedStore:
         self._store.release(run_id, token)
 
     def signal(self, run_id: str, data: bytes) -> None:
-        salted = os.urandom(_SALT_BYTES) + data  # or equal signals would look alike
+        salted = os.urandom(_SALT_BYTES) + data  # Without it, equal signals would look alike.
         self._store.signal(run_id, self._keys.seal(salted, run_id, "a signal"))
 
     def delete(self, run_id: str) -> None:
@@ -114,7 +114,7 @@ class EncryptedStore:
             try:
                 salted = self._keys.open(sealed, topic, "a notification")
             except StoreError:
-                return  # it was not sent by a holder of these keys
+                return  # It was not sent by a holder of these keys.
             receive(salted[_SALT_BYTES:])
 
         unsubscribe: Callable[[], None] = self._store.subscribe(topic, receive_sealed)

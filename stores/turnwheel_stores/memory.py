@@ -14,7 +14,7 @@ from attrs import Factory, define, evolve
 from turnwheel import Commit, ConfigError, Page, Query, RunSummary, Signal, Store
 from turnwheel_stores import _index, _rules
 
-_Entry = tuple[_index.Rank, str]  # a run's rank and id
+_Entry = tuple[_index.Rank, str]  # It holds a run's rank and id.
 
 
 def open_store(url: str, *, create: bool = True) -> Store:
@@ -33,7 +33,8 @@ class _Run:
     lease_until: float | None = None
     places: set[_index.Place] = Factory(set)
     snapshots: list[bytes] = Factory(list)
-    checkpoints: dict[int, bytes] = Factory(dict)  # by the number of snapshots covered
+    # Each checkpoint's key is the number of snapshots that it covers.
+    checkpoints: dict[int, bytes] = Factory(dict)
     signals: tuple[Signal, ...] = ()
     signals_sent: int = 0
 
@@ -51,7 +52,8 @@ class MemoryStore:
         self._lock = threading.Lock()
         self._runs: dict[str, _Run] = {}
         self._sorted_ids: list[str] = []
-        self._ranges: dict[tuple[str, int], list[_Entry]] = {}  # by tag and phase, each sorted
+        # Each tag has a sorted range for each phase.
+        self._ranges: dict[tuple[str, int], list[_Entry]] = {}
         self._tombstones: set[str] = set()
         self._arrivals = itertools.count(1)
 
@@ -59,14 +61,14 @@ class MemoryStore:
         with self._lock:
             run = self._runs.get(commit.run_id) or self._create(commit)
             now = monotonic()
-            if not _rules.admits(run, commit, now):
-                if not _rules.repeats(run, commit, run.snapshots[commit.seq :]):
+            if not _rules.can_append(run, commit, now):
+                if not _rules.is_repeat(run, commit, run.snapshots[commit.seq :]):
                     raise _rules.conflict(commit, run.length)
                 return () if run.lease_until is None else run.signals
             run.snapshots += commit.snapshots
             if commit.checkpoint is not None:
                 run.checkpoints.setdefault(run.length, commit.checkpoint)
-            self._refile(run, _index.places_of(commit.summary))
+            self._move_in_index(run, _index.places_of(commit.summary))
             run.summary = commit.summary
             if commit.take is not None:
                 run.token, run.lease_until = commit.token, now + commit.take
@@ -119,7 +121,7 @@ class MemoryStore:
             return run.signals
 
     def renew_many(self, leases: Sequence[_rules.Lease], /) -> Sequence[_rules.Outcome]:
-        return [_rules.attempt(self.renew, *lease) for lease in leases]
+        return [_rules.outcome_of(self.renew, *lease) for lease in leases]
 
     def release(self, run_id: str, token: str) -> None:
         with self._lock:
@@ -136,7 +138,7 @@ class MemoryStore:
         with self._lock:
             if run := self._runs.pop(run_id, None):
                 del self._sorted_ids[bisect_left(self._sorted_ids, run_id)]
-                self._refile(run, set())
+                self._move_in_index(run, set())
                 self._tombstones.add(run.first_token)
 
     def close(self) -> None:
@@ -155,7 +157,7 @@ class MemoryStore:
         insort(self._sorted_ids, commit.run_id)
         return run
 
-    def _refile(self, run: _Run, places: set[_index.Place]) -> None:
+    def _move_in_index(self, run: _Run, places: set[_index.Place]) -> None:
         for phase, time in places ^ run.places:
             entry = (time, run.rank[1]), run.summary.id
             for tag in _index.tags_of(run.summary):

@@ -22,7 +22,7 @@ class Connections:
 
     def __init__(self, conninfo: str, size: int) -> None:
         self._conninfo = conninfo
-        self._slots: queue.SimpleQueue[None] = queue.SimpleQueue()  # one item for each free slot
+        self._slots: queue.SimpleQueue[None] = queue.SimpleQueue()  # Each item is a free slot.
         for _ in range(max(size, 1)):
             self._slots.put(None)
         self._idle: list[psycopg.Connection] = []
@@ -59,7 +59,7 @@ class Connections:
             return connection.execute(statement, values, binary=True, prepare=prepare).fetchall()
         finally:
             if connection.broken:
-                self._close_idle()  # they have most likely gone the same way
+                self._close_idle()  # The idle ones are most likely broken too.
             # An interrupt can leave a connection in the middle of a statement.
             if connection.pgconn.transaction_status == TransactionStatus.IDLE and not self._closed:
                 self._idle.append(connection)

@@ -16,7 +16,7 @@ from turnwheel_stores._listener import Listener, Receive
 from turnwheel_stores.postgres import notifications
 from turnwheel_stores.postgres.connections import Connections, Values, is_direct
 
-FORMAT = 2  # each format has a file, format_N.sql, that migrates from the one before
+FORMAT = 2  # Each format has a file, format_N.sql, that migrates from the one before.
 
 _MIGRATION_LOCK = int.from_bytes(b"Turn")
 # With these, a server that has vanished is noticed in seconds instead of hours.
@@ -28,10 +28,10 @@ _DEFAULTS = {
     "tcp_user_timeout": 25_000,
     "fallback_application_name": "turnwheel",
 }
-# Connection trouble, deadlock or serialization failure, too many connections, shutdown.
+# These mean a lost connection, a deadlock or failed serialization, a full server and a shutdown.
 _TRANSIENT_STATES = ("08", "40", "53300", "57P")
 _BAD_VALUES = psycopg.DataError, psycopg.IntegrityError, psycopg.errors.ProgramLimitExceeded
-_SCHEME = re.compile(r"^postgres(ql)?(\+\w+)?:")  # SQLAlchemy's URLs name a driver after a plus
+_SCHEME = re.compile(r"^postgres(ql)?(\+\w+)?:")  # SQLAlchemy's URLs name a driver after a plus.
 
 
 class Database:
@@ -66,7 +66,7 @@ class Database:
         self._send(notifications.channel_of(self._store_id, topic), data)
 
     def subscribe(self, topic: str, receive: Receive) -> Callable[[], None]:
-        if not self.is_direct:  # a pooler would hand the listening session to others
+        if not self.is_direct:  # A pooler would hand the listening session to others.
             return lambda: None
         channel = notifications.channel_of(self._store_id, topic)
         return self._listener.get().subscribe(channel, receive)

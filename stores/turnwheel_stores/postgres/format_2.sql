@@ -1,4 +1,4 @@
--- Wake times, checkpoints and renewals in bulk. No row is rewritten.
+-- This format adds wake times, checkpoints and renewals in bulk. No row is rewritten.
 
 ALTER TABLE turnwheel_runs ADD COLUMN wake_at_ms bigint;
 
@@ -20,7 +20,7 @@ BEGIN
     END LOOP;
 END $$;
 
--- A run's rows in the index. Phase 8 holds sleepers by their wake time, as _index.py describes.
+-- Returns a run's rows in the index. Phase 8 holds sleepers by their wake time, as _index.py describes.
 CREATE FUNCTION turnwheel_places(run turnwheel_runs) RETURNS TABLE (phase integer, at_ms bigint)
 LANGUAGE sql IMMUTABLE AS $$
     SELECT run.phase, run.created_at_ms WHERE run.phase IS NOT NULL
@@ -73,7 +73,7 @@ BEGIN
             SELECT FROM turnwheel_appends
             WHERE number = run.number AND length = stop AND snapshots = packed
         )) THEN
-            RETURN turnwheel_accept(run);  -- a repeat
+            RETURN turnwheel_accept(run);  -- This commit is already stored.
         END IF;
         RETURN turnwheel_refuse(run);
     END IF;
@@ -112,7 +112,8 @@ BEGIN
     RETURN turnwheel_accept(run);
 END $$;
 
--- The usual append, by an owner in mid-run. False, with nothing written, if it needs more.
+-- Makes the usual append, by an owner in mid-run. If more is needed, it writes nothing and returns
+-- false.
 CREATE OR REPLACE FUNCTION turnwheel_step(
     run_id text, holder text, first bigint, stop bigint, same_phase integer, new_status text,
     new_seq bigint, at_ms bigint, steps bigint, tokens bigint, dollars float8, packed bytea

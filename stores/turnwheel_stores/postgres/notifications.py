@@ -13,7 +13,7 @@ import psycopg
 from turnwheel_stores._remote import PerProcess
 from turnwheel_stores.postgres.connections import Connections
 
-_PART_SIZE = 7900  # a payload must be under 8,000 bytes
+_PART_SIZE = 7900  # A payload must be under 8,000 bytes.
 # One transaction's notifications arrive together and in order. It writes no table, so its commit
 # does not wait for the disk.
 _NOTIFY = "SELECT count(pg_notify(%s, part)) FROM unnest(%b::text[]) AS part"

@@ -56,8 +56,9 @@ class PostgresStore:
             [(done,)] = self._db.rows(_STEP, (*_step_values(commit), packed), prepare=True)
             if done:
                 return ()
-        [reply] = self._db.rows(_APPEND, (_describe(commit), packed, commit.checkpoint))
-        return _rules.only([_outcome(commit, reply)])
+        values = _describe(commit), packed, commit.checkpoint
+        [reply] = self._db.rows(_APPEND, values, prepare=True)
+        return _rules.single_outcome([_outcome(commit, reply)])
 
     def append_many(self, commits: Sequence[Commit], /) -> Sequence[_rules.Outcome]:
         """Append to several runs in one transaction. Each gets its signals or its refusal."""
@@ -87,7 +88,7 @@ class PostgresStore:
 
     def renew(self, run_id: str, token: str, seconds: float) -> Sequence[Signal]:
         [reply] = self._db.rows(_LEASE, (run_id, token, seconds))
-        return _rules.only([_renewal(run_id, reply)])
+        return _rules.single_outcome([_renewal(run_id, reply)])
 
     def renew_many(self, leases: Sequence[_rules.Lease], /) -> Sequence[_rules.Outcome]:
         return _rules.send_batch(self._renew_many, leases)

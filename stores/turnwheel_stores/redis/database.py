@@ -18,13 +18,13 @@ from turnwheel_stores import _remote
 from turnwheel_stores._listener import Listener, Receive
 from turnwheel_stores.redis import notifications
 
-FORMAT = 2  # it only adds keys to format 1, so migrating is raising the number
+FORMAT = 2  # It only adds keys to format 1, so a migration just raises the number.
 
 _FORMAT_KEY = "turnwheel:format"
 _RAISE_FORMAT = """
     local found = tonumber(redis.call('GET', KEYS[1]) or 0)
     if found < tonumber(ARGV[1]) then redis.call('SET', KEYS[1], ARGV[1]) end"""
-# The values under which Redis keeps every write. The volatile policies evict only keys that
+# With these values, Redis keeps every write. The volatile policies evict only keys that
 # expire, and the store has none.
 _SAFE_SETTINGS = {
     "appendonly": "yes",
@@ -69,7 +69,7 @@ class Database:
             try:
                 return self._script(args=arguments, client=client)
             except redis.ResponseError as error:
-                if _is_demoted(error):  # a new connection finds the new primary at the same name
+                if _is_demoted(error):  # A new connection finds the new primary at the same name.
                     client.connection_pool.disconnect(inuse_connections=False)
                 raise
 
@@ -94,7 +94,7 @@ class Database:
             found: dict[Any, Any] = {}
             for name in _SAFE_SETTINGS:
                 found.update(client.config_get(name))
-        except redis.ResponseError:  # managed servers often forbid CONFIG
+        except redis.ResponseError:  # Managed servers often forbid CONFIG.
             found = {}
         unsafe = [
             f"`{name} {value}`"
@@ -116,7 +116,7 @@ class Database:
 def _split_url(url: str) -> tuple[str, bool]:
     """The URL without the store's own option, and whether that option accepts loss."""
     parts = urlsplit(url)
-    if not re.fullmatch(r"/?[0-9]*", parts.path):  # redis-py would use database 0
+    if not re.fullmatch(r"/?[0-9]*", parts.path):  # Otherwise redis-py would use database 0.
         raise _remote.bad_url()
     options = dict(parse_qsl(parts.query))
     accepts_loss = options.pop("accept_loss", "").lower() in ("true", "yes", "1")

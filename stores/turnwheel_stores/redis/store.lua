@@ -1,4 +1,4 @@
--- Every operation of the store; Redis runs each one atomically. ARGV is the operation's name, then
+-- Redis runs each of the store's operations atomically. ARGV holds the operation's name, and then
 -- its arguments. A refusal comes before any write, because nothing is rolled back.
 --
 -- Keys, after "turnwheel:"
@@ -12,15 +12,15 @@
 --   index:PHASE:TAG  sorted set of rank .. id
 --   tombstones       set of the tokens that created runs since deleted
 
-local DIGITS, ASLEEP = 18, 8  -- as in store.py and _index.py
+local DIGITS, ASLEEP = 18, 8  -- These must match store.py and _index.py.
 
 local call, operations = redis.call, {}
 local function key(name) return 'turnwheel:' .. name end
 
--- The run that the functions below work on, and its keys.
+-- The functions below work on the run with this id and these keys.
 local id, run, snapshots, checkpoints, covered, signals, nonces
 
-local function choose(run_id)
+local function select_run(run_id)
   id, run, snapshots = run_id, key('run:' .. run_id), key('snapshots:' .. run_id)
   checkpoints, covered = key('checkpoints:' .. id), key('covered:' .. id)
   signals, nonces = key('signals:' .. id), key('nonces:' .. id)
@@ -41,7 +41,7 @@ local function accept(holds_lease)
 end
 
 -- Moves the run in the index, to a phase and a padded wake time. Either may be false.
-local function refile(new_phase, new_wake)
+local function move_in_index(new_phase, new_wake)
   local rank, tags, phase, wake = unpack(call('HMGET', run, 'rank', 'tags', 'phase', 'wake'))
   local arrival = rank:sub(DIGITS + 1)
   for _, tag in ipairs(cjson.decode(tags)) do
@@ -94,7 +94,7 @@ local function append(c, parts)
   if checkpoint and call('ZADD', covered, length, length) == 1 then
     call('RPUSH', checkpoints, checkpoint)
   end
-  if phase ~= c.phase or wake ~= c.wake then refile(c.phase, c.wake) end
+  if phase ~= c.phase or wake ~= c.wake then move_in_index(c.phase, c.wake) end
   if c.ack > 0 then acknowledge(c.ack) end
   if c.release and call('LLEN', signals) == 0 then
     call('HDEL', run, 'lease_until')
@@ -112,7 +112,7 @@ function operations.append(batch)
     for place, size in ipairs(c.sizes) do
       parts[place], at = batch:sub(at + 1, at + size), at + size
     end
-    choose(c.run_id)
+    select_run(c.run_id)
     replies[index] = append(c, parts)
   end
   return replies
@@ -127,7 +127,7 @@ function operations.renew(leases)
   local replies, time = {}, now()
   for index, lease in ipairs(cjson.decode(leases)) do
     local run_id, token, seconds = unpack(lease)
-    choose(run_id)
+    select_run(run_id)
     local held = holds_lease(token)
     if held then call('HSET', run, 'lease_until', time + seconds) end
     replies[index] = held and accept(true) or refuse()
@@ -136,24 +136,24 @@ function operations.renew(leases)
 end
 
 function operations.release(run_id, token)
-  choose(run_id)
+  select_run(run_id)
   if holds_lease(token) then call('HDEL', run, 'lease_until') end
 end
 
 function operations.signal(run_id, nonce, data)
-  choose(run_id)
+  select_run(run_id)
   if call('EXISTS', run) == 0 then return 0 end
   if call('SADD', nonces, nonce) == 1 then call('RPUSH', signals, data) end
   return 1
 end
 
 function operations.read(run_id, first, last)
-  choose(run_id)
+  select_run(run_id)
   return call('EXISTS', run) == 1 and {call('LRANGE', snapshots, first, last)} or {}
 end
 
 function operations.read_checkpointed(run_id, stop)
-  choose(run_id)
+  select_run(run_id)
   if call('EXISTS', run) == 0 then return {} end
   stop = math.min(tonumber(stop) or math.huge, call('LLEN', snapshots))
   local count = call('ZCOUNT', covered, 0, stop)
@@ -168,16 +168,16 @@ function operations.rank(run_id) return call('HGET', key('run:' .. run_id), 'ran
 
 -- The rank keeps a resent delete away from a new run with the same id.
 function operations.delete(run_id, rank)
-  choose(run_id)
+  select_run(run_id)
   local found, first_token = unpack(call('HMGET', run, 'rank', 'first_token'))
   if found ~= rank then return end
-  refile(false, false)
+  move_in_index(false, false)
   call('ZREM', key('ids'), id)
   call('SADD', key('tombstones'), first_token)
   call('DEL', run, snapshots, checkpoints, covered, signals, nonces)
 end
 
--- The number of runs that each tag has in these phases.
+-- Returns the number of runs that each tag has in these phases.
 function operations.sizes(tags, phases)
   local sizes = {}
   for index, tag in ipairs(cjson.decode(tags)) do

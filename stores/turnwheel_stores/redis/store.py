@@ -17,11 +17,11 @@ from turnwheel import AgentError, Commit, Page, Query, RunSummary, Signal, Store
 from turnwheel_stores import _index, _remote, _rules
 from turnwheel_stores.redis.database import Database
 
-_DIGITS = 18  # each half of a rank is padded to this, so that ranks sort as text
-_SCAN_LIMIT = 500  # keeps each script short, since it stops the whole server
+_DIGITS = 18  # Each half of a rank is padded to this, so that ranks sort as text.
+_SCAN_LIMIT = 500  # A script blocks the whole server, so each one is kept short.
 _summary = msgspec.json.Decoder(RunSummary).decode
 
-_Range = tuple[str, str, str]  # a sorted set, and the bounds to read it from and to
+_Range = tuple[str, str, str]  # It holds a sorted set's name, and the bounds to read between.
 _Ranked = tuple[_index.Rank, RunSummary]
 
 
@@ -39,14 +39,15 @@ class RedisStore:
         self._db = Database(url, create=create, retry_seconds=retry_seconds)
 
     def append(self, commit: Commit, /) -> Sequence[Signal]:
-        return _rules.only(self.append_many([commit]))
+        return _rules.single_outcome(self.append_many([commit]))
 
     def append_many(self, commits: Sequence[Commit], /) -> Sequence[_rules.Outcome]:
         """Append to several runs in one script. Each gets its signals or its refusal."""
         return _rules.send_batch(self._append_many, commits)
 
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> Sequence[bytes]:
-        bounds = (1, 0) if stop == 0 else (start, (stop or 0) - 1)  # inclusive; -1 is the end
+        # Redis includes both bounds, and takes -1 for the end.
+        bounds = (1, 0) if stop == 0 else (start, (stop or 0) - 1)
         found: Sequence[Sequence[bytes]] = self._db.call("read", run_id, *bounds)
         if not found:
             raise _rules.not_found(run_id)
@@ -85,7 +86,7 @@ class RedisStore:
         return _index.page([*islice(matches, query.limit + 1)], query.limit)
 
     def renew(self, run_id: str, token: str, seconds: float) -> Sequence[Signal]:
-        return _rules.only(self.renew_many([(run_id, token, seconds)]))
+        return _rules.single_outcome(self.renew_many([(run_id, token, seconds)]))
 
     def renew_many(self, leases: Sequence[_rules.Lease], /) -> Sequence[_rules.Outcome]:
         return _rules.send_batch(self._renew_many, leases)
@@ -158,7 +159,7 @@ class RedisStore:
             while True:
                 last, *rows = reply
                 for member, rank, encoded in rows:
-                    rank = member[:skip] or rank  # a sleeper's rank holds its wake time
+                    rank = member[:skip] or rank  # A sleeper's rank holds its wake time.
                     if query.matches(run := _decode(member[skip:], encoded)):
                         yield (int(rank[:_DIGITS]), int(rank[_DIGITS:])), run
                 if not last:

@@ -115,7 +115,7 @@ class File:
         if version == 0 and not create:
             raise self._missing()
         connection.execute("PRAGMA synchronous = FULL")
-        connection.execute("PRAGMA fullfsync = ON")  # on macOS, a plain sync stops at the cache
+        connection.execute("PRAGMA fullfsync = ON")  # On macOS, a plain sync stops at the cache.
         connection.execute("PRAGMA secure_delete = ON")
         self._enter_wal_mode(connection)
         if version < FORMAT:

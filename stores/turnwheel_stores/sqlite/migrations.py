@@ -14,7 +14,7 @@ def migrate(connection: sqlite3.Connection) -> None:
 
 @migrations()
 def format_1(db: Database) -> None:
-    # What a step does not change.
+    # This table holds what a step does not change.
     db.execute("""
         CREATE TABLE runs (
             number INTEGER PRIMARY KEY,

@@ -20,8 +20,8 @@ from pathlib import Path
 from threading import Lock
 from time import monotonic, sleep
 
-_PATIENCE = 0.25  # the seconds for which writers are kept waiting for a reader to finish
-_HEADER_SIZES = {2: 12, 5: 12, 10: 8, 13: 8}  # by the first byte of a b-tree page
+_WAIT_SECONDS = 0.25  # Writers are kept waiting this long for a reader to finish.
+_HEADER_SIZES = {2: 12, 5: 12, 10: 8, 13: 8}  # The key is the first byte of a b-tree page.
 # Other pages start with a page number, which below this cannot be taken for such a byte.
 _MOST_PAGES = 2 << 24
 _PAGES_AT_ONCE = 256
@@ -33,26 +33,28 @@ _descriptors: dict[tuple[int, int], int] = {}
 
 
 def purge(
-    path: Path, connect: Callable[[], sqlite3.Connection], turn: Lock, timeout: float
+    path: Path, connect: Callable[[], sqlite3.Connection], write_lock: Lock, timeout: float
 ) -> bool:
     """Return whether it is done. A reader that stays for `timeout` seconds prevents that.
 
-    `turn` is the lock that this process's writers take. Without it, they could starve the purge.
+    This process's writers take `write_lock`. Without it, they could starve the purge.
     """
 
     def empty_log() -> bool:
-        with turn:
+        with write_lock:
             return _checkpoint(reader, "TRUNCATE")
 
     with closing(connect()) as writer, closing(connect()) as reader:
-        reader.execute(f"PRAGMA busy_timeout = {_PATIENCE * 1000:.0f}")
+        reader.execute(f"PRAGMA busy_timeout = {_WAIT_SECONDS * 1000:.0f}")
         if _needs_rewrite(writer):
-            with turn:
+            with write_lock:
                 writer.execute("VACUUM")
                 writer.execute("DELETE FROM chores WHERE name = 'vacuum'")
-        elif not _retry(lambda: _wipe_file(path, writer, reader, turn), timeout, _PATIENCE):
+        elif not _retry(
+            lambda: _wipe_file(path, writer, reader, write_lock), timeout, _WAIT_SECONDS
+        ):
             return False
-        return _retry(empty_log, timeout, _PATIENCE)
+        return _retry(empty_log, timeout, _WAIT_SECONDS)
 
 
 def _needs_rewrite(db: sqlite3.Connection) -> bool:
@@ -65,15 +67,15 @@ def _needs_rewrite(db: sqlite3.Connection) -> bool:
 
 
 def _wipe_file(
-    path: Path, writer: sqlite3.Connection, reader: sqlite3.Connection, turn: Lock
+    path: Path, writer: sqlite3.Connection, reader: sqlite3.Connection, write_lock: Lock
 ) -> bool:
     """Wipe every page while writers use the log, then stop them to wipe what they changed."""
 
     def copy_log() -> bool:
-        return _retry(lambda: _checkpoint(reader, "PASSIVE"), _PATIENCE, 0.002)
+        return _retry(lambda: _checkpoint(reader, "PASSIVE"), _WAIT_SECONDS, 0.002)
 
     descriptor = _descriptor(path)
-    with turn, writer:
+    with write_lock, writer:
         writer.execute("BEGIN IMMEDIATE")
         if not copy_log():
             return False
@@ -81,11 +83,13 @@ def _wipe_file(
         size, count, version = reader.execute(
             "SELECT * FROM pragma_page_size, pragma_page_count, pragma_user_version"
         ).fetchall()[0]
-        reader.execute("SELECT count(*) FROM sqlite_master").fetchall()  # holds the file still
+        reader.execute(
+            "SELECT count(*) FROM sqlite_master"
+        ).fetchall()  # This holds the file still.
     for first in range(1, count + 1, _PAGES_AT_ONCE):
         _wipe_pages(descriptor, size, first, _PAGES_AT_ONCE)
     os.fsync(descriptor)
-    with turn, writer:
+    with write_lock, writer:
         writer.execute("BEGIN IMMEDIATE")
         reader.rollback()
         if not copy_log():

@@ -18,7 +18,8 @@ from turnwheel_stores.sqlite.file import File
 
 LOCK_TIMEOUT = 30.0
 
-_SPAN = 1 << 32  # each run has this many positions in `appends`, `checkpoints` and `signals`
+# Each run has this many positions in `appends`, `checkpoints` and `signals`.
+_SPAN = 1 << 32
 _LAST_POSITION = f"(SELECT max(position) FROM appends WHERE position < (r.number + 1) * {_SPAN})"
 _DIALECT = _sql.Dialect(
     tags="tags",
@@ -26,7 +27,8 @@ _DIALECT = _sql.Dialect(
     now=":now",
     parameter=":{}",
 )
-# Inserts nothing, since position 0 fails the table's check, unless the run needs no other change.
+# This appends only if the run needs no other change. Otherwise the position is 0, which fails the
+# table's check, so the row is ignored.
 _STEP = f"""
     INSERT OR IGNORE INTO appends VALUES (coalesce((
         SELECT number * {_SPAN} + ?1 + ?2 FROM runs r
@@ -67,7 +69,7 @@ class SQLiteStore:
         return self._file.run(_list, query, now_ms)
 
     def renew(self, run_id: str, token: str, seconds: float) -> Sequence[Signal]:
-        return _rules.only(self.renew_many([(run_id, token, seconds)]))
+        return _rules.single_outcome(self.renew_many([(run_id, token, seconds)]))
 
     def renew_many(self, leases: Sequence[_rules.Lease], /) -> Sequence[_rules.Outcome]:
         return _rules.send_batch(lambda batch: self._file.run(_renew_many, batch), leases)
@@ -132,7 +134,7 @@ def _find(db: Connection, run_id: str) -> _Head:
 
 
 def _append(db: Connection, commit: Commit) -> Sequence[Signal]:
-    if _step(db, commit):
+    if _try_step(db, commit):
         return ()
     db.execute("BEGIN IMMEDIATE")
     return _apply(db, commit)
@@ -140,10 +142,12 @@ def _append(db: Connection, commit: Commit) -> Sequence[Signal]:
 
 def _append_many(db: Connection, commits: Sequence[Commit]) -> list[_rules.Outcome]:
     db.execute("BEGIN IMMEDIATE")
-    return [() if _step(db, commit) else _rules.attempt(_apply, db, commit) for commit in commits]
+    return [
+        () if _try_step(db, commit) else _rules.outcome_of(_apply, db, commit) for commit in commits
+    ]
 
 
-def _step(db: Connection, commit: Commit) -> bool:
+def _try_step(db: Connection, commit: Commit) -> bool:
     """Try the usual append, by an owner in mid-run, as a single statement."""
     if not _rules.is_step(commit):
         return False
@@ -155,10 +159,10 @@ def _step(db: Connection, commit: Commit) -> bool:
 def _apply(db: Connection, commit: Commit) -> Sequence[Signal]:
     """Any append, inside a write transaction."""
     head, now = _head(db, commit.run_id) or _create(db, commit), time()
-    if not _rules.admits(head, commit, now):
+    if not _rules.can_append(head, commit, now):
         ours = head.token == commit.token
         tail = _snapshots(db, commit.run_id, head, commit.seq, None) if ours else ()
-        if not _rules.repeats(head, commit, tail):
+        if not _rules.is_repeat(head, commit, tail):
             raise _rules.conflict(commit, head.length)
         return () if head.lease_until is None else _signals(db, head)
 
@@ -175,7 +179,9 @@ def _apply(db: Connection, commit: Commit) -> Sequence[Signal]:
         WHERE number = ?""",
         (_index.phase_of(run), run.wake_at_ms, commit.token, lease_until, acked, head.number),
     )
-    _refile(db, run, head.number, head.places if head.length else set(), _index.places_of(run))
+    _move_in_index(
+        db, run, head.number, head.places if head.length else set(), _index.places_of(run)
+    )
     return _signals(db, head)
 
 
@@ -210,7 +216,7 @@ def _write_snapshots(db: Connection, head: _Head, commit: Commit) -> None:
         db.execute("INSERT OR IGNORE INTO checkpoints VALUES (?, ?)", (row[0], commit.checkpoint))
 
 
-def _refile(
+def _move_in_index(
     db: Connection,
     run: RunSummary,
     number: int,
@@ -269,7 +275,7 @@ def _signals(db: Connection, head: _Head) -> list[Signal]:
 
 def _renew_many(db: Connection, leases: Sequence[_rules.Lease]) -> list[_rules.Outcome]:
     db.execute("BEGIN IMMEDIATE")
-    return [_rules.attempt(_renew, db, *lease) for lease in leases]
+    return [_rules.outcome_of(_renew, db, *lease) for lease in leases]
 
 
 def _renew(db: Connection, run_id: str, token: str, seconds: float) -> list[Signal]:
@@ -295,7 +301,7 @@ def _delete(db: Connection, run_id: str) -> None:
     select = """SELECT id, agent_id, 'failed', 0, created_at_ms, 0, 0, 0, 0, 0, labels, parent_id,
         forked_from FROM runs WHERE id = ?"""
     run = _sql.summary(db.execute(select, (run_id,)).fetchone())
-    _refile(db, run, head.number, head.places, set())
+    _move_in_index(db, run, head.number, head.places, set())
     for statement in (
         "INSERT OR IGNORE INTO tombstones SELECT first_token FROM runs WHERE number = ?1",
         *(
