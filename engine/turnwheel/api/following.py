@@ -20,7 +20,9 @@ from turnwheel.runtime.reading import on_store
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.2
-_POLL_SECONDS_WHEN_TOLD = 1.0  # The run's owner is in this process, and announces its commits.
+_POLL_SECONDS_WHEN_TOLD = 10.0  # The run's owner is in this process, and announces its commits.
+_REST_PER_READ = 5  # Where reads are slow, polls thin out, so that they do not make things worse.
+_LONGEST_POLL_SECONDS = 2.0
 _SNAPSHOTS_AT_ONCE = 1000
 _DELTAS_BEHIND = 200  # A follower that is further behind gets them joined.
 
@@ -35,7 +37,8 @@ class Follower(ABC, Generic[T]):
         self.io, self.host, self.state = io, host, state
         self.deltas_seen = 0
         self._bell, self._channel = io.bell(), Channel("")
-        self._news, self._read_again_at, self._progress_seen = -1, 0.0, 0
+        self._news, self._progress_seen, self._has_more = -1, 0, False
+        self._read_at, self._poll_seconds = 0.0, _POLL_SECONDS
 
     @abstractmethod
     def after_change(self, change: Change) -> Iterable[T]: ...
@@ -58,28 +61,30 @@ class Follower(ABC, Generic[T]):
         """The next items, or none after a short wait. `None` means that no more will come."""
         self._bell.clear()
         items = [*self.live_items()]
-        is_behind = self._channel.news != self._news
-        # A poll is put off for live items, but a reported commit is not.
-        if is_behind or (not items and time.monotonic() >= self._read_again_at):
+        if self._has_more or self._channel.news != self._news or self._seconds_to_poll() <= 0:
             for change in follow(self.state, await self._next_snapshots()):
                 items += self.after_change(change)
                 self.deltas_seen = 0
             items += self.live_items()
-        if items or not self._read_again_at:
+        if items or self._has_more:
             return items
         if self.is_done:
             return None
-        await self._bell.wait(self._read_again_at - time.monotonic())
+        await self._bell.wait(min(self._seconds_to_poll(), self._poll_seconds))
         return []
 
+    def _seconds_to_poll(self) -> float:
+        seconds = _POLL_SECONDS_WHEN_TOLD if self._channel.writers else self._poll_seconds
+        return self._read_at + seconds - time.monotonic()
+
     async def _next_snapshots(self) -> Sequence[bytes]:
-        state, self._news = self.state, self._channel.news
+        state, self._news, began = self.state, self._channel.news, time.monotonic()
         bounds = state.seq + 1, state.seq + 1 + _SNAPSHOTS_AT_ONCE
         snapshots: Sequence[bytes]
         snapshots = await self.io.offload(on_store, self.host.store.read, state.id, *bounds)
-        seconds = _POLL_SECONDS_WHEN_TOLD if self._channel.writers else _POLL_SECONDS
-        has_more = len(snapshots) == _SNAPSHOTS_AT_ONCE
-        self._read_again_at = 0 if has_more else time.monotonic() + seconds
+        self._read_at, self._has_more = time.monotonic(), len(snapshots) == _SNAPSHOTS_AT_ONCE
+        rest = (self._read_at - began) * _REST_PER_READ
+        self._poll_seconds = min(max(rest, _POLL_SECONDS), _LONGEST_POLL_SECONDS)
         return snapshots
 
     def new_deltas(self) -> Iterable[Delta]:

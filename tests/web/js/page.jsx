@@ -7,7 +7,7 @@ function Chat({ id, saved }) {
   const { messages, sendMessage, addToolApprovalResponse, resumeStream, error } = useChat({
     id,
     messages: saved,
-    resume: true,
+    resume: saved.some(({ metadata }) => metadata?.status === "running"),
     sendAutomaticallyWhen: ({ messages }) =>
       messages.some(({ parts }) => parts.some((part) => part.state === "approval-responded")),
     onFinish: ({ message }) => message.metadata?.status === "overtaken" && setTimeout(resumeStream),
