@@ -1,5 +1,7 @@
 """The page of docs/serving.md in a real browser. It needs `npm install` in tests/web/js."""
 
+import re
+
 from attrs import evolve
 from playwright.sync_api import expect
 
@@ -9,6 +11,7 @@ from turnwheel import create_agent
 from turnwheel.web import chat_run_id
 
 STORY = "Tell me a long story about a lighthouse."
+SOME_WORDS = re.compile(r"\w+ \w+")
 
 
 def test_use_chat_approves_resumes_and_stops(sqlite_url, tmp_path):
@@ -43,9 +46,9 @@ def test_use_chat_approves_resumes_and_stops(sqlite_url, tmp_path):
 
         page.goto(f"{first}/?chat=story")
         send(STORY)
-        expect(reply).to_contain_text(" ")
+        expect(reply).to_contain_text(SOME_WORDS)
         page.goto(f"{second}/?chat=story")
-        expect(reply).to_contain_text(" ")
+        expect(reply).to_contain_text(SOME_WORDS)
         page.click("text=Stop")
         expect(reply).to_have_attribute("data-status", "stopped")
         expect(page.locator(".assistant")).to_have_count(1)

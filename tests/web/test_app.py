@@ -148,9 +148,8 @@ async def test_a_message_during_a_turn_is_queued():
     async with serving(script, tools=[work]) as web:
         first = asyncio.create_task(post(web, user("first")))
         await started.wait()
-        send = web.agent.runs.send
         loop = asyncio.get_running_loop()
-        web.agent.runs.send = lambda *a, **k: (send(*a, **k), loop.call_soon_threadsafe(gate.set))
+        web.agent.runs.on_due.append(lambda summary: loop.call_soon_threadsafe(gate.set))
         assert said(await post(web, user("second"))) == "Both done."
         assert (said(await first), status(await first)) == ("Wait.", "overtaken")
         assert await texts(web) == ["first", "Wait.", "second", "Both done."]
@@ -166,6 +165,23 @@ async def test_a_message_during_a_pause_waits(refund):
         resumed = await web.get("/chat/c/stream")
         assert said(resumed) == "Both done."
         assert events(resumed)[0]["messageId"] == events(queued)[0]["messageId"]
+
+
+async def test_waiting_messages_are_limited(refund, monkeypatch):
+    monkeypatch.setattr("turnwheel.web.chats.MAX_QUEUED_MESSAGES", 2)
+    async with serving([REFUND], tools=[refund]) as web:
+        codes = [(await post(web, user(text))).status_code for text in "abcd"]
+    assert codes == [200, 200, 200, 429]
+
+
+async def test_a_document_keeps_its_name_in_both_protocols():
+    source = {"type": "data", "mimeType": "application/pdf", "value": "JVBERg=="}
+    content = [{"type": "document", "source": source, "metadata": {"filename": "a.pdf"}}]
+    async with serving(["Read."]) as web:
+        ran = await run_ag_ui(web, {"id": "m", "role": "user", "content": content})
+        assert events(ran)[1]["messages"][0]["content"] == content
+        (part,) = (await web.get("/chat/c")).json()[0]["parts"]
+    assert (part["filename"], part["url"]) == ("a.pdf", "data:application/pdf;base64,JVBERg==")
 
 
 async def test_only_the_new_message_is_taken(refund, refunds):
@@ -261,7 +277,10 @@ async def test_callers_never_reach_each_others_chats(refund, refunds):
 
 
 async def test_guards_keep_text_from_the_caller():
-    def check_input(message, view):
+    loop = asyncio.get_running_loop()
+
+    async def check_input(message, view):
+        assert asyncio.get_running_loop() is loop
         if "card" in message.content:
             raise Blocked("No cards, please.")
         return message
@@ -308,6 +327,7 @@ def file(url):
         (b'{"x":' + b"[" * 15_000, 400, "cannot be read"),
         ({"id": "c", "messages": []}, 400, "no `messages`"),
         ({"id": "c\n", "message": user("hi")}, 400, "A chat's id"),
+        ({"id": "a/b", "message": user("hi")}, 400, "slash"),
         ({"id": "c", "message": user("hi", "x" * 300)}, 400, "A message's id"),
         ({"id": "c", "message": user(" ")}, 400, "no text"),
         ({"id": "c", "message": user("hi", "m", file("https://example.com/a"))}, 400, "not a link"),

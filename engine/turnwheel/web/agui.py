@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from ag_ui import core as ag
 from ag_ui.encoder import EventEncoder
-from pydantic import ValidationError
 
-from turnwheel.records.model import Image, Message
+from turnwheel.records.model import Image
 from turnwheel.web.incoming import Decision, Incoming, media_type, user_message
 from turnwheel.web.transcript import (
     CALL_FAILED,
@@ -42,39 +41,75 @@ class _Answer(msgspec.Struct, forbid_unknown_fields=True):
     reason: str | None = None
 
 
+class _Source(msgspec.Struct, rename="camel"):
+    type: str
+    value: str
+    mime_type: str | None = None
+
+
+class _Part(msgspec.Struct):
+    text: str | None = None
+    source: _Source | None = None
+    metadata: Any = None
+
+
+class _Message(msgspec.Struct):
+    id: str
+    role: str
+    content: msgspec.Raw = msgspec.Raw()
+
+
+class _Resume(msgspec.Struct, rename="camel"):
+    interrupt_id: str
+    status: Literal["resolved", "cancelled"]
+    payload: Any = None
+
+
+class _Request(msgspec.Struct, rename="camel"):
+    """The part of a `RunAgentInput` that is used.
+
+    The package's own model would list every fault of a large request before it refused it.
+    """
+
+    thread_id: str
+    run_id: str
+    messages: list[_Message]
+    resume: list[_Resume] | None = None
+
+
 def read_request(body: bytes) -> tuple[Incoming, StreamWriter]:
-    try:
-        request = ag.RunAgentInput.model_validate_json(body)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise ValueError(f"{first['msg']} - at `{'.'.join(map(str, first['loc']))}`") from None
+    request = msgspec.json.decode(body, type=_Request)
     decisions = [_decision(each) for each in request.resume or () if each.interrupt_id != _WAITING]
     writer = StreamWriter(request.thread_id, request.run_id)
-    last = request.messages[-1] if request.messages else None
-    if not isinstance(last, ag.UserMessage):
+    if not request.messages or (last := request.messages[-1]).role != "user":
         return Incoming(request.thread_id, decisions), writer
-    return Incoming(request.thread_id, decisions, _message(last), last.id), writer
+    content = msgspec.json.decode(last.content, type=str | list[_Part])
+    parts = [_Part(content)] if isinstance(content, str) else content
+    message = user_message(
+        [part.text for part in parts if part.text],
+        [(_url(part.source), _filename(part)) for part in parts if part.text is None],
+    )
+    return Incoming(request.thread_id, decisions, message, last.id), writer
 
 
-def _decision(entry: ag.ResumeEntry) -> Decision:
+def _decision(entry: _Resume) -> Decision:
     if entry.status == "cancelled":
         return Decision(entry.interrupt_id, False)
     answer = msgspec.convert(entry.payload, _Answer)
     return Decision(entry.interrupt_id, answer.approved, answer.reason)
 
 
-def _message(sent: ag.UserMessage) -> Message:
-    if isinstance(sent.content, str):
-        return user_message([sent.content], [])
-    texts = [part.text for part in sent.content if isinstance(part, ag.TextPart)]
-    attached = [_attachment(part) for part in sent.content if not isinstance(part, ag.TextPart)]
-    return user_message(texts, attached)
+def _url(source: _Source | None) -> str:
+    if source is None:
+        raise ValueError("a part of the message has neither `text` nor `source`")
+    return (
+        f"data:{source.mime_type};base64,{source.value}" if source.type == "data" else source.value
+    )
 
 
-def _attachment(part: Any) -> tuple[str, str | None]:
-    source, name = part.source, isinstance(part.metadata, dict) and part.metadata.get("filename")
-    prefix = f"data:{source.mime_type};base64," if source.type == "data" else ""
-    return prefix + source.value, name if isinstance(name, str) else None
+def _filename(part: _Part) -> str | None:
+    name = part.metadata.get("filename") if isinstance(part.metadata, dict) else None
+    return name if isinstance(name, str) else None
 
 
 def _snapshot(transcript: Transcript, before: int | None = None) -> str:

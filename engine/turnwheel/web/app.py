@@ -57,8 +57,13 @@ def create_chat_app(
     """
     if not isinstance(agent, Agent) or not callable(identify):
         raise ConfigError("create_chat_app takes an Agent, and a function of the request.")
-    if concurrency < 0 or min(max_request_bytes, max_streams, max_streams_per_caller) < 1:
-        raise ConfigError("concurrency must be 0 or more, and each limit 1 or more.")
+    if (
+        min(concurrency, grace_seconds) < 0
+        or min(max_request_bytes, max_streams, max_streams_per_caller) < 1
+    ):
+        raise ConfigError(
+            "concurrency and grace_seconds must be 0 or more, and each limit 1 or more."
+        )
 
     async def work() -> None:
         if not concurrency:

@@ -9,6 +9,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 
 from turnwheel.api.agent import Agent
+from turnwheel.api.inputs import context_keys, user_turn
 from turnwheel.api.runs import announce
 from turnwheel.core.changes import Driven, Suspended
 from turnwheel.core.state.run import RunState
@@ -19,11 +20,12 @@ from turnwheel.records.values import check_name
 from turnwheel.runtime.aio import AsyncIO
 from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.reading import load
-from turnwheel.runtime.signals import commit_and_release
+from turnwheel.runtime.signals import SignalBody, commit_and_release, send
 from turnwheel.web.callers import Caller, chat_run_id
 from turnwheel.web.incoming import Decision, Incoming
 from turnwheel.web.transcript import Transcript, index_of
 
+MAX_QUEUED_MESSAGES = 100
 CHAT_LABELS = {"turnwheel.app": "chat"}
 _CHAT_ID = "turnwheel.chat"
 _FIRST_KEY = "turnwheel.first_message"  # A run keeps the keys of its later messages itself.
@@ -35,6 +37,8 @@ class Chat:
     def __init__(
         self, agent: Agent[Any], caller: Caller, chat_id: str, show_tools: Container[str]
     ) -> None:
+        if "/" in chat_id:
+            raise HTTPException(400, "A chat's id is a part of its URL, so it cannot hold a slash.")
         self._agent, self._caller, self._id, self._show_tools = agent, caller, chat_id, show_tools
         self._run_id, self._io = chat_run_id(agent, caller.id, chat_id), AsyncIO()
 
@@ -60,10 +64,7 @@ class Chat:
         if message is None:
             return transcript, None
         if not _has_message(transcript.state, key):
-            runs, context = self._agent.runs, self._caller.context
-            await self._io.offload(
-                lambda: runs.send(self._run_id, message, key=key, context=context)
-            )
+            await self._send(transcript.state, message, key)
             return transcript, key
         if incoming.rewrites and self._differs_from_latest(transcript, message):
             raise HTTPException(409, "A saved message cannot be changed. Send a new one.")
@@ -80,6 +81,15 @@ class Chat:
             )
             seq = begun.seq
         return await self.read(seq)
+
+    async def _send(self, state: RunState, message: Message, key: str) -> None:
+        """This is `runs.send`, except that an async `check_input` runs on the app's own loop."""
+        if len(state.conversation.waiting) >= MAX_QUEUED_MESSAGES:
+            raise HTTPException(429, f"{MAX_QUEUED_MESSAGES} messages are waiting in this chat.")
+        runs, context = self._agent.runs, context_keys(state, self._caller.context)
+        sent = await self._agent._parts.checked_input(self._io, state, user_turn(message)[0], None)
+        body = SignalBody(sent.content, key, None, sent.images, sent.files, context)
+        await self._io.offload(lambda: announce(runs, send(runs.host, state.id, body)))
 
     async def _answer(self, transcript: Transcript, decisions: Sequence[Decision]) -> Transcript:
         """Answers to questions that are not open are passed over, since clients send them again."""
