@@ -17,7 +17,8 @@ DELTA = Setup("LangGraph delta", "langgraph", (("snapshot_every", 100),))
 DELTA_ONLY = Setup("LangGraph delta-only", "langgraph", (("snapshot_every", NO_STEP_LIMIT),))
 GRAPH_SQL = Setup("LangGraph by SQL", "langgraph", (("sql", True),))
 LANGCHAIN = Setup("LangChain", "langchain")
-SDKS = (Setup("Pydantic AI", "pydantic_ai"), Setup("OpenAI Agents", "openai_agents"), LANGCHAIN)
+PYDANTIC_AI = Setup("Pydantic AI", "pydantic_ai")
+SDKS = (PYDANTIC_AI, Setup("OpenAI Agents", "openai_agents"), LANGCHAIN)
 
 RUNTIMES = (PHASEO, *SDKS)  # These run tools from a schema.
 FLOORS = (BURR, GRAPH)  # In memory, these check nothing and keep nothing.
@@ -138,6 +139,8 @@ def crowd_rows():
     work, title = Work("redis", 10, runs=200, asynchronous=True), "200 runs at once, Redis"
     other = "on PostgreSQL", {"store": "postgres"}
     yield contrast("crowd-redis", title, work, *other, Lead(1), "running:crowd", "rate")
+    work, title = Work("sqlite", runs=500), "500 chats streaming at once over HTTP"
+    yield race("chats", title, work, [PYDANTIC_AI], Lead(5), "serving:chats", "deltas")
 
 
 def size_rows():

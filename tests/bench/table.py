@@ -10,6 +10,7 @@ UNITS = {
     **dict.fromkeys(["warm", "cold"], ("seconds", "/turn")),
     "call": ("seconds", "/call"),
     "rate": ("rate", " steps/s"),
+    "deltas": ("rate", " deltas/s"),
     **dict.fromkeys(["search", "stats", "replay"], ("rate", " runs/s")),
     **dict.fromkeys(["process", "history", "glance", "whole", "list"], ("seconds", "")),
     **dict.fromkeys(["first", "scrub", "sweep"], ("seconds", "")),
