@@ -53,9 +53,11 @@ class Database:
         found = self._server.call(lambda: self._set_up(create), retry=False)
         self._server.check_format(found, FORMAT)
 
-    def rows(self, statement: str, values: Values, *, prepare: bool = False) -> list[Any]:
+    def rows(
+        self, statement: str, values: Values, *, prepare: bool = False, reuse_cursor: bool = False
+    ) -> list[Any]:
         connections = self._shared.get()
-        return self._server.call(lambda: connections.rows(statement, values, prepare))
+        return self._server.call(lambda: connections.rows(statement, values, prepare, reuse_cursor))
 
     def urgent_rows(self, statement: str, values: Values) -> list[Any]:
         """Use a connection that is kept apart, so that a busy pool causes no wait."""

@@ -53,7 +53,8 @@ class PostgresStore:
     def append(self, commit: Commit, /) -> Sequence[Signal]:
         packed = _sql.pack(commit.snapshots)
         if _rules.is_step(commit):
-            [(done,)] = self._db.rows(_STEP, (*_step_values(commit), packed), prepare=True)
+            step = *_step_values(commit), packed
+            [(done,)] = self._db.rows(_STEP, step, prepare=True, reuse_cursor=True)
             if done:
                 return ()
         values = _describe(commit), packed, commit.checkpoint

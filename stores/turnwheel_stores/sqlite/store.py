@@ -179,9 +179,8 @@ def _apply(db: Connection, commit: Commit) -> Sequence[Signal]:
         WHERE number = ?""",
         (_index.phase_of(run), run.wake_at_ms, commit.token, lease_until, acked, head.number),
     )
-    _move_in_index(
-        db, run, head.number, head.places if head.length else set(), _index.places_of(run)
-    )
+    old_places = head.places if head.length else set()
+    _move_in_index(db, run, head.number, old_places, _index.places_of(run))
     return _signals(db, head)
 
 
