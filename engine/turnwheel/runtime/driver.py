@@ -52,6 +52,7 @@ class Driver:
     async def run(self, inputs: Inputs) -> None:
         """Nothing is saved unless the answers fit and the deps and the client are at hand."""
         state, tracer = self.state, self.drive.tracer
+        has_new_input = bool(inputs.answers or self.journal.unsaved)
         driven = await self._prepare(inputs)
         agent_id, link = state.origin.agent_id, state.driving.trace
         with tracer.drive(state.id, agent_id, link) if tracer else UNTRACED as span:
@@ -60,7 +61,7 @@ class Driver:
             for answers in inputs.answers:
                 await self._answer(answers)
             try:
-                await self._claim(is_answered=bool(inputs.answers))
+                await self._claim(has_new_input)
                 await self._loop()
             except BaseException as error:
                 await self._abandon(error)
@@ -103,12 +104,12 @@ class Driver:
             await resolve(self.io, check_approvals(self.state, self.drive.facts, answers))
         self.journal.record(change)
 
-    async def _claim(self, is_answered: bool) -> None:
+    async def _claim(self, has_new_input: bool) -> None:
         """Commit before the first hook runs, so that one which kills the process is counted.
 
         A caller with a new input or an answer sees such a death, and saves itself the commit.
         """
-        is_attended = not self.drive.parent and (is_answered or not self.journal.saved_count)
+        is_attended = not self.drive.parent and has_new_input
         if self.drive.agent.definition.has_hooks and not is_attended:
             await self._commit(release=False)
 

@@ -7,7 +7,6 @@ from typing import Any, Self
 from attrs import define, evolve, fields, frozen
 
 from turnwheel.core.changes.base import Change
-from turnwheel.core.reports import shown_messages
 from turnwheel.core.state.calls import Arguments, OpenCall
 from turnwheel.core.state.conversation import CHARACTERS_PER_TOKEN
 from turnwheel.core.state.requests import Attempts, Moment, RequestOptions, ViewPart
@@ -146,8 +145,8 @@ class Replied(Change):
 def _guess_tokens(state: RunState, reply: Message) -> int:
     """The size of a request and its reply, for a client that reports no usage."""
     request, characters = state.request, state.conversation.text_characters
-    if request.view is not None:
-        characters = sum(len(message.content) for message in shown_messages(state, request.view))
+    if request.view is not None:  # The messages shown are taken to be of average length.
+        characters = characters * len(request.view) // len(state.conversation.messages)
     characters += len(request.options.instructions) + len(reply.content)
     return 1 + characters // CHARACTERS_PER_TOKEN
 

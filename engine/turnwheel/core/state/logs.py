@@ -31,8 +31,9 @@ class PackedLog(MutableSequence[T]):
     @overload
     def __getitem__(self, index: slice) -> list[T]: ...
     def __getitem__(self, index: int | slice) -> T | list[T]:
-        found = range(len(self))[index]
-        return self._at(found) if isinstance(found, int) else [*map(self._at, found)]
+        if isinstance(index, slice):
+            return [*map(self._at, range(len(self))[index])]
+        return self._at(index if index >= 0 else range(len(self))[index])
 
     def __setitem__(self, index: Any, item: Any) -> None:
         self._recent[self._recent_index(index)] = item
@@ -56,7 +57,7 @@ class PackedLog(MutableSequence[T]):
 
     def _at(self, index: int) -> T:
         part = bisect(self._starts, index) - 1
-        return self._part(part)[index - self._starts[part]]
+        return (self._unpacked.get(part) or self._part(part))[index - self._starts[part]]
 
     def _part(self, number: int) -> list[T]:
         if number == len(self._blocks):
