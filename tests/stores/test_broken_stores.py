@@ -5,13 +5,15 @@ import shutil
 import sqlite3
 import threading
 import time
+from datetime import UTC, datetime
 from pathlib import Path
 from runpy import run_path
+from unittest import mock
 
 import pytest
 from attrs import evolve
 
-from turnwheel import Page
+from turnwheel import Page, RunConflict, Signal
 from turnwheel.testing import StoreContract
 from turnwheel_stores.memory import MemoryStore
 
@@ -153,6 +155,43 @@ class UsesTheClientsClock(FolderStore):
     """This is right on one machine, and is tested here as if machines shared it."""
 
 
+class UsesTheClientsDatetime(FolderStore):
+    def append(self, commit):
+        with mock.patch.dict(FolderStore.append.__globals__, time=self):
+            return super().append(commit)
+
+    def time(self):
+        return datetime.now(UTC).timestamp()
+
+
+class ChecksThenRenews(FolderStore):
+    def renew(self, run_id, token, seconds):
+        with self._locked():
+            if self._load(run_id).token != token:
+                raise RunConflict("The lease was taken over.")
+        time.sleep(0.001)
+        with self._changing(run_id) as run:
+            run.token, run.lease_until = token, time.time() + seconds
+            return run.signals
+
+
+class ReadsThenSignals(FolderStore):
+    def signal(self, run_id, data):
+        with self._locked():
+            waiting = self._load(run_id).signals
+        time.sleep(0.001)
+        with self._changing(run_id) as run:
+            run.signals = [*waiting, Signal(len(waiting) + 1, data)]
+
+
+class BatchesLockOnlyThreads(FolderStore):
+    def append_many(self, commits):
+        try:
+            return [LocksOnlyThreads(self.folder).append(commit) for commit in commits]
+        except RunConflict as conflict:
+            return [conflict]
+
+
 @pytest.mark.parametrize(
     ("broken", "test", "symptom"),
     [
@@ -164,6 +203,14 @@ class UsesTheClientsClock(FolderStore):
         ),
         (ChecksThenReleases, StoreContract.test_a_late_release_spares_the_next_owner, "'run \\d"),
         (UsesTheClientsClock, StoreContract.test_leases_ignore_the_clients_clock, "a fast clock"),
+        (
+            UsesTheClientsDatetime,
+            StoreContract.test_leases_ignore_the_clients_clock,
+            "took a lease",
+        ),
+        (ChecksThenRenews, StoreContract.test_a_late_renewal_or_a_takeover_wins, "not one owner"),
+        (ReadsThenSignals, StoreContract.test_no_signal_is_lost_among_appends, "lost"),
+        (BatchesLockOnlyThreads, StoreContract.test_one_process_wins_each_race, "assert"),
     ],
 )
 def test_a_store_that_fails_only_across_processes_fails_the_contract(

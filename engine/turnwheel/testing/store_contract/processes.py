@@ -7,14 +7,16 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import closing
-from typing import Any
+from contextlib import closing, suppress
+from datetime import UTC, datetime, tzinfo
+from typing import Any, Self
 
 import pytest
+from attrs import evolve
 
 from turnwheel.errors import RunConflict
 from turnwheel.records.storage import Signal, Store
-from turnwheel.testing.store_contract.kit import BRIEF, LONG, Kit, Writer, start
+from turnwheel.testing.store_contract.kit import BRIEF, LONG, Kit, Writer, start, wins
 
 PROCESSES = 4
 ROUNDS = 40
@@ -67,12 +69,16 @@ class Processes(Kit):
             won = []
             for length in range(ROUNDS):  # The first race is to create the run.
                 meet()
-                if not Writer(own, length=length).is_refused(b"same", take=LONG, release=True):
+                commit = Writer(own, length=length).commit(b"same", take=LONG, release=True)
+                if length % 2 and hasattr(own, "append_many"):
+                    if not isinstance(own.append_many([commit])[0], RunConflict):
+                        won.append(length)
+                elif wins(own, commit):
                     won.append(length)
             return won
 
-        wins = in_processes(reopen, *[race] * PROCESSES)
-        assert sorted(length for won in wins for length in won) == [*range(ROUNDS)]
+        winners = in_processes(reopen, *[race] * PROCESSES)
+        assert sorted(length for won in winners for length in won) == [*range(ROUNDS)]
         assert list(store.read("run")) == [b"same"] * ROUNDS
 
     def test_leases_and_signals_reach_other_processes(self, store: Store, reopen: Reopen) -> None:
@@ -127,6 +133,49 @@ class Processes(Kit):
         in_processes(reopen, release, take)
         assert [taker.run_id for taker in takers if taker.is_refused(b"1")] == []
 
+    def test_a_late_renewal_or_a_takeover_wins(self, store: Store, reopen: Reopen) -> None:
+        owners = [start(store, f"run {number}", BRIEF) for number in range(ROUNDS)]
+        time.sleep(BRIEF * 5)
+
+        def renew(own: Store, meet: Callable[[], object]) -> list[str]:
+            renewed = []
+            for owner in owners:
+                meet()
+                with suppress(RunConflict):
+                    own.renew(owner.run_id, owner.token, LONG)
+                    renewed.append(owner.run_id)
+            return renewed
+
+        def take(own: Store, meet: Callable[[], object]) -> list[str]:
+            taken = []
+            for number, owner in enumerate(owners):
+                meet()
+                time.sleep(number % 4 * 0.0002)  # Some then land in the middle of a renewal.
+                if wins(own, owner.rival().commit(take=LONG)):
+                    taken.append(owner.run_id)
+            return taken
+
+        renewed, taken = in_processes(reopen, renew, take)
+        assert sorted(renewed + taken) == sorted(owner.run_id for owner in owners), "not one owner"
+
+    def test_no_signal_is_lost_among_appends(self, store: Store, reopen: Reopen) -> None:
+        owner = start(store)
+
+        def append(own: Store, meet: Callable[[], object]) -> None:
+            writer = evolve(owner, store=own)
+            for _ in range(ROUNDS):
+                meet()
+                writer.append(b"x")
+
+        def signal(own: Store, meet: Callable[[], object]) -> None:
+            for _ in range(ROUNDS):
+                meet()
+                own.signal("run", b"stop")
+
+        in_processes(reopen, append, signal, signal)
+        assert [each.number for each in owner.renew()] == [*range(1, 2 * ROUNDS + 1)], "lost"
+        assert len(owner.stored()) == 1 + ROUNDS
+
     def test_leases_ignore_the_clients_clock(self, store: Store, reopen: Reopen) -> None:
         if self.one_machine:
             pytest.skip("The processes of one machine share a clock.")
@@ -145,10 +194,28 @@ class Processes(Kit):
             assert Writer(store, run_id, length=1).is_refused(take=LONG), "a slow clock lost one"
 
 
+class _LikeItsBase(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, cls.__mro__[1])
+
+
+class _Datetime(datetime, metaclass=_LikeItsBase):
+    """The real class reads the system's clock for itself, and this one asks `time.time`."""
+
+    @classmethod
+    def now(cls, tz: tzinfo | None = None) -> Self:
+        return cls.fromtimestamp(time.time(), tz)
+
+    @classmethod
+    def utcnow(cls) -> Self:
+        return cls.now(UTC).replace(tzinfo=None)
+
+
 def _shift_clocks(seconds: float) -> None:
-    """Move `time.time` and `time.time_ns` for good, also where they were imported by name."""
+    """Move the clocks of `time` and `datetime` for good, also where they were imported by name."""
     real, real_ns = time.time, time.time_ns
-    shifted: dict[int, Callable[[], float]] = {
+    shifted: dict[int, object] = {
+        id(_Datetime.__base__): _Datetime,
         id(real): lambda: real() + seconds,
         id(real_ns): lambda: real_ns() + int(seconds * 1e9),
     }
