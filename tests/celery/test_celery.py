@@ -119,3 +119,15 @@ def test_mistakes_are_named():
     with pytest.raises(ConfigError, match="sweep_seconds"):
         register_agents(app, agent, sweep_seconds=0)
     assert agent.runs.on_due == []
+
+
+def test_a_failed_task_logs_no_password(caplog):
+    def connect(run):
+        raise OSError("No connection to postgresql://app:hunter2pw@db/shop")
+
+    app = Celery(broker="memory://", set_as_current=False)
+    agent = kit.make([], setup={"deps": connect})
+    agent.submit("Help.", run_id="r")
+    register_agents(app, agent)
+    assert app.tasks["turnwheel.drive.support"].apply(["r"]).failed()
+    assert "No connection" in caplog.text and "hunter2pw" not in caplog.text

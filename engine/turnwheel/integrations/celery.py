@@ -7,11 +7,10 @@ message may be lost, late or repeated.
 from __future__ import annotations
 
 import logging
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from turnwheel import Agent, ConfigError, RunNotFound, RunSummary
+from turnwheel import Agent, AgentError, ConfigError, RunNotFound, RunSummary
 from turnwheel.records.secrets import describe
 
 if TYPE_CHECKING:
@@ -61,8 +60,12 @@ def _register(app: Celery, agent: Agent[Any], sweep_seconds: float) -> None:
             run_id = due[0].id
             if due.cursor:  # This goes first, so that another worker takes the next run meanwhile.
                 _send(app, agent_id, "Other due runs wait", None, due.cursor)
-        with suppress(RunNotFound):  # It was deleted while it was queued.
+        try:
             agent.recover(run_id)
+        except RunNotFound:
+            pass  # It was deleted while it was queued.
+        except Exception as error:  # Celery logs what a task raises, and this may hold a password.
+            raise AgentError(f"Run {run_id!r} could not be driven: {describe(error)}") from None
 
     def sweep() -> None:
         """Send one message, however long the backlog, since a queued run looks like a lost one."""
