@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from turnwheel.api.upkeep import Progress, scan
+from turnwheel.api.upkeep import Progress, descendants, scan
 from turnwheel.core.changes import Loaded, Paused, Proceeded
 from turnwheel.core.snapshots import fold
 from turnwheel.core.state.calls import IN_FLIGHT, UNDECIDED
@@ -33,18 +33,25 @@ class Copied(list[str]):
 
 
 def copy_all(source: Host, target: Host, progress: Progress) -> Copied:
-    """A run that has an owner is waited for, since a dead owner's lease soon runs out."""
+    """A family goes whole or not at all, since a parent would start a missing sub-agent again.
+
+    A run that has an owner is waited for, since a dead owner's lease soon runs out.
+    """
     copied, deadline = Copied(), time.monotonic() + source.lease_seconds
-    # Parents go first, so that a cancel which waits for one reaches its children in time.
-    for run_id in progress([run.id for run in scan(source, Query())][::-1]):
+    parents = {run.id: run.parent_id for run in scan(source, Query())}
+    for root in progress([id for id in reversed(parents) if parents[id] not in parents]):
         try:
             with suppress(RunNotFound):  # It was deleted meanwhile.
-                _take_in_signals(source, run_id, deadline)
-                bring_in(target, {run_id: read(source.store, run_id)})
-                copied.append(run_id)
+                _take_in_signals(source, root, deadline)
+                # These are listed only now, because the last owner may have made more.
+                children = [child.id for child in descendants(source, root)]
+                for child in children:
+                    _take_in_signals(source, child, deadline)
+                bring_in(target, {id: read(source.store, id) for id in (root, *children)})
+                copied += root, *children
         except _NotCopyable as reason:
-            copied.skipped[run_id] = str(reason)
-            log.warning("Run %r was not copied: %s", run_id, reason)
+            copied.skipped[root] = str(reason)
+            log.warning("Run %r was not copied: %s", root, reason)
     copied.reverse()
     return copied
 
@@ -77,6 +84,8 @@ def bring_in(host: Host, histories: Mapping[str, Sequence[bytes]]) -> None:
     for run_id in reversed(missing):
         journal = CopyJournal(host, run_id, histories[run_id])
         state, calls = journal.state, journal.state.calls.values()
+        if state.due_at_ms is not None:
+            host.check_keeps_time(f"Run {run_id!r} was not saved, because it would never wake.")
         unspent = (c for c in calls if c.approval and c.phase not in IN_FLIGHT)
         if any(unspent) or any(call.child and call.child.answers for call in calls):
             journal.record(Loaded())

@@ -11,11 +11,14 @@ from typing import Any
 from attrs import evolve
 
 from turnwheel.errors import RunConflict, RunNotFound, StoreError
-from turnwheel.records.runs import FINISHED
+from turnwheel.records.runs import COMPLETED, FINISHED
 from turnwheel.records.storage import Commit, Page, Query, RunSummary, Store
 from turnwheel.runtime.clock import random_id
 from turnwheel.runtime.host import DEFAULT_LEASE_SECONDS, Host
+from turnwheel.runtime.io import BLOCKING, finish
+from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.reading import load, on_store
+from turnwheel.runtime.signals import SignalBody, commit_and_release
 
 # Wraps the list of things to work through, as `rich.progress.track` and `tqdm` do.
 Progress = Callable[[Sequence[Any]], Iterable[Any]]
@@ -69,10 +72,15 @@ def _exists(store: Store, run_id: str | None) -> bool:
 
 def delete(host: Host, run_id: str) -> list[str]:
     parent_id = None
-    with suppress(StoreError):  # A damaged run can still be deleted.
+    try:
         # Only a run that began as a sub-agent's needs reading whole: it may be a fork of one.
         if load(host.store, run_id, 0).origin.parent_id:
             parent_id = load(host.store, run_id).origin.parent_id
+    except StoreError:
+        pass  # A damaged run can still be deleted.
+    except RunNotFound:
+        if not any(descendants(host, run_id)):  # Otherwise an earlier deletion was cut short.
+            raise
     if _exists(host.store, parent_id):  # The parent would start the sub-agent again.
         raise RunConflict(f"Run {run_id!r} is a sub-agent's. Delete its parent, {parent_id!r}.")
     return _delete_tree(host, run_id)
@@ -102,7 +110,8 @@ def prune(host: Host, query: Query, dry_run: bool, progress: Progress) -> list[s
         [run for run in scan(host, query) if not _exists(host.store, run.parent_id)]
     ):
         family = [root, *descendants(host, root.id)]
-        if any(run.status not in FINISHED for run in family):
+        # Nothing can continue the sub-agents of a completed run, even if they still wait.
+        if root.status != COMPLETED and any(run.status not in FINISHED for run in family):
             continue
         if dry_run:
             pruned += [run.id for run in family]
@@ -110,6 +119,10 @@ def prune(host: Host, query: Query, dry_run: bool, progress: Progress) -> list[s
         # The list may lag. Taking the lease at the listed snapshot proves the run is still over.
         with suppress(RunConflict, RunNotFound):
             claim = Commit(root.id, root.seq + 1, (), root, random_id(), DEFAULT_LEASE_SECONDS)
-            on_store(host.store.append, claim)
-            pruned += _delete_tree(host, root.id)
+            signals = on_store(host.store.append, claim)
+            if not any(SignalBody.of(signal).text is not None for signal in signals):
+                pruned += _delete_tree(host, root.id)
+            else:  # A message has just come, and begins the next turn.
+                on_store(host.store.release, root.id, claim.token)
+                finish(commit_and_release(BLOCKING, Journal(host, load(host.store, root.id))))
     return pruned
