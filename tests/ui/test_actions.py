@@ -1,6 +1,8 @@
 """Answers and forks, sent as the forms that the pages hold."""
 
+import os
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from html import unescape
 from threading import Event
@@ -9,6 +11,18 @@ import pytest
 
 from tests.support.kit import ANY_OBJECT, by_step, call, make, pending, recorder, reply, results
 from turnwheel import HumanReviewRequest, OutcomeUnknown, Tool
+from turnwheel.declared import load_agent
+
+TOOLS = """
+from turnwheel import ToolCall
+script = lambda request: ToolCall("c1", "refund", {})
+def refund() -> None: "Refund."
+"""
+AGENT = """
+id = "a"
+model = "scripted:edited_tools:script"
+tools = [{use = "edited_tools:refund", require_approval = true}]
+"""
 
 
 def forms(client, path="/inbox"):
@@ -137,3 +151,21 @@ def test_a_fork_sent_twice_is_made_once_and_needs_the_agent(connect, agent):
     assert [client.post("/fork", data=form).status_code for _ in range(2)] == [200, 409]
     assert agent.runs.get("r2").messages[1].content == "In euros."
     assert 'href="run?id=r2"' in client.get("/run?id=r1").text
+
+
+@pytest.mark.parametrize("edited", ["agent.toml", "edited_tools.py"])
+def test_code_that_was_edited_drives_nothing(connect, tmp_path, monkeypatch, edited):
+    (tmp_path / "edited_tools.py").write_text(TOOLS)
+    (file := tmp_path / "agent.toml").write_text(AGENT)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    agent = load_agent(file, store="memory:")
+    agent.run("Refund me.", run_id="r1")
+    client = connect(agent.runs, agent=agent, target=str(file))
+    fork = {"id": "r1", "seq": "0"}
+    assert client.post("/fork", data=fork | {"name": "before"}).is_success
+
+    os.utime(tmp_path / edited, (1, 1))
+    assert f"{edited} has changed" in client.post("/fork", data=fork | {"name": "after"}).text
+    answer = client.post("/answer", data=forms(client, "/run?id=r1")["approve"])
+    assert "left for a worker" in answer.text
+    assert "r1" in [run.id for run in agent.runs.list(due=True)]

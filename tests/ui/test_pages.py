@@ -11,11 +11,22 @@ import httpx
 import pytest
 
 from tests.support.kit import by_step, call, make, recorder, reply
-from turnwheel import File, Interval, Message, ModelDelta, RunStatus, Sleep, create_agent, open_runs
+from turnwheel import (
+    File,
+    Interval,
+    Message,
+    ModelDelta,
+    RunStatus,
+    Sleep,
+    ToolOutput,
+    create_agent,
+    open_runs,
+)
 from turnwheel.cli import shop, showcase
 from turnwheel.core.machine import RUN_TABLE
 from turnwheel.declared import load_agent
-from turnwheel.ui import conversation, display, lists, site, timeline
+from turnwheel.runtime.reading import load
+from turnwheel.ui import conversation, display, lists, questions, site, timeline
 
 
 def ids(page):
@@ -204,6 +215,16 @@ def test_the_inbox_leaves_out_sleepers_and_what_has_expired(connect):
     assert "It wakes at 2027-01-15 08:10:00 UTC" in client.get("/run?id=asleep").text
     now[0] += 60_000
     assert "Nothing waits for you" in client.get("/inbox").text
+
+
+def test_the_inbox_reads_a_sleeper_again_only_once_it_has_changed(connect, monkeypatch):
+    pay = recorder("pay", [], require_approval=True, expires_after=600)
+    agent = make([call("nap"), call("pay", "c2")], recorder("nap", [], Sleep(600)), pay)
+    asleep, client, read = agent.run("Sleep.", run_id="r1"), connect(agent.runs), []
+    monkeypatch.setattr(questions, "load", lambda store, id: read.append(id) or load(store, id))
+    assert [ids(client.get("/inbox").text) for _ in range(3)] == [[], [], []] and read == ["r1"]
+    agent.continue_run(asleep, tool_outputs=[ToolOutput("c1", "Awake.")])
+    assert ids(client.get("/inbox").text) == ["r1"]
 
 
 @pytest.fixture(scope="module")

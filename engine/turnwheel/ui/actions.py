@@ -17,6 +17,7 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from turnwheel import (
+    ConfigError,
     InvalidAnswer,
     InvalidValue,
     RunConflict,
@@ -28,6 +29,7 @@ from turnwheel.records.secrets import describe
 from turnwheel.runtime.reading import load
 from turnwheel.ui.questions import questions_of
 from turnwheel.ui.site import Site, number, url
+from turnwheel.ui.sources import Sources
 
 log = logging.getLogger("turnwheel")
 Form = dict[str, str]
@@ -97,6 +99,12 @@ _ANSWERS = {
 class Actions:
     def __init__(self, site: Site) -> None:
         self.site, self.runs = site, site.runs
+        self._sources = Sources(site.target) if site.target else None
+
+    def _why_outdated(self) -> str | None:
+        """A replay checks today's files, so no run may be driven with yesterday's."""
+        file = self._sources and self._sources.edited()
+        return file and f"{file} has changed since the inspector loaded it."
 
     async def answer(self, request: Request) -> Response:
         form = await _form(request)
@@ -123,15 +131,20 @@ class Actions:
             raise RunConflict(_TOO_LATE)
         if state.status is not RunStatus.PAUSED:
             return None
+        agent = self.site.agent_for(state)
+        outdated = self._why_outdated() if agent else None
         try:
-            if agent := self.site.agent_for(state):
+            if agent and not outdated:
                 _start(partial(agent.continue_run, state.id, **answers))
                 return "The run carries on."
             self.runs.answer(state.id, **answers)
         except RunConflict:
             return None
-        has_work = load(self.runs.store, state.id).has_work
-        return "The run is ready for a worker." if has_work else "The answer is saved."
+        if not load(self.runs.store, state.id).has_work:
+            return "The answer is saved."
+        if outdated:
+            return f"{outdated} The run is left for a worker, or `turnwheel recover`."
+        return "The run is ready for a worker."
 
     def _fork(self, form: Form) -> str:
         """The form names the new run, so that sending it twice makes one fork."""
@@ -141,6 +154,8 @@ class Actions:
             raise InvalidValue("The new run's id is blank. Give the fork a name.")
         if output.strip() and not call:
             raise InvalidValue("Choose the call whose result this replaces.")
+        if outdated := self._why_outdated():
+            raise ConfigError(f"{outdated} Restart the inspector, or use `turnwheel fork`.")
         fork = partial(
             self.site.require_agent(origin).fork,
             origin,

@@ -39,7 +39,8 @@ def create_app(
     """The inspector as an ASGI app. It answers to loopback names and `hosts`, given `token`.
 
     `agent`, on the same store as `runs`, carries on its answered runs, replays and forks.
-    With `target`, its name as `MODULE:NAME` or a file, each replay loads its code afresh.
+    With `target`, its name as `MODULE:NAME` or a file, each replay loads its code afresh, and
+    nothing is driven once that code has been edited.
     If `runs` holds reruns, `originals` holds the runs to compare them with.
     """
     if not token:

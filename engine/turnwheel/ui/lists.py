@@ -11,7 +11,7 @@ from starlette.responses import Response
 from turnwheel import InvalidValue, RunStatus
 from turnwheel.ui.looking_back import first_message
 from turnwheel.ui.overview import gather
-from turnwheel.ui.questions import for_a_person, waiting_ids
+from turnwheel.ui.questions import Waiting, for_a_person
 from turnwheel.ui.site import Site, number
 
 RUNS_PER_PAGE = 50
@@ -40,7 +40,7 @@ def _filters(request: Request) -> dict[str, Any]:
 
 class Lists:
     def __init__(self, site: Site) -> None:
-        self.site = site
+        self.site, self.waiting = site, Waiting(site.runs)
 
     def runs(self, request: Request) -> Response:
         runs, filters = self.site.runs, _filters(request)
@@ -81,7 +81,7 @@ class Lists:
         page = number(query, "page") or 1
         start, stop = (page - 1) * PAUSES_PER_PAGE, page * PAUSES_PER_PAGE
         most = max(stop, PAUSES_COUNTED)
-        waiting = list(islice(waiting_ids(runs), most + 1))
+        waiting = self.waiting.ids(most + 1)
         ids = dict.fromkeys([*query.getlist("shown"), *waiting[start:stop]])
         return self.site.show(
             request,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -80,9 +80,33 @@ def for_a_person(runs: Runs, run_id: str) -> list[Question]:
     return []
 
 
-def waiting_ids(runs: Runs) -> Iterator[str]:
-    """The root runs that wait for a person, newest first. The index alone settles most of them."""
-    for run in runs.scan(status=_MAY_ASK):
-        surely = run.status is RunStatus.PAUSED and not run.needs_worker and not run.wake_at_ms
-        if run.parent_id is None and (surely or for_a_person(runs, run.id)):
-            yield run.id
+class Waiting:
+    """Finds the root runs that wait for a person. The index alone settles most of them.
+
+    It cannot tell a timer from a deadline. So such a run is read, once for each of its snapshots.
+    """
+
+    def __init__(self, runs: Runs) -> None:
+        self._runs = runs
+        self._known: dict[object, bool] = {}
+
+    def ids(self, most: int) -> list[str]:
+        """The newest come first."""
+        runs, now_ms = self._runs, self._runs.host.clock()
+        found, known = list[str](), dict[object, bool]()
+        for run in runs.scan(status=_MAY_ASK):
+            if run.parent_id is not None:
+                continue
+            if run.status is RunStatus.PAUSED and run.wake_at_ms and run.wake_at_ms > now_ms:
+                key = run.id, run.created_at_ms, run.seq
+                asks = self._known[key] if key in self._known else for_a_person(runs, run.id)
+                known[key] = bool(asks)
+            else:
+                surely = run.status is RunStatus.PAUSED and not (run.needs_worker or run.wake_at_ms)
+                asks = surely or for_a_person(runs, run.id)
+            if asks:
+                found.append(run.id)
+            if len(found) == most:
+                break
+        self._known = known
+        return found
