@@ -126,3 +126,11 @@ def test_bad_options_are_refused():
         kit.make([]).work(concurrency=0)
     with pytest.raises(TypeError, match=r"work\(\) has no argument 'workers'"):
         kit.make([]).work(workers=2)
+    with pytest.raises(ConfigError, match="stop must be an event"):
+        kit.make([]).work(stop=lambda: True)
+
+    async def in_a_loop():
+        kit.make([]).work()
+
+    with pytest.raises(ConfigError, match="awork"):
+        asyncio.run(in_a_loop())

@@ -1,6 +1,7 @@
 """The methods that make an agent a worker."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Protocol, TypedDict, Unpack
 
 from turnwheel.api.options import check_keywords
@@ -38,8 +39,13 @@ class Working:
         SIGTERM, Ctrl-C or setting the event `stop` ends it. It then starts nothing more, and gives
         what is in flight `grace_seconds` (25) to finish. `labels` limits it to some runs.
         """
+        import asyncio
+
         from turnwheel.api.worker import until_signalled
 
+        with suppress(RuntimeError):
+            asyncio.get_running_loop()
+            raise ConfigError("work would block the running event loop. Use `await agent.awork()`.")
         until_signalled(self.awork(**options))
 
     async def awork(self, **options: Unpack[WorkOptions]) -> None:
@@ -51,11 +57,15 @@ class Working:
             options.get("concurrency", 10),
             options.get("grace_seconds", 25),
         )
-        if not (isinstance(concurrency, int) and concurrency >= 1 and grace_seconds >= 0):
+        are_numbers = isinstance(concurrency, int) and isinstance(grace_seconds, int | float)
+        if not (are_numbers and concurrency >= 1 and grace_seconds >= 0):
             raise ConfigError(
                 "A worker takes a concurrency from 1 up, and grace_seconds from 0 up."
             )
+        if (stop := options.get("stop")) is not None and not hasattr(stop, "is_set"):
+            raise ConfigError(
+                f"stop must be an event, such as a threading.Event, not {stop!r:.40}."
+            )
         labels = check_labels(options.get("labels") or {})
         worker = Worker(self.runs.host, self._parts, concurrency, labels, options.get("on_event"))
-        stop = options.get("stop")
         await worker.run(stop.is_set if stop else bool, grace_seconds)
