@@ -8,13 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.kit import ANY_OBJECT, by_step, call, make, recorder, reply
+from tests.support.kit import ANY_OBJECT, Clock, by_step, call, make, recorder, reply
 from turnwheel import (
+    Compaction,
     ConfigError,
     DefinitionMismatch,
     HumanReviewRequest,
     Message,
     ModelError,
+    Sleep,
     Tool,
     ToolDecision,
     open_runs,
@@ -206,3 +208,76 @@ def test_a_turn_that_was_cancelled_is_cancelled_at_the_same_place(wait):
     agent.follow_up(run_id, "Never mind")
     report = agent.rerun(run_id)
     assert (report.outcome, report.new.answers) == ("same", ["You said: Never mind"])
+
+
+def test_a_run_that_is_still_asleep_is_rerun_as_far_as_its_sleep():
+    clock = Clock()
+    agent = make(by_step(call("nap"), "Awake."), recorder("nap", [], Sleep(60)), setup=clock.setup)
+    report = agent.rerun(agent.run("Nap", run_id="r"))
+    assert (report.outcome, report.new.steps) == ("same", 1)
+    clock.advance(60)
+    agent.recover()
+    assert agent.rerun("r").new.answers == ["Awake."]
+
+
+@pytest.mark.parametrize("ending", ["expired", "cancelled", "written to"])
+def test_a_review_ends_as_it_did(ending):
+    def review(context):
+        return HumanReviewRequest("Check", expires_after=60) if context.step_index == 0 else None
+
+    clock = Clock()
+    agent = make(by_step("Draft", "Final"), human_review=review, setup=clock.setup)
+    paused = agent.run("Write", run_id="r")
+    if ending == "expired":
+        clock.advance(60)
+        agent.recover()
+    elif ending == "cancelled":
+        agent.runs.cancel("r")
+    else:
+        agent.runs.send("r", "Hurry")
+        agent.continue_run(paused, human_input="Shorter")
+    report = agent.rerun("r")
+    assert (report.outcome, report.new.stop_reason) == ("same", report.old.stop_reason)
+
+
+def test_a_fork_that_went_on_after_a_cancel_is_not_cancelled():
+    agent = shop([], LOOK, "Found.")
+    agent.runs.cancel(agent.submit("Look", run_id="r"))
+    report = agent.rerun(agent.fork("r"))
+    assert (report.outcome, report.new.answers) == ("same", ["Found."])
+
+
+def test_reading_on_in_a_clipped_result_is_the_same_call_under_any_id():
+    def script(id):
+        more = call("read_clipped_result", "more", tool_call_id=id, offset=900)
+        return by_step(call("dump", id), more, "Read.")
+
+    dump, options = recorder("dump", [], "word " * 2000), {"compaction": Compaction(4000)}
+    old = make(script("first"), dump, **options)
+    today = make(script("second"), dump, store=old.runs.store, **options)
+    assert today.rerun(old.run("Read")).outcome == "same"
+
+
+def test_input_that_was_checked_is_not_checked_again():
+    def quote(message, view):
+        return f"<user>{message.content}</user>"
+
+    agent = make(lambda request: request.messages[-1].content, check_input=quote)
+    assert agent.rerun(agent.run("Hi")).new.answers == ["<user>Hi</user>"]
+
+
+def test_a_score_may_be_async(store):
+    async def length(result):
+        return len(result.output)
+
+    assert make(["No."], store=store).rerun("r", score=length).new.score == 3
+
+
+def test_deps_that_fail_for_one_run_name_it_and_spare_the_other_replays(store):
+    shop([], LOOK, PAY, store=store).run("Refund", run_id="other", labels={"customer": "8"})
+    setup = {"deps": lambda run: {"8": "pool"}[run.labels["customer"]]}
+    today = shop([], store=store, setup=setup)
+    summary = today.replay_all()
+    assert (summary.replayed, [*summary.errors]) == (1, ["r"])
+    with pytest.raises(ConfigError, match=r"failed for run 'r'. KeyError"):
+        today.rerun("r")

@@ -1,6 +1,6 @@
 """The options of the calls that make and drive runs. Each is declared here, once."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from turnwheel.core.state.run import Overrides
@@ -75,7 +75,7 @@ class RerunOptions(TypedDict, total=False):
     into: str | Store | None
     model: str | None
     live_tools: Collection[str]
-    score: Callable[[RunResult[Any]], float | None] | None
+    score: Callable[[RunResult[Any]], float | Awaitable[float | None] | None] | None
     max_cost: float | None
     deps: Any
 

@@ -69,7 +69,7 @@ def replay_stored(
                     found.run.id,
                     Replay(agent, found.run.id, partial(read, host.store), options).report(),
                 )
-            except StoreError as error:
+            except (StoreError, ConfigError) as error:
                 yield found.run.id, error
             except RunNotFound:  # It was deleted meanwhile.
                 continue
@@ -112,7 +112,7 @@ def replay_files(agent: AgentParts, files: Iterable[Path], options: ReplayOption
         for file in files:
             try:
                 yield str(file), replay_export(agent, read_file(file), options).report()
-            except (InvalidValue, DefinitionMismatch) as error:
+            except (InvalidValue, DefinitionMismatch, ConfigError) as error:
                 yield str(file), error
 
     return _summarise(reports(), options)

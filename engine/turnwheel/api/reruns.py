@@ -33,6 +33,7 @@ from turnwheel.runtime.io import BLOCKING, finish
 from turnwheel.runtime.parts import AgentParts, check_live_tools
 from turnwheel.runtime.plugins import open_store
 from turnwheel.runtime.reading import read
+from turnwheel.runtime.user_code import UserCall
 
 log = logging.getLogger("turnwheel")
 Outcome = Literal["same", "other_calls", "other_answer", "off_the_record", "failed", "unfinished"]
@@ -157,11 +158,11 @@ def _rerun_id(
     return f"rerun_{sha256(msgspec.json.encode(question)).hexdigest()[:24]}"
 
 
-def _side(script: Script, score: Callable[[RunResult[Any]], float | None] | None) -> Side:
+def _side(script: Script, score: Callable[[RunResult[Any]], Any] | None) -> Side:
     state, usage, points = script.state, script.spending.usage, None
     try:
-        if score and (given := score(result_of(state))) is not None:
-            points = float(given)
+        given = finish(BLOCKING.execute(UserCall(score, (result_of(state),)))) if score else None
+        points = None if given is None else float(given)
     except Exception as error:
         log.error("Run %r has no score: %s: %s", state.id, type(error).__name__, describe(error))
     return Side(

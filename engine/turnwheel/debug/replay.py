@@ -29,6 +29,7 @@ from turnwheel.debug.redaction import PROMPTS_KEPT, REDACTED
 from turnwheel.definition.tools import Tool
 from turnwheel.errors import ConfigError, RunNotFound
 from turnwheel.records.runs import AWAITING_TOOLS, RUNNING, RunResult
+from turnwheel.records.secrets import describe
 from turnwheel.runtime.io import BLOCKING, finish
 from turnwheel.runtime.parts import AgentParts, SubAgent
 
@@ -128,7 +129,11 @@ class Replay(Iterator[Transition]):
         state = fold(self._state.id, self._snapshots)
         if state.driving.has_own_deps and not agent.makes_deps:
             return None
-        return finish(agent.deps_for(BLOCKING, state, None))
+        try:
+            return finish(agent.deps_for(BLOCKING, state, None))
+        except Exception as error:
+            cause = f"{type(error).__name__}: {describe(error)}"
+            raise ConfigError(f"The deps function failed for run {state.id!r}. {cause}") from error
 
     @property
     def divergence(self) -> Divergence | None:

@@ -21,6 +21,7 @@ from turnwheel.core.results import close_unstarted
 from turnwheel.core.state.calls import OpenCall
 from turnwheel.core.state.run import Overrides, RunState
 from turnwheel.core.state.stops import Stop
+from turnwheel.core.timers import wake
 from turnwheel.debug.digests import RERUN_OF
 from turnwheel.debug.live_tools import resolved, run_live
 from turnwheel.debug.scripts import Call, Script, Turn
@@ -46,7 +47,10 @@ _POLLS_PER_LEASE = 10
 
 
 def disarmed(agent: AgentParts) -> AgentParts:
-    """The agent with tools that cannot run, under an id that none of its workers answers to."""
+    """The agent with tools that cannot run, under an id that none of its workers answers to.
+
+    It checks no input, because the record holds only what was let through.
+    """
     definition: AgentDefinition[Any] = agent.definition
     offered = definition.tools
 
@@ -62,7 +66,7 @@ def disarmed(agent: AgentParts) -> AgentParts:
 
     tools = choose if callable(offered) else as_external(offered)
     id = f"rerun:{definition.id}"[:MAX_NAME_CHARS]
-    return evolve(agent, definition=evolve(definition, id=id, tools=tools))
+    return evolve(agent, definition=evolve(definition, id=id, tools=tools, check_input=None))
 
 
 @define
@@ -157,26 +161,35 @@ class Player:
                 break
             journal.record(changes.Received(turn.message))
             context, steps, played = context | turn.context, 0, played + 1
-        if state.status is PAUSED:
-            context |= self._answer_review(journal) if state.review else self._answer_calls(journal)
-        _repeat_cancel(journal, self.old.turns[played - 1], steps)
+        turn = self.old.turns[played - 1]
+        if state.review:
+            self._answer_review(journal, turn.is_cancelled_by(steps))
+        elif state.status is PAUSED:
+            context |= self._answer_calls(journal)
+        _repeat_cancel(journal, turn, steps)
         return context
 
-    def _answer_review(self, journal: Journal) -> dict[str, Any]:
-        turn = len(self.new.turns) - 1
-        left = self.old.turns[turn].reviews[len(self.new.turns[turn].reviews) :]
-        if not left:
-            is_where_it_waits = self.old.state.review and turn == len(self.old.turns) - 1
-            return _stop(
-                journal, END_OF_RECORD if is_where_it_waits else f"{OFF_THE_RECORD}:review"
-            )
-        if left[0] is None:
-            journal.record(changes.Answered())
-        else:
-            why = "a person reviewed this response and replied instead"
-            results = close_unstarted(journal.state, why)
-            journal.record(changes.Answered(results=results, message=Message.user(left[0])))
-        return {}
+    def _answer_review(self, journal: Journal, is_cancelled: bool) -> None:
+        """A message that was sent while the run was at work shares the reviews of its turn."""
+        state, turns, now = journal.state, self.old.turns, len(self.new.turns) - 1
+        starts = [at for at, turn in enumerate(turns) if turn.after_steps is None]
+        start = max(at for at in starts if at <= now)
+        stop = min((at for at in starts if at > now), default=len(turns))
+        recorded = [ending for turn in turns[start:stop] for ending in turn.reviews]
+        used = sum(len(turn.reviews) for turn in self.new.turns[start:])
+        assert state.review
+        match recorded[used:]:
+            case [changes.Answered(message=None), *_]:
+                journal.record(changes.Answered())
+            case [changes.Answered(message=reply), *_]:
+                why = "a person reviewed this response and replied instead"
+                journal.record(changes.Answered(results=close_unstarted(state, why), message=reply))
+            case [changes.Woken(), *_] if expiry := wake(state, state.review.due_at_ms or 0):
+                journal.record(expiry)
+            case [] if self.old.state.review and stop == len(turns):
+                _stop(journal, END_OF_RECORD)
+            case _ if not is_cancelled:
+                _stop(journal, f"{OFF_THE_RECORD}:review")
 
     def _answer_calls(self, journal: Journal) -> dict[str, Any]:
         state, facts = journal.state, Facts(self.agent.definition, self.deps)
@@ -258,8 +271,7 @@ def _from_record(call: OpenCall, match: Call, needs_approval: bool) -> _Answer:
 
 def _repeat_cancel(journal: Journal, turn: Turn, steps: int) -> None:
     """A turn that its user stopped goes no further than it did, and so gains no answer."""
-    is_due = turn.cancelled_after is not None and steps >= turn.cancelled_after
-    if is_due and journal.state.status not in FINISHED:
+    if turn.is_cancelled_by(steps) and journal.state.status not in FINISHED:
         journal.record(cancellation(journal.state))
 
 

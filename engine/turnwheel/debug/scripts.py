@@ -9,6 +9,7 @@ from attrs import Factory, define
 
 from turnwheel.core import changes
 from turnwheel.core.context_edits import ContextEdit
+from turnwheel.core.paging import READ_RESULT
 from turnwheel.core.snapshots import follow
 from turnwheel.core.state.run import RunState
 from turnwheel.core.state.spending import Spending
@@ -21,7 +22,7 @@ class Turn:
     """A user's message, and the keys of the context that were set with it.
 
     `after_steps` is set if it was sent while the run was at work, that many steps after the
-    message before it. `reviews` has what each reviewer replied, or `None` for an acceptance.
+    message before it. `reviews` has what ended each review: an answer, or its deadline.
     `cancelled_after` is set if a cancel ended the turn, that many steps after this message.
     """
 
@@ -29,8 +30,11 @@ class Turn:
     first_step: int
     after_steps: int | None = None
     context: dict[str, Any] = Factory(dict)
-    reviews: list[str | None] = Factory(list)
+    reviews: list[changes.Answered | changes.Woken] = Factory(list)
     cancelled_after: int | None = None
+
+    def is_cancelled_by(self, steps: int) -> bool:
+        return self.cancelled_after is not None and steps >= self.cancelled_after
 
 
 @define
@@ -71,8 +75,8 @@ class Script:
         state = self.state
         spent, status, review = state.spending, state.status, state.review
         for change in follow(state, snapshots):
-            if review and isinstance(change, changes.Answered):
-                self.turns[-1].reviews.append(change.message.content if change.message else None)
+            if review and isinstance(change, changes.Answered | changes.Woken):
+                self.turns[-1].reviews.append(change)
             self._take_message(change, was_finished=status in FINISHED)
             self._take_calls(change)
             if not isinstance(change, changes.ChildReported):
@@ -94,6 +98,8 @@ class Script:
                 self.turns[-1].context |= self._keys_set_by(getattr(change, "edits", ()))
             case changes.Stopped() if change.stop.kind == "cancelled" and not change.next_turn:
                 self.turns[-1].cancelled_after = step - self.turns[-1].first_step
+            case changes.Requested():  # A fork may go on with a turn that was cancelled.
+                self.turns[-1].cancelled_after = None
             case changes.Driven():
                 self.turns[-1].context |= self._keys_set_by(change.edits)
 
@@ -103,6 +109,8 @@ class Script:
             case changes.Replied() if not change.error:
                 for asked in change.response.message.tool_calls:
                     calls[asked.id] = Call(asked.id, asked.name, len(self.turns) - 1, [asked.input])
+                    if asked.name == READ_RESULT.id:
+                        calls[asked.id].inputs.append(self._without_call_id(asked.input))
             case changes.CallHeld():
                 call = calls[change.pending.call.id]
                 call.was_asked |= change.pending.kind == "approval"
@@ -113,7 +121,9 @@ class Script:
                 calls[change.result.tool_call_id or ""].was_refused = True
             case changes.CallFinished() | changes.CallSlept():
                 call = calls[change.result.tool_call_id or ""]
-                call.result, call.context = change.result, self._keys_set_by(change.edits)
+                call.context = self._keys_set_by(change.edits)
+                if isinstance(change, changes.CallFinished):  # A sleep has none until it ends.
+                    call.result = change.result
             case changes.Answered():
                 for decision in change.approvals:
                     calls[decision.tool_call_id].approval = decision
@@ -122,6 +132,13 @@ class Script:
         for result in getattr(change, "results", ()):
             if result.tool_call_id in calls:
                 calls[result.tool_call_id].result = result
+
+    def _without_call_id(self, input: Any) -> Any:
+        """A model makes up new ids each time, so a clipped result is known by its call's place."""
+        ids = [*self.calls]
+        if isinstance(input, dict) and input.get("tool_call_id") in ids:
+            return {**input, "tool_call_id": ids.index(input["tool_call_id"])}
+        return input
 
     def _keys_set_by(self, edits: Sequence[ContextEdit]) -> dict[str, Any]:
         return {edit.path[0]: self.state.context[edit.path[0]] for edit in edits}
