@@ -103,7 +103,7 @@ class Actions:
 
     def _why_outdated(self) -> str | None:
         """A replay checks today's files, so no run may be driven with yesterday's."""
-        file = self._sources and self._sources.edited()
+        file = self._sources.edited() if self._sources else None
         return file and f"{file} has changed since the inspector loaded it."
 
     async def answer(self, request: Request) -> Response:
