@@ -256,6 +256,12 @@ def test_a_listing_replays_with_no_server(server):
     assert "Cannot connect" in results(offline.run("go"))["c1"]  # not sent, so not interrupted
 
 
+def test_paths_and_numbers_are_taken_as_text_and_a_listing_gets_its_folder():
+    with MCPServer.stdio(Path(sys.executable), [*map(Path, BARE)], env={"PORT": 80}) as server:
+        assert "pid" in [tool.id for tool in server.tools(listing="kept/tools.json")]
+    assert Path("kept/tools.json").exists()
+
+
 def agent_file(gates):
     Path("agent.toml").write_text(f"""
 id = "a"

@@ -209,11 +209,11 @@ def _refusal(error: Exception) -> BaseException | None:
 
 @asynccontextmanager
 async def stdio(
-    command: str, args: Sequence[str], env: Mapping[str, str], cwd: str | Path | None, link: Link
+    words: Sequence[str], env: Mapping[str, str], cwd: str | Path | None, link: Link
 ) -> AsyncIterator[Any]:
     from mcp import StdioServerParameters, stdio_client
 
-    command, *args = map(link.expand, (command, *args))
+    command, *args = map(link.expand, words)
     server = StdioServerParameters(command=command, args=args, env=link.hidden(env), cwd=cwd)
     assert link.stderr
     async with stdio_client(server, link.stderr) as streams:

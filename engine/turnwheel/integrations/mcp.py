@@ -61,8 +61,8 @@ class MCPServer:
     @classmethod
     def stdio(
         cls,
-        command: str,
-        args: Sequence[str] = (),
+        command: str | Path,
+        args: Sequence[str | Path] = (),
         *,
         env: Mapping[str, str] | None = None,
         cwd: str | Path | None = None,
@@ -70,7 +70,9 @@ class MCPServer:
         connect_timeout: float = 30,
     ) -> Self:
         """A server that runs as a child process. It inherits only a few basic variables."""
-        transport = partial(_mcp_link.stdio, command, _names(args, "args"), dict(env or {}), cwd)
+        words = [str(word) for word in (command, *_names(args, "args"))]
+        variables = {name: str(value) for name, value in (env or {}).items()}
+        transport = partial(_mcp_link.stdio, words, variables, cwd)
         return cls(name or Path(command).name, transport, connect_timeout)
 
     @classmethod
@@ -173,6 +175,7 @@ class MCPServer:
         if file:
             # Other processes may be reading the file.
             draft = file.with_name(f"{file.name}.{os.getpid()}")
+            file.parent.mkdir(parents=True, exist_ok=True)
             draft.write_text(json.dumps(msgspec.to_builtins(listing), indent=2) + "\n")
             draft.replace(file)
         return listing
