@@ -1,13 +1,15 @@
 import dataclasses
 import enum
+import functools
 import json
 from datetime import date, datetime, time, timedelta
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated, Generic, Literal, Self, TypeVar
 
 import attrs
 import msgspec
 import pydantic
 import pytest
+from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import TypeAliasType, TypedDict
 
 from tests.support.kit import call, results
@@ -69,6 +71,15 @@ class Seat:
         return row
 
 
+class Topic(pydantic.BaseModel):
+    parts: list[Self] = []
+
+
+@dataclasses.dataclass
+class Chain:
+    next: Self | None
+
+
 Tree = TypeAliasType("Tree", "int | list[Tree]")
 
 
@@ -81,6 +92,12 @@ Tree = TypeAliasType("Tree", "int | list[Tree]")
         (Line, {"count": 1}, {"count": 1}, {"count": -5}),
         (str | date, "soon", "soon", 3),
         (date | str, "2027-01-04", date(2027, 1, 4), 3),
+        (date | str, "20270104", "20270104", 3),
+        (datetime | date, "2027-01-04", date(2027, 1, 4), "soon"),
+        (Topic, {"parts": [{}]}, Topic(parts=[Topic()]), {"parts": [1]}),
+        (Chain, {"next": {"next": None}}, Chain(Chain(None)), {"next": {}}),
+        (int | SkipJsonSchema[None], 1, 1, None),
+        (Annotated[timedelta, pydantic.Field(description="Wait.")], "P1D", timedelta(1), "P1M"),
         (float | int, 3, 3, "3"),
         (datetime, "2027-01-04T10:00", datetime(2027, 1, 4, 10), "10:00"),
         (Page[date], {"items": ["2027-01-04"]}, Page([date(2027, 1, 4)]), {"items": [1]}),
@@ -122,6 +139,55 @@ def test_the_schema_names_types_and_formats():
     }
 
 
+def test_every_description_of_a_parameter_is_kept():
+    order_id = Annotated[str, pydantic.Field(description="An id."), "Starts with A."]
+
+    def refund(order: Annotated[order_id, "The one to refund."]): ...
+
+    shown = define_tool(refund).parameters["properties"]["order"]["description"]
+    assert shown == "An id.\nStarts with A.\nThe one to refund."
+
+
+@pytest.mark.parametrize(
+    ("annotation", "cause"),
+    [
+        (dict[tuple[int, int], str], "a key must be text"),
+        (Annotated[str, pydantic.Field(pattern="^(?!a)")], "look-around"),
+    ],
+)
+def test_a_type_that_could_take_no_value_is_refused_at_once(annotation, cause):
+    def take(x: annotation): ...
+
+    with pytest.raises(ConfigError, match=cause):
+        define_tool(take)
+
+
+def test_a_partial_hides_its_keywords_under_a_decorator():
+    def search(query: str, api_key: str):
+        """Search."""
+
+    bound = functools.partial(search, api_key="sk-bound")
+    tool = define_tool(functools.wraps(bound)(lambda **given: bound(**given)))
+    assert (tool.id, tool.description) == ("search", "Search.")
+    assert list(tool.parameters["properties"]) == ["query"]
+
+
+def test_a_callable_object_is_described_by_its_class_and_its_call():
+    class Search:
+        """Search."""
+
+        def __call__(self, query: str):
+            """Never twice.
+
+            Args:
+                query: The words.
+            """
+
+    tool = define_tool(Search())
+    assert tool.description == "Search.\n\nNever twice."
+    assert tool.parameters["properties"]["query"]["description"] == "The words."
+
+
 class Shop:
     def __init__(self, limit):
         self.limit = limit
@@ -138,9 +204,15 @@ class Shop:
     def name(cls) -> str:
         return cls.__name__
 
+    @define_tool
+    @functools.cache  # noqa: B019
+    def ceiling(self) -> int:
+        return self.limit
+
 
 def test_a_method_is_a_tool_of_each_instance(make):
     assert Shop(9).refund.parameters["required"] == ["amount"]
+    assert results(make([call("ceiling"), "done"], Shop(9).ceiling).run("go")) == {"c1": "9"}
     script = [[call("name", "c0"), call("refund", amount=5)], "done"]
     done = make(script, Shop(9).refund, Shop.name).run("go")
     assert results(done) == {"c0": "Shop", "c1": "5 of 9 for support"}

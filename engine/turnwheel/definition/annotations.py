@@ -95,7 +95,7 @@ class _Reader:
     final_only: bool = False
     enums_as_values: bool = False
     met_user_code: bool = False
-    variables: dict[Any, Any] = attrs.Factory(dict)
+    variables: dict[Any, Kind] = attrs.Factory(dict)
     known: dict[Any, Kind] = attrs.Factory(dict)
 
     def arguments(self, parameters: list[Field]) -> Kind:
@@ -117,11 +117,13 @@ class _Reader:
         if origin in _WRAPPERS:
             return self.kind(args[0])
         if origin in (Union, UnionType):
-            return Either([self.kind(arg) for arg in args if arg is not msgspec.UnsetType])
+            return Either([self.kind(arg) for arg in args if not self._leaves_out(arg)])
         if origin in (Literal, typing_extensions.Literal):
             return Choice([(dump(arg), arg) for arg in args])
         if origin is typing.LiteralString:
             return self.kind(str)
+        if origin is typing.Self and origin in self.variables:
+            return self.variables[origin]
         if isinstance(origin, TypeVar):
             if origin not in self.variables and origin.__constraints__:
                 return Either([*map(self.kind, origin.__constraints__)])
@@ -135,6 +137,11 @@ class _Reader:
         if origin is tuple and annotation in (tuple[()], typing.Tuple[()]):  # noqa: UP006
             return Row([])
         return scalar_of(origin) or self._container(origin, args) or self._class(annotation)
+
+    def _leaves_out(self, member: Any) -> bool:
+        """Whether a union's member is only for a default, and not for the model to write."""
+        marks = (type(mark).__name__ for mark in getattr(member, "__metadata__", ()))
+        return member is msgspec.UnsetType or ("SkipJsonSchema" in marks and not self.final_only)
 
     def _container(self, cls: type, args: tuple[Any, ...]) -> Kind | None:
         if cls is tuple and args and args[-1] is not ...:
@@ -177,7 +184,7 @@ class _Reader:
         if key in self.known:
             return self.known[key]
         kind = self.known[key] = make()
-        inner = attrs.evolve(self, enums_as_values=as_values, variables={})
+        inner = attrs.evolve(self, enums_as_values=as_values, variables={typing.Self: kind})
         inner._bind(cls, [self.kind(arg) for arg in args])
         if isinstance(kind, Record):
             for field in fields_of(cls) or ():
@@ -220,7 +227,7 @@ class _Reader:
             kind = _bounded(kind, base, meta)
         for mark in marks:
             if isinstance(text := getattr(mark, "documentation", mark), str):
-                return Noted(kind, {"description": text})
+                kind = Noted(kind, {"description": text})
         return kind
 
     def _by_pydantic(self, annotation: Any) -> Kind:
@@ -308,7 +315,7 @@ def _is_pydantics(cls: type) -> bool:
 
 def _is_beyond_pydantic(part: Any) -> bool:
     if not isinstance(part, type):
-        return isinstance(part, msgspec.Meta | TypeVar)
+        return isinstance(part, msgspec.Meta) or _is_variable(part)
     # Before Python 3.12, pydantic reads only the TypedDict of typing_extensions.
     is_theirs = attrs.has(part) or issubclass(part, msgspec.Struct) or typing.is_typeddict(part)
     return is_theirs and not _is_pydantics(part)
@@ -327,7 +334,11 @@ def _parts(annotation: Any, seen: set[type] | None) -> Iterator[Any]:
 
 
 def _variables(annotation: Any) -> list[Any]:
-    return [part for part in _parts(annotation, None) if isinstance(part, TypeVar)]
+    return [*filter(_is_variable, _parts(annotation, None))]
+
+
+def _is_variable(part: Any) -> bool:
+    return isinstance(part, TypeVar) or part is typing.Self
 
 
 def _description(cls: type) -> str | None:

@@ -87,14 +87,14 @@ class Method:
 
 
 def _from_function(function: Callable[..., Any], options: ToolOptions) -> Tool:
-    source = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    source, bound = _source_of(function)
     name = options.get("id") or getattr(source, "__name__", type(source).__name__)
     if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
         raise ConfigError(f"Tool {name!r} is a generator. Make it return its result.")
     summary, notes = split_docstring(_docstring(source), inspect.signature(source).parameters)
     what = f"An argument of tool {name!r}"
     try:
-        parameters = _parameters(function, source, name)
+        parameters = _parameters(function, source, bound, name)
     except NameError as error:
         raise unresolved(what, error) from None
     injected = [p.name for p in parameters if _is_context(p.annotation)]
@@ -124,10 +124,19 @@ def _from_function(function: Callable[..., Any], options: ToolOptions) -> Tool:
     )
 
 
-def _parameters(function: Callable[..., Any], source: Any, name: str) -> list[inspect.Parameter]:
+def _source_of(function: Any) -> tuple[Any, set[str]]:
+    """What lies under all decorators and partials, and the keywords that those have bound."""
+    function = inspect.unwrap(function, stop=lambda each: isinstance(each, partial))
+    if not isinstance(function, partial):
+        return function, set()
+    source, bound = _source_of(function.func)
+    return source, bound | function.keywords.keys()
+
+
+def _parameters(
+    function: Callable[..., Any], source: Any, bound: set[str], name: str
+) -> list[inspect.Parameter]:
     """The parameters that are still open, with their annotations resolved."""
-    # The model must not see what a partial has bound.
-    bound = function.keywords if isinstance(function, partial) else {}
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
     for p in parameters:
         for wrong, remedy in (
@@ -155,13 +164,16 @@ def _docstring(source: Any) -> str:
         declared = inspect.getattr_static(source.__self__, source.__name__, None)
         if isinstance(declared, Method):
             return ""
-    return inspect.getdoc(source) or ""
+    text = inspect.getdoc(source) or ""
+    if inspect.isfunction(call := type(source).__call__) and not isinstance(source, type):
+        text += "\n\n" + inspect.cleandoc(call.__doc__ or "")
+    return text
 
 
 def _is_method(function: Callable[..., Any]) -> bool:
     """Whether `function` is written in a class, and still lacks its instance."""
-    if not inspect.isfunction(function):
+    if inspect.ismethod(function) or not inspect.isfunction(inspect.unwrap(function)):
         return False
     first = next(iter(inspect.signature(function).parameters), None)
-    owner = function.__qualname__.rpartition(".")[0]
+    owner = inspect.unwrap(function).__qualname__.rpartition(".")[0]
     return first in ("self", "cls") and bool(owner) and not owner.endswith("<locals>")

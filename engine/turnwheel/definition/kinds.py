@@ -36,6 +36,12 @@ def read_at(place: str | int, kind: Kind, value: Any, validate: bool) -> Any:
         raise Misfit(describe(error), (place,)) from None
 
 
+def described(schema: Schema, text: str | None) -> Schema:
+    """The schema with `text` after any description that it has."""
+    texts = dict.fromkeys(filter(None, [schema.get("description"), text]))
+    return schema | {"description": "\n".join(texts)} if texts else schema
+
+
 def expect(value: Any, cls: type, name: str) -> None:
     if type(value) is not cls:
         raise Misfit(f"{value!r:.80} is not {name}")
@@ -81,11 +87,15 @@ class Kind:
 
 @define(eq=False)
 class Scalar(Kind):
-    """A type that is one JSON value, made by `make` from any of the Python types in `accepts`."""
+    """A type that is one JSON value, made by `make` from any of the Python types in `accepts`.
+
+    `usual` matches the start of its own form, where `make` also takes text meant as another type.
+    """
 
     shown: Schema
     accepts: tuple[type, ...]
     make: Callable[[Any], Any]
+    usual: str | None = None
 
     def schema(self, definitions: Definitions) -> Schema:
         return dict(self.shown)
@@ -100,7 +110,8 @@ class Scalar(Kind):
         raise Misfit(f"{value!r:.80} is not a valid {name}")
 
     def distance(self, value: Any) -> int:
-        return int(type(value) is not self.accepts[0])
+        is_own_type = type(value) is self.accepts[0]
+        return int(not is_own_type or bool(self.usual and not re.match(self.usual, value)))
 
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
@@ -117,8 +128,8 @@ class Choice(Kind):
     def schema(self, definitions: Definitions) -> Schema:
         forms = [form for form, _ in self.options]
         types = list(dict.fromkeys(_JSON_TYPES[type(form)] for form in forms))
-        described = {"description": self.description} if self.description else {}
-        return {"type": types[0] if len(types) == 1 else types, "enum": forms, **described}
+        schema = {"type": types[0] if len(types) == 1 else types, "enum": forms}
+        return described(schema, self.description)
 
     def read(self, value: Any, validate: bool) -> Any:
         for form, option in self.options:
@@ -198,6 +209,8 @@ class Entries(Kind):
             if names.keys() - {"type"} and isinstance(self.key, Noted):
                 raise TypeError("JSON Schema cannot bound a key that is a number")
             names = {"pattern": pattern}
+        elif names.get("type") == "array":
+            raise TypeError("a key must be text or a number")
         schema = {"type": "object", "additionalProperties": self.item.schema(definitions) or True}
         return schema if names in ({}, {"type": "string"}) else {**schema, "propertyNames": names}
 
@@ -262,7 +275,8 @@ class Noted(Kind):
     check: Callable[[Any], Any] | None = None
 
     def schema(self, definitions: Definitions) -> Schema:
-        return self.inner.schema(definitions) | self.keywords
+        schema = described(self.inner.schema(definitions), self.keywords.get("description"))
+        return schema | {key: item for key, item in self.keywords.items() if key != "description"}
 
     def read(self, value: Any, validate: bool) -> Any:
         result = self.inner.read(value, validate)

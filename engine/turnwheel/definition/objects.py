@@ -18,6 +18,7 @@ from turnwheel.definition.kinds import (
     Misfit,
     Scalar,
     Schema,
+    described,
     expect,
     read_at,
 )
@@ -40,9 +41,7 @@ class Keyed(Kind):
         given = {key: each for key, each in self.members.items() if each[0].given}
         properties = {key: kind.schema(definitions) for key, (_, kind) in given.items()}
         for key, (member, kind) in given.items():
-            if member.description:
-                texts = dict.fromkeys([properties[key].get("description"), member.description])
-                properties[key] = properties[key] | {"description": "\n".join(filter(None, texts))}
+            properties[key] = described(properties[key], member.description)
             if member.default is not MISSING:
                 for written in faithful_default(member, kind, member.default).values():
                     self._shown_defaults[key] = written
@@ -124,8 +123,7 @@ class Record(Keyed):
         for key, tag in tag_of(self.cls).items():
             schema["properties"][key] = Choice([(tag, tag)]).schema(definitions)
             schema["required"].append(key)
-        described = {"description": self.description} if self.description else {}
-        return {"title": self.cls.__name__, **described, **schema}
+        return described({"title": self.cls.__name__}, self.description) | schema
 
     def makes(self, member: Field) -> bool:
         return not member.given or not (is_typeddict(self.cls) or member.by_pydantic)

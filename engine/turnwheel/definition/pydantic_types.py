@@ -11,10 +11,11 @@ import msgspec
 from attrs import define
 from pydantic import BeforeValidator, PlainValidator, TypeAdapter, ValidationError, WrapValidator
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import SchemaError
 
 from turnwheel.definition.fields import is_field_info
 from turnwheel.definition.kinds import Definitions, Kind, Misfit, Noted, Schema
-from turnwheel.definition.scalars import DECIMAL_TEXT
+from turnwheel.definition.scalars import DECIMAL_TEXT, DURATION
 
 
 class _Generator(GenerateJsonSchema):
@@ -41,6 +42,10 @@ class _Generator(GenerateJsonSchema):
             if form.get("type") == "string":
                 form.setdefault("pattern", DECIMAL_TEXT)
         return made
+
+    def timedelta_schema(self, schema: Any) -> Any:
+        made = super().timedelta_schema(schema)
+        return made | DURATION if made["type"] == "string" else made
 
     def tagged_union_schema(self, schema: Any) -> Any:
         # `oneOf` would refuse a value that fits two members, where pydantic just picks one.
@@ -78,7 +83,10 @@ def _adapter(annotation: Any) -> TypeAdapter[Any]:
     with warnings.catch_warnings():
         # Pydantic warns that it ignores a Field's default and alias here. `fields` applies them.
         warnings.filterwarnings("ignore", "The .* attribute with value")
-        return TypeAdapter(annotation)
+        try:
+            return TypeAdapter(annotation)
+        except SchemaError as error:  # Pydantic refuses some patterns, for one.
+            raise TypeError(" ".join(str(error).split())) from None
 
 
 def _validated(validate: Any, value: Any) -> Any:

@@ -49,12 +49,12 @@ def _duration(text: str) -> timedelta:
     return msgspec.convert(text, timedelta)
 
 
-def _text(format: str, make: Any) -> Scalar:
-    return Scalar({"type": "string", "format": format}, (str,), make)
+def _text(format: str, make: Any, usual: str | None = None) -> Scalar:
+    return Scalar({"type": "string", "format": format}, (str,), make, usual)
 
 
 # A month and a year have no fixed length.
-_DURATION = {"type": "string", "format": "duration", "pattern": "^[^TYM]*(T.*)?$"}
+DURATION = {"type": "string", "format": "duration", "pattern": "^[^TYM]*(T.*)?$"}
 _BASE64 = {"type": "string", "contentEncoding": "base64"}
 # A model writes money as a number, and NaN is no amount.
 DECIMAL_TEXT = r"^-?\d+(\.\d+)?$"
@@ -69,10 +69,10 @@ _SCALARS: dict[Any, Scalar] = {
     Decimal: Scalar(_DECIMAL, (str, int, float), _decimal),
     bytes: Scalar(_BASE64, (str,), partial(msgspec.convert, type=bytes)),
     bytearray: Scalar(_BASE64, (str,), partial(msgspec.convert, type=bytearray)),
-    datetime: _text("date-time", _datetime),
-    date: _text("date", date.fromisoformat),
+    datetime: _text("date-time", _datetime, r"\d{4}-\d\d-\d\d."),
+    date: _text("date", date.fromisoformat, r"\d{4}-\d\d-"),
     time: _text("time", _time),
-    timedelta: Scalar(_DURATION, (str,), _duration),
+    timedelta: Scalar(DURATION, (str,), _duration),
     UUID: _text("uuid", UUID),
     re.Pattern: _text("regex", re.compile),
     ipaddress.IPv4Network: _text("ipv4network", ipaddress.IPv4Network),
