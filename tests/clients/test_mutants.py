@@ -12,7 +12,15 @@ from attrs import evolve
 
 from tests.clients.server import KEY
 from tests.clients.test_contract import ProviderContract, transport_for
-from turnwheel import Message, ModelDelta, ModelError, ModelResponse, ProviderData, UsageSummary
+from turnwheel import (
+    Message,
+    ModelDelta,
+    ModelError,
+    ModelResponse,
+    ModelSettings,
+    ProviderData,
+    UsageSummary,
+)
 from turnwheel.testing.client_contract.stand_in import ask_by
 from turnwheel_clients import HttpClient
 
@@ -218,8 +226,14 @@ MUTANTS = {
         "drops images": each_message(lambda m: {"images": ()}),
         "drops files": each_message(lambda m: {"files": ()}),
         "drops a result's images": each_message(lambda m: {"images": ()} if m.name else {}),
+        "sends only one image": each_message(lambda m: {"images": m.images[:1]}),
+        "sends only one file": each_message(lambda m: {"files": m.files[-1:]}),
+        "drops the text beside them": each_message(lambda m: {"content": ""} if m.images else {}),
     },
     "each_setting": {
+        "drops a required call": request(
+            lambda r: {"settings": ModelSettings()} if r.settings.tool_choice == "required" else {}
+        ),
         **{
             f"drops {name}": without(name)
             for name in (

@@ -24,10 +24,10 @@ from turnwheel.records.model import (
 )
 from turnwheel.testing.client_contract.stand_in import ANSWER, CALLING, SCHEMA, Ask, StandIn
 
-_BYTES = b"the-attached-bytes"
+_CONTENTS = b"the-first-attachment", b"the-second-attachment"
 _ATTACHED: dict[str, Any] = {
-    "images": Image.from_bytes(_BYTES, "image/png"),
-    "files": File.from_bytes(_BYTES, "application/pdf", "terms.pdf"),
+    "images": [Image.from_bytes(data, "image/png") for data in _CONTENTS],
+    "files": [File.from_bytes(data, "application/pdf", "terms.pdf") for data in _CONTENTS],
 }
 
 
@@ -106,10 +106,12 @@ class RequestChecks(StandIn):
     @pytest.mark.parametrize("field", _ATTACHED)
     @pytest.mark.parametrize("position", [0, 2], ids=["user", "tool"])
     def test_sends_or_refuses_images_and_files(self, ask: Ask, field: str, position: int) -> None:
-        messages, attached = list(_turn()), dict[str, Any]({field: [_ATTACHED[field]]})
+        messages, attached = list(_turn()), dict[str, Any]({field: _ATTACHED[field]})
         messages[position] = evolve(messages[position], **attached)
         with self._unless_refused():
-            assert base64.b64encode(_BYTES).decode() in self._sent_for(ask, messages=messages)
+            sent = self._sent_for(ask, messages=messages)
+            assert all(base64.b64encode(data).decode() in sent for data in _CONTENTS)
+            assert messages[position].content in sent, "the text beside them is kept"
 
     @pytest.mark.parametrize(
         ("name", "value", "mark"),
@@ -120,6 +122,7 @@ class RequestChecks(StandIn):
             ("extra", {"user": "extra-value"}, "extra-value"),
             ("temperature", 0, ""),
             ("tool_choice", "none", ""),
+            ("tool_choice", "required", ""),
             ("tool_choice", "look_up", ""),
             ("reasoning_effort", "high", ""),
         ],
