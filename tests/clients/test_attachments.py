@@ -74,6 +74,7 @@ def test_every_provider_reads_a_text_file(provider, encoding):
     [
         ("deepseek", PDF, "terms.pdf .* only text files"),
         ("llamacpp", PDF, "only text files"),
+        ("vllm", Image(PDF.url), "only text files"),
         ("openai-chat", File("https://example.com/a.pdf"), "File.from_bytes"),
         ("ollama", Image("https://example.com/a.png"), "Image.from_bytes"),
         ("anthropic", File.from_bytes(b"PK", "application/zip"), "PDF and text"),

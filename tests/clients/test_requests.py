@@ -254,3 +254,13 @@ def test_reasoning_effort_takes_each_providers_form(model, effort, expected):
 def test_gemini_gets_a_result_with_a_reference_as_text():
     result = Message("tool", '{"$ref":"#/a"}', tool_call_id="a")
     assert body_for("gemini", messages=[result])["messages"][0]["content"].startswith("Result: ")
+
+
+def test_anthropic_gets_no_blank_instructions():
+    assert "system" not in body_for("anthropic", instructions="\n")
+
+
+def test_claude_4_gets_a_thinking_budget_under_either_name():
+    settings = ModelSettings(reasoning_effort="low")
+    for model in ("claude-sonnet-4-20250514", "claude-4-sonnet-20250514"):
+        assert body_for("anthropic", model=model, settings=settings)["thinking"]["budget_tokens"]

@@ -172,3 +172,19 @@ def test_a_tool_has_one_plain_object_at_its_root(provider, union):
     assert list(schema["properties"]) == ["id", "tags", "name"]
     assert schema["properties"]["tags"]["items"] == {}
     assert schema.get("required") == (["id", "name"] if union == "allOf" else None)
+
+
+@pytest.mark.parametrize(
+    ("field", "count", "is_enforced"),
+    [
+        ((int | None, ...), 16, True),
+        ((int | None, ...), 17, False),
+        ((int, 0), 24, True),
+        ((int, 0), 25, False),
+    ],
+)
+def test_claude_is_only_told_of_a_schema_past_its_limits(field, count, is_enforced):
+    form = pydantic.create_model("Form", **{f"field_{n}": field for n in range(count)})
+    body = body_for("anthropic", output_schema=form.model_json_schema())
+    assert ("output_config" in body) == is_enforced
+    assert ("field_0" in json.dumps(body.get("system"))) != is_enforced

@@ -59,8 +59,9 @@ def as_prose(file: File) -> str | None:
 
 
 def split(message: Message) -> tuple[list[Image], list[File]]:
-    """A message's images and documents. A `File` that holds a picture counts as an image."""
-    images, files = list(message.images), []
+    """A message's images and documents. A picture is an image and a PDF a file, however given."""
+    images = [image for image in message.images if media_type(image) != PDF]
+    files = [File(image.url) for image in message.images if media_type(image) == PDF]
     for file in message.files:
         kind = media_type(file) or ""
         if kind.startswith("image/"):

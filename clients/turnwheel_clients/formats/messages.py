@@ -62,7 +62,7 @@ _THINKING_TOKENS = {
     "max": 22528,
 }
 # Models before Claude 4.6 take a number of tokens to think for, and no effort.
-_TAKES_BUDGET = re.compile(r"claude-3|claude-[a-z]+-4(-[015]\b|-\d{8}|$)")
+_TAKES_BUDGET = re.compile(r"claude-3|claude-4-[a-z]|claude-[a-z]+-4(-[015]\b|-\d{8}|$)")
 # Anthropic looks for an earlier request's cache entry only this many blocks back from a mark.
 _LOOKBACK_BLOCKS = 20
 # These parts of a reply's work are left out of its top-level counts.
@@ -91,7 +91,7 @@ class Messages(Wire):
         room = room or _THINKING_TOKENS.get(settings.reasoning_effort or "", 0)
         # Every mark must have the lifetime that the user chose, if they chose one.
         mark = extra.get("cache_control", cache_control(request))
-        system: Any = output.instructions or None
+        system: Any = output.instructions if output.instructions.strip() else None
         # Other runs can then share this much of the cache.
         if system and mark and "system" not in extra:
             system = [{"type": "text", "text": system, "cache_control": mark}]

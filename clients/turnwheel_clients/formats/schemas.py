@@ -147,8 +147,18 @@ def _depth(node: Json) -> int:
 
 
 def anthropic_schema(schema: Json) -> Json | None:
-    """A copy with closed objects and bounds as prose, or `None` if that would lose answers."""
-    return None if is_recursive(schema) else _closed(schema, _PORTABLE)
+    """A copy with closed objects and bounds as prose, or `None` if Claude cannot enforce it."""
+    closed = None if is_recursive(schema) else _closed(schema, _PORTABLE)
+    return closed if closed and _is_within_anthropic_limits(closed) else None
+
+
+def _is_within_anthropic_limits(schema: Json) -> bool:
+    """Anthropic refuses a schema with more optional properties, or with more unions."""
+    optional = unions = 0
+    for node in _nodes(inlined(schema)):
+        optional += len(node.get("properties", {}).keys() - node.get("required", ()))
+        unions += len(node.get("anyOf", ())) > 1 or isinstance(node.get("type"), list)
+    return optional <= 24 and unions <= 16
 
 
 def _closed(schema: Json, keywords: Collection[str]) -> Json | None:
