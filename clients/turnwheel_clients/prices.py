@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 from attrs import evolve, frozen
 
@@ -29,33 +30,47 @@ class PriceList:
     """
 
     def __init__(self, vendor: str | None = None, url: str | None = None) -> None:
-        self._table = None
-        self._vendor = vendor
-        if (vendor or url) and find_spec("genai_prices"):
-            self._table = import_module("genai_prices")
-            snapshot = self._table.data_snapshot.get_snapshot()
-            with suppress(LookupError):
-                self._vendor = snapshot.find_provider(None, None, url).id
+        self._vendor, self._url = vendor, url
+        self._unlisted: set[tuple[str, ...]] = set()
+        # Loading the table is slow. A vendor's every reply needs it, so that is done now, off any
+        # event loop. A gateway reports its cost, and hardly ever needs it.
+        self._table = self._load() if vendor else None
+
+    def _load(self) -> Any:
+        if not find_spec("genai_prices"):
+            return None
+        table = import_module("genai_prices")
+        with suppress(LookupError):
+            self._vendor = (
+                table.data_snapshot.get_snapshot().find_provider(None, None, self._url).id
+            )
+        return table
 
     def priced(
         self, response: ModelResponse, charges: Sequence[Charge], tier: str | None = None
     ) -> ModelResponse:
         """The response with an estimate, if it has no cost and the table knows its models."""
-        usage = response.usage
-        if not (self._table and self._vendor and usage.total_tokens) or usage.cost is not None:
+        usage, models = response.usage, tuple(charge.model for charge in charges)
+        if usage.cost is not None or not usage.total_tokens or models in self._unlisted:
+            return response
+        table = self._table = self._table or (self._url and self._load())
+        if not (table and self._vendor):
+            self._unlisted.add(models)
             return response
         try:
             cost = sum(
-                self._table.calc_price(
-                    self._table.Usage(**_counts(charge)),
-                    charge.model,
+                table.calc_price(
+                    table.Usage(**_counts(charge)),
+                    charge.model.removeprefix("models/"),  # Google lists its models in this way.
                     provider_id=self._vendor,
                     price_context={"service_tier": tier} if tier else None,
                 ).total_price
                 for charge in charges
             )
-        except (LookupError, ValueError, ArithmeticError):
-            # The model is unknown, or the counts are impossible.
+        except LookupError:
+            self._unlisted.add(models)  # The table is searched whole for a model that it lacks.
+            return response
+        except (ValueError, ArithmeticError):  # The counts are impossible.
             return response
         return evolve(response, usage=evolve(usage, cost=float(cost), estimated=True))
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import subprocess
+import sys
 import time
 from importlib.metadata import entry_points
 
@@ -97,6 +99,26 @@ def test_proxy_variables_are_honoured(server, connect, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     ask(connect("openai"))
     assert [r.path for r in server.requests] == [f"{server.url}/responses", "/v1/responses"]
+
+
+@pytest.mark.parametrize("method", ["generate", "agenerate"])
+def test_a_proxy_variable_that_httpx_refuses_is_named(method, server, connect, monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", server.url.replace("http://", "socks://me:hunter2-secret@"))
+    with pytest.raises(ModelError, match="_PROXY") as caught:
+        ask(connect("openai"), method)
+    assert not caught.value.retryable and "hunter2" not in str(caught.value)
+
+
+def test_a_first_request_loads_only_what_it_needs(server):
+    server.will(respond({"output": [], "usage": {"input_tokens": 1}, "cost_nanos": 5}))
+    script = f"""
+import sys, turnwheel, turnwheel_clients
+client = turnwheel_clients.HttpClient("phaseo", api_key="", base_url={server.url!r})
+client.generate(turnwheel.ModelRequest("agent", "m"))
+print(sys.modules.keys() & {{"asyncio", "genai_prices"}})
+"""
+    env = {**os.environ, "SSL_CERT_FILE": "no-such-file.pem"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=env) == b"set()\n"
 
 
 @pytest.mark.parametrize("method", ["generate", "agenerate", *STREAMS])

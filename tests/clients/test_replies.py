@@ -17,7 +17,8 @@ from tests.clients.replies import (
     read,
     sse,
 )
-from turnwheel import Citation, ModelDelta, ModelError, ModelSettings
+from tests.clients.server import respond
+from turnwheel import Citation, ModelDelta, ModelError, ModelRequest, ModelSettings
 
 USAGE = {"input_tokens": 10, "output_tokens": 20}
 TEXT = {"type": "message", "content": [{"type": "output_text", "text": "Hi"}]}
@@ -318,3 +319,11 @@ def test_what_would_fail_again_is_not_retried(provider, status, reply, kind):
     with pytest.raises(ModelError) as caught:
         read(provider, reply, status)
     assert (caught.value.kind, caught.value.retryable) == (kind, False)
+
+
+def test_a_model_with_no_price_spoils_no_other_estimate(server, connect):
+    usage = {"prompt_tokens": 10, "completion_tokens": 5}
+    server.will(respond({"choices": [{"message": {"content": "Hi"}}], "usage": usage}))
+    client, models = connect("gemini"), ["home-made", "models/gemini-2.5-flash"] * 2
+    replies = [client.generate(ModelRequest("a", model)) for model in models]
+    assert [reply.usage.estimated for reply in replies] == [False, True, False, True]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Mapping
 from contextlib import suppress
@@ -268,6 +267,8 @@ def _release(response: httpx.Response, chunks: Iterator[bytes], drain: bool) -> 
 
 
 async def _arelease(response: httpx.Response, chunks: AsyncIterator[bytes], drain: bool) -> None:
+    import asyncio
+
     try:
         if drain:
             with suppress(httpx.HTTPError, OSError):

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 import socket
+import ssl
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import httpx
 
 from turnwheel import ModelError
 from turnwheel_clients.transport.endpoint import Endpoint
 
+# Importing asyncio takes milliseconds, so it is left to the async methods.
+if TYPE_CHECKING:
+    import asyncio
+
+Client = TypeVar("Client", httpx.Client, httpx.AsyncClient)
 Headers: TypeAlias = Sequence[tuple[str, str]]
 
 DEFAULT_TIMEOUT = httpx.Timeout(600, connect=10)
@@ -40,6 +45,8 @@ class Connections:
     ) -> None:
         self._endpoint, self._timeout = endpoint, timeout
         self._auth = auth or httpx.USE_CLIENT_DEFAULT
+        # An auth flow may make requests of its own, such as for a token.
+        self._uses_tls = endpoint.url.scheme == "https" or auth is not None
         self._given, self._given_async = client, async_client
         self._own: dict[int, httpx.Client] = {}
         self._own_async: dict[
@@ -67,6 +74,8 @@ class Connections:
         _close_own(self._own)
 
     async def aclose(self) -> None:
+        import asyncio
+
         self.close()
         if entry := self._own_async.get((os.getpid(), asyncio.get_running_loop())):
             await entry[1].aclose()
@@ -80,23 +89,39 @@ class Connections:
             "POST", self._endpoint.url, content=content, headers=headers, timeout=timeout
         )
 
+    def _open(self, kind: type[Client]) -> Client:
+        try:
+            # Plain HTTP gets a context that trusts nobody, and so loads no certificates.
+            verify = _tls_context() if self._uses_tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            return kind(verify=verify, limits=_LIMITS)
+        except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
+            message = (
+                f"httpx cannot use this environment ({error}). Correct SSL_CERT_FILE or the "
+                "_PROXY variables, or pass an http_client."
+            )
+            raise ModelError(message, kind="bad_request", retryable=False) from None
+
     def _own_client(self) -> httpx.Client:
         client = self._own.get(os.getpid())
-        return client or self._own.setdefault(os.getpid(), httpx.Client(**_options()))
+        return client or self._own.setdefault(os.getpid(), self._open(httpx.Client))
 
     async def _own_async_client(self) -> httpx.AsyncClient:
+        import asyncio
+
         key, clients = (os.getpid(), asyncio.get_running_loop()), self._own_async
         if key not in clients:
             for ended in [other for other in list(clients) if other[1].is_closed()]:
                 clients.pop(ended, None)
             # Building the first client reads files, which must not hold up the loop.
-            client = await asyncio.to_thread(lambda: httpx.AsyncClient(**_options()))
+            client = await asyncio.to_thread(self._open, httpx.AsyncClient)
             if key not in clients:
                 clients[key] = client, _close_with_loop(client, clients, key)
                 await anext(clients[key][1])
         return clients[key][0]
 
     async def _post_in_thread(self, content: bytes, headers: Headers) -> httpx.Response:
+        import asyncio
+
         posting = asyncio.ensure_future(asyncio.to_thread(self.post, content, headers))
         try:
             sent = await asyncio.shield(posting)
@@ -106,10 +131,6 @@ class Connections:
         plain = [pair for pair in sent.headers.multi_items() if pair[0] != "content-encoding"]
         body = _ReadInThreads(sent)
         return httpx.Response(sent.status_code, headers=plain, stream=body, request=sent.request)
-
-
-def _options() -> dict[str, Any]:
-    return {"verify": _tls_context(), "limits": _LIMITS}
 
 
 def _close_own(clients: dict[int, httpx.Client]) -> None:
@@ -140,6 +161,8 @@ class _ReadInThreads(httpx.AsyncByteStream):
         self._response = response
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        import asyncio
+
         chunks = self._response.iter_bytes()
         while chunk := await asyncio.to_thread(next, chunks, b""):
             yield chunk
