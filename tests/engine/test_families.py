@@ -69,6 +69,24 @@ def test_a_second_delete_finishes_one_that_was_cut_short():
         agent.runs.delete("r")
 
 
+@pytest.mark.parametrize(
+    ("mistake", "error"),
+    [
+        (lambda runs: runs.delete(None), RunNotFound),
+        (lambda runs: runs.delete(""), RunNotFound),
+        (lambda runs: runs.copy_to(None), ConfigError),
+        (lambda runs: runs.prune(float("nan")), ConfigError),
+        (lambda runs: runs.list(updated_before_ms="2027-01-01"), ConfigError),
+    ],
+)
+def test_a_mistaken_argument_is_refused_and_touches_no_run(sqlite_url, mistake, error):
+    with manager(sqlite_url) as agent:
+        agent.run("Pay")
+        with pytest.raises(error):
+            mistake(agent.runs)
+        assert len(agent.runs.list()) == 2
+
+
 def test_prune_takes_a_completed_run_whose_sub_agent_was_left_waiting():
     script = by_step(reply(call("file"), tokens=10))
     ask = make(script, recorder("file", [], require_approval=True))

@@ -61,4 +61,7 @@ def query_of(filters: Mapping[str, Any], known: type = Filters) -> Query:
     for name in ("agent_id", "parent_id", "forked_from", "id_prefix"):
         if fields.get(name):
             check_name(fields[name], name)
+    for name in ("created_after_ms", "updated_before_ms"):
+        if not isinstance(fields.get(name, 0), int | float):
+            raise ConfigError(f"{name} takes Unix milliseconds, not {fields[name]!r:.80}.")
     return Query(**fields)

@@ -12,7 +12,7 @@ from turnwheel.core.requests import unpaired
 from turnwheel.core.state.run import RunState
 from turnwheel.errors import InvalidValue, ModelError
 from turnwheel.records.attachments import checked_attachments
-from turnwheel.records.model import Message, ModelResponse
+from turnwheel.records.model import Message, ModelResponse, ToolCall
 from turnwheel.records.values import to_json, to_text
 
 
@@ -39,6 +39,10 @@ def checked_history(history: Sequence[Message] | None) -> tuple[Message, ...]:
         raise InvalidValue(
             "history must be a list of Messages, such as an earlier result.messages."
         )
+    if not all(
+        m.role == "assistant" and isinstance(c, ToolCall) for m in history for c in m.tool_calls
+    ):
+        raise InvalidValue("In history, tool_calls must be ToolCalls on an assistant's message.")
     if problem := unpaired(history):
         raise InvalidValue(f"In history, {problem}. Each call must be followed by one result.")
     messages: list[Message] = []

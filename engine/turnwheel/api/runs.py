@@ -245,13 +245,15 @@ class Runs:
 
         The list's `skipped` names each run that could not be copied safely, with the reason.
         """
+        if target is None:  # That would mean the default store, which may not be encrypted.
+            raise ConfigError("copy_to needs a target: a store or its URL.")
         store = open_store(target.store if isinstance(target, Runs) else target)
         with closing(store) if isinstance(target, str) else nullcontext():
             return copying.copy_all(self.host, Host(store, self.host.clock), progress)
 
     def delete(self, run: RunRef) -> builtins.list[str]:
         """Delete a run, open or not, with its sub-agents' runs, and return their ids."""
-        return upkeep.delete(self.host, id_of(run))
+        return upkeep.delete(self.host, check_name(id_of(run), "A run id", RunNotFound))
 
     def erase(self, labels: Mapping[str, str], *, progress: Progress = iter) -> builtins.list[str]:
         """Delete and wipe every run under `labels`, open ones, children and forks too."""
@@ -274,7 +276,7 @@ class Runs:
         query = query_of({"status": status or FINISHED, "agent_id": agent_id, "labels": labels})
         if (
             not isinstance(seconds, int | float)
-            or seconds < 0
+            or not 0 <= seconds < float("inf")
             or not FINISHED.issuperset(query.status)
         ):
             raise ConfigError(
