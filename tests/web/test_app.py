@@ -392,3 +392,10 @@ async def test_the_app_drives_only_chats():
 def test_a_tools_name_alone_is_not_a_list():
     with pytest.raises(ConfigError, match="in a list"):
         Caller("ada", may_approve="refund_all")
+
+
+async def test_half_of_an_emoji_is_replaced():
+    async with serving(["Hi."]) as web:
+        body = json.dumps({"id": "c", "message": user("\ud83d \ude00 😀 \\ud83d", "m1")})
+        await web.post("/chat", content=body, headers={"content-type": "application/json"})
+        assert await texts(web) == ["\ufffd \ufffd 😀 \\ud83d", "Hi."]

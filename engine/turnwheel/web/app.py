@@ -28,7 +28,7 @@ from turnwheel.web import agui, ai_sdk
 from turnwheel.web.callers import Caller, tool_names
 from turnwheel.web.chats import CHAT_LABELS, Chat
 from turnwheel.web.driving import BackgroundWorker
-from turnwheel.web.incoming import Incoming
+from turnwheel.web.incoming import Incoming, well_formed
 from turnwheel.web.replies import ReplyStream, Writer
 from turnwheel.web.transcript import Transcript
 
@@ -222,7 +222,7 @@ async def _post(read: Callable[[bytes], tuple[Incoming, Writer]], visit: _Visit)
     visit.take_stream_slot()
     body = await visit.site.limits.body_of(visit.request)
     try:
-        incoming, writer = read(body)
+        incoming, writer = read(well_formed(body))
     except (ValueError, RecursionError) as error:
         raise HTTPException(400, f"The request cannot be read: {error!s:.300}.") from None
     return await visit.stream(*await visit.chat(incoming.chat_id).take(incoming), writer)

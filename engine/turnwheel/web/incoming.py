@@ -12,6 +12,9 @@ from turnwheel.records.model import File, Image, Message
 
 MAX_ATTACHMENTS = 100
 _DATA_URL = re.compile(r"data:[\w.+-]+/[\w.+-]+(?:;[\w-]+=[\w.-]+)*;base64,[A-Za-z0-9+/]+={0,2}")
+_HALF_PAIR = re.compile(
+    rb"\\ud(?:[89ab]\w\w(?!\\ud[c-f])|(?<!\\ud[89ab]\w\w\\ud)[c-f]\w\w)", re.IGNORECASE
+)
 
 
 @frozen
@@ -37,13 +40,19 @@ class Incoming:
     rewrites: bool = False
 
 
+def well_formed(body: bytes) -> bytes:
+    """JavaScript cuts an emoji in two when it shortens text, and the parser refuses the half."""
+    unmistakable = body.replace(rb"\\", rb"\u005c")  # Now each backslash begins an escape.
+    return _HALF_PAIR.sub("\ufffd".encode(), unmistakable)
+
+
 def user_message(texts: Iterable[str], attached: Sequence[tuple[str, str | None]]) -> Message:
     """A message from its texts, and from the URL and the name of each attachment."""
     if len(attached) > MAX_ATTACHMENTS:
         raise HTTPException(413, f"A message may have at most {MAX_ATTACHMENTS} attachments.")
     # Some model servers fetch a link themselves, from inside your network.
     if not all(_DATA_URL.fullmatch(url) for url, _ in attached):
-        raise HTTPException(400, "Send an attachment's content as a base64 data: URL, not a link.")
+        raise HTTPException(400, "An attachment must be a base64 data: URL, not a link or empty.")
     text = "\n\n".join(texts)
     if not (text.strip() or attached):
         raise HTTPException(400, "The message has no text and no attachment.")

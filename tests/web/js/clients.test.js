@@ -34,6 +34,10 @@ function openChat(ai, { id = crypto.randomUUID(), messages = [], ...options } = 
   const transport = new ai.DefaultChatTransport({
     api: `${FIRST}/chat`,
     headers,
+    prepareSendMessagesRequest: ({ id, messages, trigger, messageId }) => {
+      const needed = messages.filter((each) => each.role !== "user" || each === messages.at(-1));
+      return { body: { id, messages: needed, trigger, messageId } };
+    },
     prepareReconnectToStreamRequest: () => ({ api: `${SECOND}/chat/${id}/stream` }),
   });
   const sendAutomaticallyWhen = ({ messages }) =>
@@ -66,6 +70,15 @@ describe("the clients", { concurrency: true }, () => {
       assert.deepEqual(toolOf(chat.lastMessage).output, { parcel: name });
       assert.deepEqual(progress, ["Packing"]);
       await holdsTheStoredChat(ai, chat);
+    });
+
+    it(`${name} goes on after an attachment that is too large`, async () => {
+      const chat = openChat(ai);
+      const url = `data:image/png;base64,${"A".repeat(2 ** 24)}`;
+      await chat.sendMessage({ text: "look", files: [{ type: "file", mediaType: "image/png", url }] });
+      assert.ok(chat.error);
+      await chat.sendMessage({ text: "hello" });
+      assert.equal(textOf(chat.lastMessage), "You said hello, with 0 images.");
     });
 
     for (const approved of [true, false]) {
@@ -126,6 +139,7 @@ describe("the clients", { concurrency: true }, () => {
 
   function openAgent(content) {
     const agent = new HttpAgent({ url: `${FIRST}/ag-ui`, headers, threadId: crypto.randomUUID() });
+    agent.use((input, next) => next.run({ ...input, messages: input.messages.slice(-1) }));
     agent.addMessage({ id: "first", role: "user", content });
     return agent;
   }

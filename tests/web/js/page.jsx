@@ -1,5 +1,6 @@
 // The page of docs/serving.md, with just enough markup for a browser test.
 import { useChat } from "@ai-sdk/react";
+import { DefaultChatTransport } from "ai";
 import { useEffect } from "react";
 import { createRoot } from "react-dom/client";
 
@@ -7,6 +8,13 @@ function Chat({ id, saved }) {
   const { messages, sendMessage, addToolApprovalResponse, resumeStream, error } = useChat({
     id,
     messages: saved,
+    transport: new DefaultChatTransport({
+      // The server has the earlier messages, whose attachments would soon fill every request.
+      prepareSendMessagesRequest: ({ id, messages, trigger, messageId }) => {
+        const needed = messages.filter((each) => each.role !== "user" || each === messages.at(-1));
+        return { body: { id, messages: needed, trigger, messageId } };
+      },
+    }),
     resume: saved.some(({ metadata }) => metadata?.status === "running"),
     sendAutomaticallyWhen: ({ messages }) =>
       messages.some(({ parts }) => parts.some((part) => part.state === "approval-responded")),
