@@ -65,7 +65,7 @@ openai_chat = Provider(
     "openai-chat",
     "OPENAI",
     "https://api.openai.com/v1",
-    _chat(Dialect(token_limit="max_completion_tokens", always={"store": False}, pdf_part="file")),
+    _chat(Dialect(has_openai_fields=True, pdf_part="file")),
     vendor="openai",
 )
 openrouter = Provider(

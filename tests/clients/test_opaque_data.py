@@ -190,6 +190,14 @@ def test_anthropic_may_drop_thinking_whose_conversation_changed(server, connect,
     assert second.body["thinking"] == {"type": "adaptive", **thinking, **binding}
 
 
+def test_an_older_claude_that_stops_thinking_is_not_told_to_adapt(server, connect):
+    client, model = connect("anthropic"), "claude-sonnet-4-5"
+    server.will(respond(REPLIES["anthropic"]))
+    reply = ask(client, request=ModelRequest("agent", model))[-1].message
+    ask(client, request=ModelRequest("agent", model, messages=[reply]))
+    assert reply.provider_data and "thinking" not in server.requests[1].body
+
+
 @pytest.mark.parametrize(
     "fields",
     [

@@ -136,7 +136,6 @@ def test_broken_arguments_and_errors_are_resent_in_a_valid_form():
     ("provider", "settings", "expected"),
     [
         ("openai", {"max_tokens": 5}, {"max_output_tokens": 16, "store": False}),
-        ("openai-chat", {"max_tokens": 5}, {"max_completion_tokens": 5, "max_tokens": None}),
         ("deepseek", {"max_tokens": 5}, {"max_completion_tokens": None, "max_tokens": 5}),
         ("anthropic", {"temperature": 0, "top_p": 0.5}, {"temperature": 0, "top_p": 0.5}),
         ("anthropic", {"extra": {"thinking": {"budget_tokens": 10000}}}, {"max_tokens": 18192}),
@@ -264,3 +263,20 @@ def test_claude_4_gets_a_thinking_budget_under_either_name():
     settings = ModelSettings(reasoning_effort="low")
     for model in ("claude-sonnet-4-20250514", "claude-4-sonnet-20250514"):
         assert body_for("anthropic", model=model, settings=settings)["thinking"]["budget_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("model", "fields"),
+    [("gpt-5", {"max_completion_tokens": 5, "store": False}), ("mistral-large", {"max_tokens": 5})],
+)
+def test_only_openais_models_get_its_own_chat_fields(model, fields):
+    body = body_for("openai-chat", model=model, settings=ModelSettings(max_tokens=5))
+    assert body == {"model": model, "messages": body["messages"], **fields}
+
+
+@pytest.mark.parametrize(
+    ("model", "reasons"),
+    [("gpt-5-nano", True), ("o3", True), ("gpt-4.1", False), ("ft:gpt-4o-mini:acme::1", False)],
+)
+def test_only_a_model_that_reasons_is_asked_for_its_reasoning(model, reasons):
+    assert ("include" in body_for("openai", model=model)) == reasons

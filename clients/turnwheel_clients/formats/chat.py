@@ -37,7 +37,7 @@ _UNUSUAL = {"length": "length", "model_length": "length", "content_filter": "con
 class Dialect:
     """One server's habits."""
 
-    token_limit: str = "max_tokens"
+    has_openai_fields: bool = False  # OpenAI's models take `store` and `max_completion_tokens`.
     # How an output schema is enforced. A `grammar` binds every token, so it rules out tool calls.
     output: Literal["json_schema", "json_object", "grammar"] = "json_schema"
     names_tool: bool = True  # `tool_choice` can name a tool.
@@ -48,7 +48,6 @@ class Dialect:
     fetches: tuple[type, ...] = (Image,)  # The server takes these by URL.
     passes_cache_control: bool = False  # Claude's mark for caching reaches Claude.
     unsigned: Json | None = None  # A turn's first call gets this `extra_content`, if it has none.
-    always: Json | None = None  # These fields go in every request.
     no_thinking: Json | None = None  # These fields stop thinking, which a forced call rules out.
 
 
@@ -75,19 +74,20 @@ class Chat(Wire):
         if dialect.output == "json_object":
             format = {"type": "json_object"}
         marks_cache = dialect.passes_cache_control and self.family == "claude"
+        # Some servers of other models refuse a field that they do not know.
+        is_openai = dialect.has_openai_fields and self.family == "gpt"
         body = {
             "model": self.model,
             "messages": [*system, *self.with_attachments_after_results(request.messages)],
             **self._tools(request),
             "response_format": output.schema and format,
             **self._effort(request),
-            # Some servers of other models refuse a field that they do not know.
             "prompt_cache_key": cache_key(request) if self.family == "gpt" else None,
             "cache_control": cache_control(request) if marks_cache else None,
             "temperature": settings.temperature,
             "top_p": settings.top_p,
-            dialect.token_limit: settings.max_tokens,
-            **(dialect.always or {}),
+            "max_completion_tokens" if is_openai else "max_tokens": settings.max_tokens,
+            "store": False if is_openai else None,
             **({"stream": True, "stream_options": {"include_usage": True}} if streamed else {}),
         }
         return with_extra(body, settings.extra)

@@ -166,6 +166,8 @@ class Messages(Wire):
         slots = self._slots(request.messages)
         if kind == "disabled" or not any(slot.get("type") in THINKING for slot in slots):
             return thinking
+        if not kind and _TAKES_BUDGET.search(self.model):
+            return None  # It no longer thinks, and would refuse `adaptive`.
         binding = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}
         return {"type": "adaptive", **(thinking or {}), **binding}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
@@ -33,6 +34,8 @@ from turnwheel_clients.formats.wire import (
 )
 
 _MIN_OUTPUT_TOKENS = 16
+# These models do not reason, and refuse a request that asks for encrypted reasoning.
+_NO_REASONING = re.compile(r"(^|[/:])(gpt-[34]|gpt-5-chat|chatgpt)")
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 _DELTAS: dict[str, Literal["text", "reasoning", "tool_call"]] = {
     "response.output_text.delta": "text",
@@ -96,7 +99,9 @@ class Responses(Wire):
             "top_p": settings.top_p,
             "max_output_tokens": None if limit is None else max(limit, _MIN_OUTPUT_TOKENS),
             "store": False,
-            "include": ["reasoning.encrypted_content"],
+            "include": None
+            if _NO_REASONING.search(self.model)
+            else ["reasoning.encrypted_content"],
             "stream": streamed or None,
         }
         return with_extra(body, settings.extra)
