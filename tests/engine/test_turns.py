@@ -198,3 +198,10 @@ def test_submit_with_a_known_id_must_be_the_same_request(make):
     assert agent.submit("Hi", run_id="r", context={"user": 1}) == first
     with pytest.raises(RunConflict, match="another context"):
         agent.submit("Hi", run_id="r", context={"user": 2})
+
+
+@pytest.mark.parametrize(("role", "asked"), [("user", call("pay")), ("assistant", {"id": "c1"})])
+def test_history_with_a_misplaced_or_foreign_call_is_refused(make, role, asked):
+    history = [Message(role, "", [asked]), Message("tool", "Paid.", tool_call_id="c1")]
+    with pytest.raises(InvalidValue, match="ToolCalls on an assistant's message"):
+        make([]).run("Again", history=history)
