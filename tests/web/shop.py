@@ -59,7 +59,7 @@ class Model:
         elif verb in ("refund", "ship"):
             call = ToolCall(f"call{len(request.messages)}", verb, {"order": rest})
             reply = Message.assistant("One moment.", [call])
-        elif verb in ("story", "flaky"):
+        elif verb in ("story", "flaky", "endless"):
             reply = Message.assistant(STORY)
         else:
             reply = Message.assistant(f"You said {last.content}, with {len(last.images)} images.")
@@ -75,6 +75,8 @@ class Model:
         for at, word in enumerate(response.message.content.split(" ")):
             yield ModelDelta("text", " " * bool(at) + word)
             await asyncio.sleep(0.02 if response.message.content == STORY else 0)
+        if asked == "endless":  # Only a cancel ends it, so a test of one cannot come too late.
+            await asyncio.Event().wait()
         yield response
 
 

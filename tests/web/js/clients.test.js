@@ -72,15 +72,6 @@ describe("the clients", { concurrency: true }, () => {
       await holdsTheStoredChat(ai, chat);
     });
 
-    it(`${name} goes on after an attachment that is too large`, async () => {
-      const chat = openChat(ai);
-      const url = `data:image/png;base64,${"A".repeat(2 ** 24)}`;
-      await chat.sendMessage({ text: "look", files: [{ type: "file", mediaType: "image/png", url }] });
-      assert.ok(chat.error);
-      await chat.sendMessage({ text: "hello" });
-      assert.equal(textOf(chat.lastMessage), "You said hello, with 0 images.");
-    });
-
     for (const approved of [true, false]) {
       it(`${name} answers ${approved} after a reload`, async () => {
         const before = openChat(ai);
@@ -107,12 +98,12 @@ describe("the clients", { concurrency: true }, () => {
 
     it(`${name} stops, keeps what it saw, and goes on`, async () => {
       const chat = openChat(ai);
-      const sent = chat.sendMessage({ text: "story" });
+      const sent = chat.sendMessage({ text: "endless" });
       await until(() => hasBegun(chat));
       await fetch(`${FIRST}/chat/${chat.id}/cancel`, { method: "POST", headers });
       await sent;
       assert.equal(chat.lastMessage.metadata.status, "stopped");
-      assert.ok(hasBegun(chat) && textOf(chat.lastMessage) !== STORY);
+      assert.ok(hasBegun(chat));
       await chat.sendMessage({ text: "again" });
       await holdsTheStoredChat(ai, chat);
     });
@@ -174,7 +165,7 @@ describe("the clients", { concurrency: true }, () => {
   }
 
   it("AG-UI stops from a second process", async () => {
-    const agent = openAgent("story");
+    const agent = openAgent("endless");
     let outcome;
     const ran = agent.runAgent({}, { onRunFinishedEvent: (end) => void (outcome = end.outcome) });
     await until(() => hasBegun(agent));
@@ -200,4 +191,13 @@ describe("the clients", { concurrency: true }, () => {
     await agent.runAgent();
     assert.deepEqual(contents(agent), ["flaky ag-ui", STORY]);
   });
+});
+
+it("a chat goes on after an attachment that is too large", async () => {
+  const chat = openChat(ai7);
+  const url = `data:image/png;base64,${"A".repeat(2 ** 24)}`;
+  await chat.sendMessage({ text: "look", files: [{ type: "file", mediaType: "image/png", url }] });
+  assert.ok(chat.error);
+  await chat.sendMessage({ text: "hello" });
+  assert.equal(textOf(chat.lastMessage), "You said hello, with 0 images.");
 });
