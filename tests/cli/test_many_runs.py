@@ -105,6 +105,17 @@ def test_a_dump_follows_the_store(cli, three, folder):
     assert "not a database" in cli("dump runs/a.json", code=1).stderr
 
 
+def test_a_filtered_dump_drops_a_deleted_run_whose_id_is_in_use_again(cli, folder):
+    cli("run @shop Zanzibar --id z", code=3)
+    cli("fork @shop z --id kept", code=3)
+    cli("dump tables.db")
+    cli("delete z --yes")
+    cli("run @shop Quince --id z", code=3)
+    assert cli("dump tables.db --json --rejected").data["dropped"] == 1
+    with closing(sqlite3.connect("tables.db")) as db:
+        assert db.execute("SELECT id FROM runs").fetchall() == [("kept",)]
+
+
 def test_timers_and_deadlines_are_shown(cli):
     cli(f"run {HERE}:sleepy hi --id z", code=3)
     assert re.search(r"due \d{4}-", cli("runs").stdout)

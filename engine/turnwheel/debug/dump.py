@@ -120,15 +120,27 @@ def _update(db: Database, runs: Iterator[RunSummary], read: Callable[..., Any]) 
                 except StoreError as error:
                     log.error("Run %r is left out. %s", run.id, error)
     with db.atomic():
-        for (run_id,) in db.execute("SELECT id FROM runs WHERE id NOT IN seen").fetchall():
-            try:
-                read(run_id, 0)
-            except RunNotFound:
+        unseen = db.execute("SELECT id, created FROM runs WHERE id NOT IN seen").fetchall()
+        for run_id, created in unseen:
+            if not _is_stored(run_id, created, read):
                 _remove(db, run_id)
                 done.dropped += 1
         for name in _SEARCHED if has_removed or done.dropped else ():
             db.table(name).optimize()  # Until then, the index keeps the words of removed rows.
     return done
+
+
+def _is_stored(run_id: str, created: str, read: Callable[..., Any]) -> bool:
+    """A deleted run's id may have been used again, as a chat's is."""
+    try:
+        # A fork is created after its first snapshot, so only a mismatch needs the whole run.
+        states = (fold(run_id, read(run_id, seq)) for seq in (0, None))
+        return any(_time(state.origin.created_at_ms) == created for state in states)
+    except RunNotFound:
+        return False
+    except StoreError as error:
+        log.error("Run %r stays as it was last dumped. %s", run_id, error)
+        return True
 
 
 def _remove(db: Database, run_id: str) -> None:
