@@ -14,6 +14,7 @@ from turnwheel import (
     Budget,
     ModelError,
     ModelSettings,
+    Tool,
     ToolDecision,
     ToolOutput,
     define_tool,
@@ -238,3 +239,28 @@ def test_a_sub_agent_that_a_deploy_removed_is_not_said_to_have_failed(make, sqli
     assert pending(after.continue_run(run_id)) == [("c1", "interrupted")]
     after.runs.cancel(run_id)
     assert pending(after.follow_up(run_id, "Go on")) == [("c1", "interrupted")]
+
+
+@pytest.mark.parametrize("call_id", ["c1", "c1/c1"])
+def test_a_copy_still_waits_for_the_output_of_an_approved_external_call(call_id):
+    ship = Tool.external("ship", "Ship it.", kit.ANY_OBJECT, require_approval=True)
+    if "/" in call_id:
+        ship = kit.make([call("ship"), "Shipped."], ship, id="clerk").as_tool("ship")
+    agent, target = kit.make([call("ship", input="A-1")], ship), open_store("memory:")
+    waiting = agent.continue_run(agent.run("Ship"), approvals=[call_id])
+    agent.runs.copy_to(target)
+    moved = kit.make(["Done."], ship, store=target)
+    done = moved.continue_run(waiting.run.id, tool_outputs=[ToolOutput(call_id, "Sent.")])
+    assert done.output == "Done."
+
+
+def test_an_edit_that_reorders_a_list_validates_no_item_again():
+    @define_tool(require_approval=True)
+    def pay(amounts: list[Annotated[int, AfterValidator(lambda v: v * 100)]]) -> list:
+        """Pay."""
+        return amounts
+
+    agent = kit.make([call("pay", amounts=[5, 7]), "Done."], pay)
+    edit = ToolDecision("c1", input={"amounts": [700, 500]})
+    done = agent.continue_run(agent.run("Pay"), approvals=[edit])
+    assert '"result":[700,500]' in done.messages[2].content

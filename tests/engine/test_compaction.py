@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import kit
 from tests.support.kit import call, recorder, reply
-from turnwheel import Budget, ConfigError, Message, ModelError, window
+from turnwheel import Budget, ConfigError, Message, ModelError, Sleep, window
 from turnwheel.core.requests import unpaired
 from turnwheel.definition.compaction import Compaction
 
@@ -154,3 +154,29 @@ def test_a_summary_counts_against_the_budget_and_is_not_streamed():
 def test_bad_settings_are_refused(options):
     with pytest.raises(ConfigError, match="Compaction"):
         Compaction(**options)
+
+
+def test_a_clipped_result_of_a_history_can_be_paged_by_an_agent_with_no_tools():
+    agent = kit.make(["Done."], compaction=Compaction(1000))
+    result = Message("tool", "z" * 5000, tool_call_id="c1")
+    agent.run("Go on", history=[Message.user("Hi"), Message.assistant("", [call("t")]), result])
+    assert [spec.id for spec in agent.client.requests[-1].tools] == ["read_clipped_result"]
+
+
+@pytest.mark.parametrize(
+    "options", [{"compaction": Compaction(1000, keep=2)}, {"shape_messages": window(6)}]
+)
+def test_requests_stay_bounded_in_a_turn_that_takes_many_messages(options):
+    def model(request):
+        is_summary = "Write the summary" in request.instructions
+        return "So far, so good." if is_summary else call("wait", f"c{len(agent.client.requests)}")
+
+    clock, wait = kit.Clock(), recorder("wait", [], Sleep(60))
+    agent = kit.make(model, wait, max_steps=500, setup=clock.setup, **options)
+    run = agent.run("Watch my parcel")
+    for _ in range(60):
+        agent.runs.send(run, "Any news? " * 36)
+        clock.advance(61)
+        agent.recover()
+    shown = [message.content for message in agent.runs.request(run.run.id).messages]
+    assert "Watch my parcel" in shown and sum(map(len, shown)) < 6000

@@ -202,3 +202,12 @@ def test_totals_count_a_forks_copied_cost_once(make):
     agent = make(lambda _: reply("Hi.", tokens=10, cost=1))
     agent.fork(agent.fork(agent.run("Hi"), message="And?"), message="So?")
     assert [(run.cost, run.total_tokens) for run in agent.runs.list()] == [(1, 10)] * 3
+
+
+def test_a_guessed_token_count_includes_arguments():
+    def model(request):
+        return call("write", f"c{len(request.messages)}", text="x" * 40_000)
+
+    agent = kit.make(model, recorder("write", []), budget=Budget(tokens=5000))
+    run = agent.run("Go").run
+    assert (run.stop_reason, run.step_count) == ("max_tokens:5000", 1)

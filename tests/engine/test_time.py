@@ -245,3 +245,26 @@ def test_a_store_that_cannot_keep_time_is_refused_by_name(make):
     for request in (lambda: agent.submit("Later", start_at=HOUR), lambda: agent.run("Nap")):
         with pytest.raises(ConfigError, match="list_due"):
             request()
+
+
+def test_settings_for_a_run_that_will_not_be_driven_are_refused():
+    agent = kit.make(["Done."])
+    later, done = agent.submit("Hi", start_at=100), agent.run("Hi", context={"a": 1})
+    for run, options in (later, {"max_steps": 3}), (later, {"context": {"a": 2}}):
+        with pytest.raises(RunConflict, match="has not started"):
+            agent.continue_run(run, **options)
+    with pytest.raises(RunConflict, match="follow_up"):
+        agent.continue_run(done, context={"a": 2})
+    assert agent.continue_run(done, context={"a": 1}, max_steps=3).output == "Done."
+
+
+@pytest.mark.parametrize("start_at", [datetime(2100, 1, 1, tzinfo=UTC), 100])
+def test_a_resent_submit_must_have_the_same_start(start_at):
+    clock = Clock()
+    agent = kit.make([], setup=clock.setup)
+    first = agent.submit("Hi", run_id="r", start_at=start_at)
+    clock.advance(1)
+    assert agent.submit("Hi", run_id="r", start_at=start_at) == first
+    for other in (datetime(2101, 1, 1, tzinfo=UTC), None):
+        with pytest.raises(RunConflict, match="start_at"):
+            agent.submit("Hi", run_id="r", start_at=other)

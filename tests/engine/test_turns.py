@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from functools import reduce
 
 import pytest
 from hypothesis import given, settings
@@ -180,6 +181,14 @@ def test_a_fallback_goes_to_the_client_that_serves_it(make, serves, output):
     assert agent.run("Hi").output == output
 
 
+@pytest.mark.parametrize("is_chosen", [False, True])
+def test_any_model_of_another_plugin_goes_to_that_plugin(make, is_chosen):
+    spare = f"scripted:{__name__}:spare_script"
+    agent = make([], model=(lambda run: spare) if is_chosen else "test/model")
+    agent.client.serves = lambda model: False
+    assert agent.run("Hi", model=None if is_chosen else spare).output == "From the spare."
+
+
 @pytest.mark.parametrize("output", [[PHOTO, "Here.", PDF], {"scan": PHOTO, "bills": [PDF]}])
 def test_attachments_in_results_and_supplied_outputs_reach_the_model(make, output):
     tools = tool("scan", lambda input, ctx: output), Tool.external("ask", "", ANY_OBJECT)
@@ -205,3 +214,21 @@ def test_history_with_a_misplaced_or_foreign_call_is_refused(make, role, asked):
     history = [Message(role, "", [asked]), Message("tool", "Paid.", tool_call_id="c1")]
     with pytest.raises(InvalidValue, match="ToolCalls on an assistant's message"):
         make([]).run("Again", history=history)
+
+
+@pytest.mark.parametrize(
+    "grow",
+    [
+        lambda old, step: [{"done": step}, *(old or [0])[1:], f"{step}" + "n" * 1000],
+        lambda old, step: f"{step}" + "n" * 1000 + (old or ""),
+    ],
+)
+def test_a_context_that_changes_at_its_start_is_stored_as_its_difference(grow):
+    def note(input, ctx):
+        ctx.update_context(notes=lambda old: grow(old, ctx.step_index))
+
+    script = [kit.call("note", f"c{n}") for n in range(60)]
+    agent = kit.make(script, kit.tool("note", note), max_steps=60)
+    run = agent.run("Go").run
+    assert run.context == {"notes": reduce(grow, range(60), None)}
+    assert sum(map(len, agent.runs.store.read(run.id))) < 200_000

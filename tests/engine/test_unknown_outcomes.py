@@ -9,6 +9,8 @@ import struct
 import threading
 import urllib.request
 from contextlib import closing, suppress
+from http.client import BadStatusLine
+from xmlrpc.client import ProtocolError
 
 import httpx
 import psycopg
@@ -16,6 +18,7 @@ import pytest
 import redis
 import requests
 from celery.exceptions import SoftTimeLimitExceeded
+from urllib3.exceptions import MaxRetryError, ResponseError
 
 from tests.support import kit
 from tests.support.kit import call, insistent, pending, results, tool
@@ -302,3 +305,21 @@ def test_a_doubt_outlives_a_deploy_and_a_cancel_after_an_approval(make, sqlite_u
         before.runs.cancel(again)
         assert pending(before.follow_up(paused.run.id, "Go on")) == [("c1", "interrupted")]
     assert len(bank.keys) == 2
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        Exception("An error occurred (504) when calling the SendMessage operation: "),  # boto3
+        requests.exceptions.RetryError(
+            MaxRetryError(None, "/", ResponseError("too many 504 error responses"))
+        ),
+        ProtocolError("bank/RPC2", 504, "Gateway Timeout", {}),
+        BadStatusLine("HTT"),
+    ],
+)
+def test_a_lost_reply_that_shows_in_no_status_attribute_is_an_unknown_outcome(error):
+    def pay(input, ctx):
+        raise error
+
+    assert pending(kit.make([call("pay")], tool("pay", pay)).run("Pay")) == [("c1", "interrupted")]

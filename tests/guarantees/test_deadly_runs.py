@@ -41,7 +41,8 @@ def test_a_deadly_run_fails_and_spares_its_neighbours(sqlite, via, place, concur
         hook = (lambda run: visit("hook", run.context)) if place == "hook" else ""
         tool = Tool("work", "", ANY_OBJECT, work, idempotent=True)
         setup = {"lease_seconds": 0.3} if place == "exit" else {}
-        return via(kit.make(model, tool, store=store, instructions=hook, setup=setup))
+        agent = kit.make(model, tool, store=store, instructions=hook, setup=setup)
+        return agent if place == "exit" else via(agent)  # On a loop, an exit ends only its call.
 
     agent = make(sqlite)
     for name in ("older", "old", "deadly", "newer"):

@@ -5,6 +5,7 @@ import gc
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from itertools import islice
 
@@ -15,6 +16,7 @@ from tests.support import kit
 from tests.support.kit import by_step, call, pending, tool
 from turnwheel import open_store
 from turnwheel.records.runs import ACTIVE
+from turnwheel.runtime import loops
 
 WORK = by_step(call("work"), "Done.")
 
@@ -142,3 +144,27 @@ def test_a_loop_that_closes_in_mid_commit_holds_up_no_other(sqlite_url):
             assert asyncio.run(agent.arun("Go")).output == "Done."
 
     assert in_process(abandon) == 0
+
+
+def test_an_exit_in_a_sync_tool_stops_no_other_run_on_the_loop():
+    leaves = kit.make([call("t")], tool("t", lambda input, ctx: sys.exit(2)))
+    waits = kit.make([call("t"), "Done."], tool("t", lambda input, ctx: time.sleep(0.1)))
+
+    async def both():
+        return await asyncio.gather(leaves.arun("Go"), waits.arun("Go"))
+
+    assert [each.run.status for each in asyncio.run(both())] == ["paused", "completed"]
+
+
+def test_an_async_tool_may_wait_for_threads_whose_runs_have_async_tools(monkeypatch):
+    async def look(input, ctx):
+        return "Found."
+
+    async def ask_all(input, ctx):
+        with ThreadPoolExecutor() as pool:
+            return [each.output for each in pool.map(inner.run, ["a", "b"])]
+
+    monkeypatch.setattr(loops, "_HELD_UP_SECONDS", 0.2)
+    inner = kit.make(kit.by_step(call("look"), "Done."), tool("look", look))
+    outer = kit.make([call("ask_all"), "Done."], tool("ask_all", ask_all))
+    assert kit.results(outer.run("Go")) == {"c1": '["Done.","Done."]'}

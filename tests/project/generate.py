@@ -28,6 +28,8 @@ SECTIONS = {
 
 def annotation(value):
     text = value if isinstance(value, str) else inspect.formatannotation(value)
+    # Python 3.14 and later print every union with a bar.
+    text = re.sub(r"(?:typing\.)?Union\[([\w.]+), ([\w.]+\[[^]]*\])\]", r"\1 | \2", text)
     return re.sub(r"\b(?:[a-z_]+\.)+(?=\w)|[~']", "", text)
 
 

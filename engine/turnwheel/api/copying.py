@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from turnwheel.api.upkeep import Progress, descendants, scan
 from turnwheel.core.changes import Loaded, Paused, Proceeded
+from turnwheel.core.machine import Phase
 from turnwheel.core.snapshots import fold
 from turnwheel.core.state.calls import IN_FLIGHT, UNDECIDED
 from turnwheel.errors import RunConflict, RunNotFound
@@ -23,6 +24,7 @@ from turnwheel.runtime.signals import cancel_children, commit_and_release
 
 log = logging.getLogger("turnwheel")
 _POLL_SECONDS = 0.2
+_SPENDING = {*IN_FLIGHT, Phase.AWAITING_OUTPUT}  # A call in these has acted on its approval.
 
 
 class Copied(list[str]):
@@ -86,7 +88,7 @@ def bring_in(host: Host, histories: Mapping[str, Sequence[bytes]]) -> None:
         state, calls = journal.state, journal.state.calls.values()
         if state.due_at_ms is not None:
             host.check_keeps_time(f"Run {run_id!r} was not saved, because it would never wake.")
-        unspent = (c for c in calls if c.approval and c.phase not in IN_FLIGHT)
+        unspent = (c for c in calls if c.approval and c.phase not in _SPENDING)
         if any(unspent) or any(call.child and call.child.answers for call in calls):
             journal.record(Loaded())
             if state.status is AWAITING_TOOLS and not any(c.phase in UNDECIDED for c in calls):

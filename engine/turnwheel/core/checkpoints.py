@@ -22,9 +22,8 @@ from turnwheel.records.model import Message
 from turnwheel.records.runs import RunStep
 
 T = TypeVar("T")
-LAYOUT = (
-    1  # Raise this whenever the state's records change. Older checkpoints are then passed over.
-)
+# Raise this whenever the state's records change. Older checkpoints are then passed over.
+LAYOUT = 1
 _SNAPSHOTS_BETWEEN = 64
 _BLOCK_ITEMS = 64
 # Most runs end within one drive and are never opened again, so they do without until this length.

@@ -51,6 +51,8 @@ def _edits(path: _Path, old: Any, new: Any) -> list[ContextEdit]:
         parts = _list_edits(path, old, new)
     elif type(old) is type(new) is str and new.startswith(old):
         parts = [ContextEdit(path, new[len(old) :], "extend")]
+    elif type(old) is type(new) is str and new.endswith(old):
+        parts = [ContextEdit(path, [0, 0, new.removesuffix(old)], "splice")]
     return parts if parts and len(encode(parts)) < len(encode(whole)) else whole
 
 
@@ -73,9 +75,13 @@ def _list_edits(path: _Path, old: list[Any], new: list[Any]) -> list[ContextEdit
     if count := _shift(now, was):
         gained = new[start : start + count]
         return [splice(new_stop - count, old_stop, []), splice(start, start, gained)]
-    if old_stop != new_stop:
-        return [splice(start, old_stop, new[start:new_stop])]
-    return [e for n in range(start, old_stop) for e in _edits((*path, str(n)), old[n], new[n])]
+    paired = min(old_stop, new_stop)
+    by_item = [e for n in range(start, paired) for e in _edits((*path, str(n)), old[n], new[n])]
+    if old_stop == new_stop:
+        return by_item
+    by_item.append(splice(paired, old_stop, new[paired:new_stop]))
+    at_once = [splice(start, old_stop, new[start:new_stop])]
+    return min(at_once, by_item, key=lambda edits: len(encode(edits)))
 
 
 def _shared_length(one: list[bytes], other: list[bytes]) -> int:

@@ -12,7 +12,7 @@ from turnwheel.core.changes import CallFinished, CallHeld, CallLost, CallRuledOu
 from turnwheel.core.context_edits import edits_for, is_same
 from turnwheel.core.effects import CallHook, Deciding
 from turnwheel.core.facts import Facts
-from turnwheel.core.results import failure, interruption, result
+from turnwheel.core.results import TOOL_RAN, failure, interruption, result
 from turnwheel.core.screening import MAX_TRIES
 from turnwheel.core.state.calls import OpenCall
 from turnwheel.core.state.run import RunState
@@ -24,7 +24,7 @@ from turnwheel.records.secrets import scrub
 from turnwheel.records.times import Sleep, unix_ms
 from turnwheel.records.values import copy_json, to_json
 
-_DO_NOT_REPEAT = "The tool ran, so do not repeat it."
+_DO_NOT_REPEAT = f"{TOOL_RAN}, so do not repeat it."
 
 
 def returned(call: OpenCall, output: Any, now_ms: int) -> CallFinished | CallSlept:
@@ -88,7 +88,7 @@ def with_context_updates(
     except Exception as error:
         call = state.calls[change.result.tool_call_id or ""]
         problem = (
-            f"The tool ran, but its change to the context was not saved: {facts.describe(error)}"
+            f"{TOOL_RAN}, but its change to the context was not saved: {facts.describe(error)}"
         )
         return CallFinished(failure(call, problem, returned=change.result.content))
     return evolve(change, edits=edits_for(state.context, values))

@@ -24,6 +24,8 @@ from turnwheel.errors import ConfigError
 from turnwheel.records.model import Message, ModelSettings
 from turnwheel.records.values import to_json
 
+_LEFT_OUT = "(What was attached here is left out, because the request that held it was refused.)"
+
 
 def next_request(state: RunState, facts: Facts) -> Deciding[Requested | SummaryRequested]:
     definition, compaction = facts.definition, facts.definition.compaction
@@ -41,11 +43,12 @@ def next_request(state: RunState, facts: Facts) -> Deciding[Requested | SummaryR
         instructions = yield from _choose("instructions", state, facts)
     if callable(settings):
         settings = yield from _choose("settings", state, facts)
+    # The paging tool is offered from the start, so that the cached prefix does not change.
+    may_clip = compaction and (toolbox or state.conversation.call_ids)
     today = RequestOptions(
         _after_fallbacks(state, facts, model),
         instructions,
-        # The paging tool is offered from the start, so that the cached prefix does not change.
-        (*toolbox.specs, READ_RESULT) if compaction and toolbox else toolbox.specs,
+        (*toolbox.specs, READ_RESULT) if may_clip else toolbox.specs,
         _without_spent_forcing(state, settings),
         definition.output_shape.schema if definition.output_shape else {},
     )
@@ -53,6 +56,8 @@ def next_request(state: RunState, facts: Facts) -> Deciding[Requested | SummaryR
     entries = shown_entries(state, compaction) if compaction else None
     if definition.shape_messages:
         entries = yield from _shape(state, facts, entries)
+    if state.conversation.refused:
+        entries = _without_refused_attachments(state, entries)
     change.view = None if entries is None else _as_view(state, entries)
     return change
 
@@ -95,6 +100,22 @@ def _shape(
         else:
             entries.append(index if compacted is None else compacted[index])
     return entries
+
+
+def _without_refused_attachments(
+    state: RunState, entries: list[int | Message] | None
+) -> list[int | Message]:
+    conversation = state.conversation
+
+    def shown(entry: int | Message) -> int | Message:
+        if isinstance(entry, Message) or entry not in conversation.refused:
+            return entry
+        message = conversation.messages[entry]
+        return evolve(
+            message, content=f"{message.content}\n{_LEFT_OUT}".strip(), images=(), files=()
+        )
+
+    return [*map(shown, entries or range(len(conversation.messages)))]
 
 
 def _as_view(state: RunState, entries: list[int | Message]) -> View:

@@ -12,6 +12,7 @@ from turnwheel.records.model import File, Image, Message, ToolCall
 from turnwheel.records.runs import PendingToolCall
 from turnwheel.records.values import to_text
 
+TOOL_RAN = "The tool ran"  # An error result says this if the call had its effect all the same.
 _EDITED = "A person edited the arguments before this call ran."
 
 
@@ -47,6 +48,11 @@ def refusal(call: OpenCall, reason: str) -> Message:
     return tool_message(call, {"error": reason}, is_error=True)
 
 
+def has_run(message: Message) -> bool:
+    """Whether this is the result of a call that had its effect."""
+    return message.role == "tool" and (not message.is_error or TOOL_RAN in message.content)
+
+
 def interruption(call: OpenCall, finding: str | None = None) -> CallHeld:
     """Ask a person about a call that may have run. `finding` is what came of `reconcile`."""
     cause = call.doubt.reason if call.doubt else NO_RESULT
@@ -60,7 +66,7 @@ def not_run(call: OpenCall, reason: str) -> Message:
     if call.phase is Phase.AWAITING_OUTPUT:
         return refusal(call, f"No output was supplied, so the outcome is unknown: {reason}.")
     if call.phase is Phase.SLEEPING:
-        return refusal(call, f"The tool ran, but its wait ended early: {reason}.")
+        return refusal(call, f"{TOOL_RAN}, but its wait ended early: {reason}.")
     return refusal(call, f"Not run: {reason}.")
 
 

@@ -7,6 +7,7 @@ from turnwheel.core.changes import CallFinished, Change, ChildReported
 from turnwheel.core.results import failure, result
 from turnwheel.core.state.calls import Answers, OpenCall
 from turnwheel.core.state.run import RunState
+from turnwheel.core.state.stops import HOOK_ERROR
 from turnwheel.records.budget import Budget
 from turnwheel.records.runs import COMPLETED, PAUSED, PendingToolCall, RunError
 
@@ -28,32 +29,45 @@ def unspent_answers(call: OpenCall, child: RunState) -> list[Answers]:
 def is_worth_resuming(call: OpenCall, child: RunState, own_budget: Budget | None) -> bool:
     """Whether a child that has stopped should go on from where it is."""
     is_second_try = call.approval is not None and call.approval.question.kind == "interrupted"
-    return child.has_stopped and (
-        is_second_try or _outage(child) is not None or _spent_shared_budget(child, own_budget)
-    )
+    return child.has_stopped and (is_second_try or not has_failed_for_good(child, own_budget))
 
 
-def report(
-    call: OpenCall, child: RunState, own_budget: Budget | None, tools_in_doubt: Sequence[str]
-) -> Sequence[Change]:
-    """The changes to the parent. The call stays open wherever the child's work can be kept."""
+def has_failed_for_good(child: RunState, own_budget: Budget | None) -> bool:
+    return child.has_stopped and not (_outage(child) or _spent_shared_budget(child, own_budget))
+
+
+def report(call: OpenCall, child: RunState) -> Sequence[Change]:
+    """The changes to the parent. The call stays open unless the child has completed."""
     if child.status is PAUSED and not child.has_work:
         return (ChildReported(call.id, child.spending, surface(call.id, child), child.pause_id),)
     reported = ChildReported(call.id, child.spending, outage=_outage(child))
     if child.status is COMPLETED:
         return reported, CallFinished(result(call, child.output))
-    if not child.stop or reported.outage or _spent_shared_budget(child, own_budget):
-        return (reported,)
+    return (reported,)
+
+
+def report_failure(
+    call: OpenCall, child: RunState, in_doubt: Sequence[str], done: Sequence[str]
+) -> Sequence[Change]:
+    """The changes for a child that failed for good, given the tools that may have run, and did."""
+    assert child.stop
     cause = child.stop.error.message if child.stop.error else child.stop.reason
     problem = f"The sub-agent failed: {cause}"
-    if tools_in_doubt:
-        reason = f"{problem}. It may have run: {', '.join(tools_in_doubt)}"
+    if in_doubt:
+        reason = f"{problem}. It may have run: {', '.join(in_doubt)}"
         question = PendingToolCall(call.call, "interrupted", reason)
         return (ChildReported(call.id, child.spending, (question,), f"stop_{child.seq}"),)
-    results = (m for m in child.conversation.messages if m.role == "tool" and not m.is_error)
-    if done := dict.fromkeys(str(message.name) for message in results):
-        problem += f". These tools had already run, so do not have that repeated: {', '.join(done)}"
-    return reported, CallFinished(failure(call, problem))
+    if done:
+        names = ", ".join(dict.fromkeys(done))
+        problem += f". These tools had already run, so do not have that repeated: {names}"
+    return ChildReported(call.id, child.spending), CallFinished(failure(call, problem))
+
+
+def report_no_start(call: OpenCall, agent_id: str, cause: str) -> Sequence[Change]:
+    """A child's hook, deps or client is broken. That fails the root, which can be continued."""
+    assert call.child
+    error = RunError(HOOK_ERROR, f"Sub-agent {agent_id!r} cannot run: {cause}", retryable=True)
+    return (ChildReported(call.id, call.child.spending, outage=error),)
 
 
 def _outage(child: RunState) -> RunError | None:

@@ -15,6 +15,7 @@ _AFTER_SENDING = re.compile(
     r"OutcomeUnknown|(Read|Write|SocketRead)(Timeout|Error)|SocketTimeout|IncompleteRead"
     r"|Disconnected|Connection(Reset|Aborted|Closed|Lost|DoesNotExist)|BrokenPipe|BrokenResource"
     r"|RemoteProtocol|ChunkedEncoding|ClientPayload|ResponseStreaming|SSLEOF|TimeLimitExceeded"
+    r"|BadStatusLine"
 )
 # These say that no connection was made, which explains away the vaguer signs below.
 _BEFORE_SENDING = re.compile(
@@ -27,7 +28,8 @@ _VAGUE = re.compile(
 )
 _VAGUE_TEXT = re.compile(
     r"timed out|deadline.exceeded|connection (was |is |has been )?(reset|closed|lost|aborted)"
-    r"|(closed the|lost|terminating) connection|socket closed|unexpected eof|eof detected",
+    r"|(closed the|lost|terminating) connection|socket closed|unexpected eof|eof detected"
+    r"|gateway time-?out|bad gateway|too many (502|504|524) error|error occurred \((502|504|524)\)",
     re.IGNORECASE,
 )
 _GATEWAY_STATUSES = (502, 504, 524)  # A proxy gave up on a server that may still be at work.

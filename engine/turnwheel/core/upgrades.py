@@ -31,6 +31,10 @@ def _report_child(data: Snapshot) -> None:
         data["spending"]["unpriced"] = {"a sub-agent": usage}  # Format 1 did not name the model.
 
 
+def _load(data: Snapshot) -> None:
+    data["asks_again"] = True
+
+
 def _stop(data: Snapshot) -> None:
     reason, error = data.pop("reason"), data.pop("error", None)
     data["stop"] = {"kind": "error", "error": error} if error else stop_from_reason(reason)
@@ -48,6 +52,7 @@ _BY_TRIGGER: dict[str, Callable[[Snapshot], None]] = {
     "start_call": _start_call,
     "finish_call": _finish_call,
     "report_child": _report_child,
+    "load": _load,
     "stop": _stop,
 }
 

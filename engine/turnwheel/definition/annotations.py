@@ -344,8 +344,9 @@ def _is_variable(part: Any) -> bool:
 def _description(cls: type) -> str | None:
     """A class's own docstring. Dataclasses and named tuples make up one from their signature."""
     text = vars(cls).get("__doc__")
-    made_up = not text or text.startswith(f"{cls.__name__}(") or text == "An enumeration."
-    return None if made_up else inspect.cleandoc(str(text))
+    if not isinstance(text, str) or text.startswith(f"{cls.__name__}("):
+        return None
+    return None if text == "An enumeration." else inspect.cleandoc(text) or None
 
 
 def _inline_root(schema: Schema, definitions: dict[str, Any]) -> Schema:

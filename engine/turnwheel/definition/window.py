@@ -22,6 +22,7 @@ def window(messages: int) -> Callable[[RunView], list[Message]]:
         while history[start].role == "tool":
             start -= 1
         requests = [index for index in run.turn_requests if index < start]
+        del requests[1:-messages]  # A turn that lasts for months must not outgrow the window.
         if not requests and history[start].role != "user":
             earlier = (index for index in range(start, -1, -1) if history[index].role == "user")
             requests = list(islice(earlier, 1))

@@ -1,7 +1,12 @@
 """Checks the images and files of a message or a tool's result."""
 
-from collections.abc import Iterable, Sequence
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
+
+import attrs
+import msgspec
 
 from turnwheel.errors import InvalidValue
 from turnwheel.records.model import File, Image
@@ -33,35 +38,49 @@ def checked_attachments(items: Iterable[object]) -> tuple[tuple[Image, ...], tup
 
 def set_attachments_apart(output: Any) -> tuple[Any, Sequence[Image], Sequence[File]]:
     """A tool's output without its images and files, and then those."""
-    if isinstance(output, str):
+    if isinstance(output, str) or not _may_hold_attachments(output):
         return output, (), ()
-    if isinstance(output, Image | File):
-        return "", *checked_attachments([output])
-    if isinstance(output, dict) and any(map(_holds_attachment, output.values())):
-        # Each key stays, so that the model can tell what the attachments stand for.
-        found = [item for value in output.values() for item in _attachments_in(value)]
-        named = {k: _named(v) if _holds_attachment(v) else v for k, v in output.items()}
-        return named, *checked_attachments(found)
-    if not _holds_attachment(output):
+    found: list[Image | File] = []
+    parts = [output] if isinstance(output, Image | File) else output
+    try:
+        named = _with_names(parts, found)
+    except RecursionError:  # The value rule refuses it, and says why.
         return output, (), ()
-    rest = [to_text(item, "The result") for item in output if not isinstance(item, Image | File)]
-    return "\n".join(rest), *checked_attachments(_attachments_in(output))
+    if isinstance(parts, list | tuple) and any(isinstance(part, Image | File) for part in parts):
+        pairs = zip(parts, named, strict=True)
+        rest = [text for part, text in pairs if not isinstance(part, Image | File)]
+        named = "\n".join(to_text(text, "The result") for text in rest)
+    return named, *checked_attachments(found)
 
 
-def _attachments_in(value: Any) -> list[Image | File]:
-    items = value if isinstance(value, list | tuple) else [value]
-    return [item for item in items if isinstance(item, Image | File)]
+def _may_hold_attachments(output: Any) -> bool:
+    """Encoding rules out most outputs several times faster than a walk through them would."""
+    with suppress(Exception):
+        return b'"url":' in msgspec.json.encode(output)
+    return True
 
 
-def _holds_attachment(value: Any) -> bool:
+def _with_names(value: Any, found: list[Image | File]) -> Any:
+    """`value` with a few words in the place of each attachment, which is added to `found`."""
+    if isinstance(value, Image | File):
+        found.append(value)
+        return f"(attached {type(value).__name__.lower()})"
+    count = len(found)
+    named: Any
     if isinstance(value, list | tuple):
-        return not {Image, File}.isdisjoint(map(type, value))
-    return isinstance(value, Image | File)
+        named = [_with_names(item, found) for item in value]
+    else:
+        named = {name: _with_names(item, found) for name, item in _fields_of(value).items()}
+    return named if len(found) > count else value
 
 
-def _named(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [*map(_named, value)]
-    return (
-        f"(attached {type(value).__name__.lower()})" if isinstance(value, Image | File) else value
-    )
+def _fields_of(value: Any) -> Mapping[Any, Any]:
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if attrs.has(type(value)):
+        return attrs.asdict(value, recurse=False)
+    if isinstance(value, msgspec.Struct):
+        return msgspec.structs.asdict(value)
+    if hasattr(type(value), "model_fields"):
+        return dict(value)
+    return value if isinstance(value, Mapping) else {}

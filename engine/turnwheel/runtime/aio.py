@@ -16,7 +16,7 @@ from turnwheel.runtime.group_commit import GroupCommit
 from turnwheel.runtime.io import Bell, Consumer, Group, Interrupt, Operation, Parts, SyncParts
 from turnwheel.runtime.reading import on_store
 from turnwheel.runtime.threads import in_thread, in_thread_or_here
-from turnwheel.runtime.user_code import UserCall, was_cancelled
+from turnwheel.runtime.user_code import UserCall, exited, was_cancelled
 
 T = TypeVar("T")
 
@@ -74,6 +74,8 @@ class AsyncIO:
             if (caller := asyncio.current_task()) and caller.cancelling():
                 raise
             raise was_cancelled() from error
+        except SystemExit as error:
+            raise exited(error) from error
 
     async def generate(self, client: ModelClient, request: ModelRequest) -> ModelResponse:
         if not getattr(client, "blocking", True):
@@ -112,9 +114,8 @@ class AsyncIO:
     def post(self, operation: Operation[None]) -> None:
         if self.loop.is_closed():
             operation.close()
-        elif (
-            threading.get_ident() == self._thread
-        ):  # So it starts before the tool's result is told.
+        elif threading.get_ident() == self._thread:
+            # This way it starts before the tool's result is told.
             asyncio.ensure_future(operation)  # noqa: RUF006
         else:
             asyncio.run_coroutine_threadsafe(operation, self.loop)

@@ -9,20 +9,21 @@ from typing import Any
 from turnwheel.core import sub_agents
 from turnwheel.core.answers import answer
 from turnwheel.core.changes import CallFinished, CancelReceived, Change
-from turnwheel.core.results import failure
+from turnwheel.core.results import failure, has_run
 from turnwheel.core.state.calls import Answers, OpenCall, Promise
 from turnwheel.core.state.run import NO_OVERRIDES, Overrides, RunState
 from turnwheel.definition.tools import Tool
-from turnwheel.errors import Blocked, RunConflict, RunNotFound
+from turnwheel.errors import Blocked, RunConflict, RunNotFound, StoreError
 from turnwheel.records.budget import Budget
 from turnwheel.records.model import Message
 from turnwheel.records.storage import Store
 from turnwheel.records.values import to_text
 from turnwheel.runtime.drive import Drive, Inputs
+from turnwheel.runtime.host import Host
 from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.parts import AgentParts, SubAgent
 from turnwheel.runtime.reading import load, on_store
-from turnwheel.runtime.signals import is_being_cancelled
+from turnwheel.runtime.signals import cancel_children, is_being_cancelled
 
 DriveRun = Callable[[Drive, Inputs], Awaitable[object]]
 MAX_AGENT_DEPTH = 16
@@ -48,16 +49,22 @@ async def run_child(
             await parent.io.sleep(host.lease_seconds / _POLLS_PER_LEASE)
             await parent.journal.renew(parent.io)
             continue
-        in_doubt: list[str] = []
-        if child.has_stopped:
-            in_doubt = await parent.io.offload(list, _tools_in_doubt(host.store, child))
-        return sub_agents.report(call, child, agent.definition.budget, in_doubt)
+        except (StoreError, RunNotFound):
+            raise
+        except Exception as error:
+            cause = parent.facts.describe(error)
+            return sub_agents.report_no_start(call, agent.definition.id, cause)
+        if not sub_agents.has_failed_for_good(child, agent.definition.budget):
+            return sub_agents.report(call, child)
+        return await parent.io.offload(_wind_up, host, call, child)
     raise RunConflict(f"A sub-agent of run {parent.state.id!r} has another owner. Try again later.")
 
 
 async def _drive(parent: Drive, agent: AgentParts, call: OpenCall, drive_run: DriveRun) -> RunState:
     journal = await _open(parent, agent, call)
     child = journal.state
+    if call.is_abandoned and child.can_be_cancelled:
+        journal.record(CancelReceived())  # A new user turn starts nothing more of the old one.
     answers = sub_agents.unspent_answers(call, child)
     can_go_on = answers or child.is_due(journal.clock())
     if not (can_go_on or sub_agents.is_worth_resuming(call, child, agent.definition.budget)):
@@ -117,6 +124,14 @@ async def catch_up_with_parent(child: Drive) -> bool:
     return child.state.is_cancelling
 
 
+def _wind_up(host: Host, call: OpenCall, child: RunState) -> Sequence[Change]:
+    """Report a child that has failed for good."""
+    in_doubt, done = [*_tools_in_doubt(host.store, child)], [*_tools_that_ran(host.store, child)]
+    if not in_doubt:  # Nobody can resume it, so its own sub-agents must not wait for ever.
+        cancel_children(host, child)
+    return sub_agents.report_failure(call, child, in_doubt, done)
+
+
 def _tools_in_doubt(store: Store, state: RunState) -> Iterator[str]:
     """The tools, at any depth, whose effects may or may not have happened."""
     for call in state.calls.values():
@@ -125,6 +140,15 @@ def _tools_in_doubt(store: Store, state: RunState) -> Iterator[str]:
                 yield from _tools_in_doubt(store, load(store, state.child_id(call.id)))
         elif call.may_have_run and call.promise < Promise.READ_ONLY:
             yield call.name
+
+
+def _tools_that_ran(store: Store, state: RunState) -> Iterator[str]:
+    """The tools, at any depth, that have had their effects."""
+    results = [*state.conversation.messages, *(call.held_result for call in state.calls.values())]
+    yield from (str(result.name) for result in results if result and has_run(result))
+    for call_id in state.conversation.call_ids:
+        with suppress(RunNotFound):
+            yield from _tools_that_ran(store, load(store, state.child_id(call_id)))
 
 
 def check_forwarded(store: Store, state: RunState, answers: Answers) -> None:

@@ -125,7 +125,15 @@ class Driver:
                 continue
             if not is_busy:
                 return
-            await (self.model.attempt() if asks_model else calls.perform())
+            await (self.model.attempt() if asks_model else self._perform_calls())
+
+    async def _perform_calls(self) -> None:
+        try:
+            await self.calls.perform()
+        except StoreError:  # A sub-agent met it, and the other calls have come back since.
+            if self.calls.has_unsaved_result:
+                await self._commit(release=False)
+            raise
 
     async def _plan(self) -> bool:
         """Record every change that needs no new fact. True if the model is to be asked next."""

@@ -175,12 +175,12 @@ class BlockingIO:
     async def execute(self, call: UserCall) -> Any:
         if call.timeout is None:
             value = call.begin()
-            return value if call.has_ended else _wait(user_loops().run(value), call, None)
+            return value if call.has_ended else _wait(user_loops().begin(value), call, None)
         deadline = time.monotonic() + call.timeout
         value = _wait(in_thread(call.begin), call, call.timeout)
         if call.has_ended:
             return value
-        return _wait(user_loops().run(value), call, deadline - time.monotonic())
+        return _wait(user_loops().begin(value), call, deadline - time.monotonic())
 
     async def generate(self, client: ModelClient, request: ModelRequest) -> ModelResponse:
         return UserCall(client.generate, (request,)).begin()  # type: ignore[no-any-return]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Awaitable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 T = TypeVar("T")
+_HELD_UP_SECONDS = 5
 
 
 class Loops:
@@ -31,6 +32,35 @@ class Loops:
         self._blocked: list[AbstractEventLoop] = []
 
     def run(self, awaitable: Awaitable[T]) -> Future[T]:
+        return self._submit(awaitable)[1]
+
+    def begin(self, awaitable: Awaitable[T]) -> Future[T]:
+        """As `run`, but wait until it has begun, and pass over a loop that stays held up.
+
+        What holds that loop up may be waiting for this very thread.
+        """
+
+        async def claim(turn: Future[None]) -> Any:
+            if turn.set_running_or_notify_cancel():
+                turn.set_result(None)
+                return await awaitable
+            return None
+
+        while True:
+            turn = Future[None]()
+            loop, outcome = self._submit(claim(turn))
+            try:
+                wait([turn], _HELD_UP_SECONDS)
+            except BaseException:
+                outcome.cancel()
+                raise
+            if not turn.cancel():
+                return outcome
+            with self._lock:
+                self._blocked.append(loop)
+            loop.call_soon_threadsafe(self._unblock, loop)
+
+    def _submit(self, awaitable: Awaitable[T]) -> tuple[AbstractEventLoop, Future[T]]:
         import asyncio
 
         async def finish() -> T:
@@ -39,7 +69,11 @@ class Loops:
         with self._lock:
             free = (loop for loop in self._loops if loop not in self._blocked)
             loop = next(free, None) or self._start(asyncio.new_event_loop())
-            return asyncio.run_coroutine_threadsafe(finish(), loop)
+            return loop, asyncio.run_coroutine_threadsafe(finish(), loop)
+
+    def _unblock(self, loop: AbstractEventLoop) -> None:
+        with self._lock:
+            self._blocked.remove(loop)
 
     @contextmanager
     def stepping_aside(self) -> Iterator[None]:
@@ -53,8 +87,7 @@ class Loops:
         try:
             yield
         finally:
-            with self._lock:
-                self._blocked.remove(loop)
+            self._unblock(loop)
 
     def _start(self, loop: AbstractEventLoop) -> AbstractEventLoop:
         def serve() -> None:
@@ -74,21 +107,25 @@ class Loops:
 def _hide_from_other_greenlets(loop: AbstractEventLoop) -> None:
     """gevent's threads share one real thread, in which asyncio allows only one running loop.
 
-    So `loop` stops counting as running whenever it gives way to gevent, until it is resumed.
+    So `loop` and its task stop counting as running whenever they give way to gevent.
     """
-    from asyncio import _get_running_loop, _set_running_loop
+    from asyncio import _enter_task, _get_running_loop, _leave_task, _set_running_loop, current_task
 
     hub, greenlet = sys.modules["gevent"].get_hub(), sys.modules["greenlet"]
-    suspended = None
+    suspended = task = None
 
     def on_switch(event: str, greenlets: tuple[Any, Any]) -> None:
-        nonlocal suspended
+        nonlocal suspended, task
         origin, target = greenlets
         if target is suspended:
             suspended = None
             _set_running_loop(loop)
+            if task:
+                _enter_task(loop, task)
         elif target is hub and _get_running_loop() is loop:
-            suspended = origin
+            suspended, task = origin, current_task(loop)
+            if task:
+                _leave_task(loop, task)
             _set_running_loop(None)
         if earlier_tracer:
             earlier_tracer(event, greenlets)

@@ -50,17 +50,18 @@ class AgentParts:
             return check_client(
                 await io.execute(UserCall(self.make_client, (record_of(state), model)))
             )
-        if self.client is not None and not self._is_foreign_fallback(state, model):
+        if self.client is not None and not self._is_foreign(state, model):
             return self.client
         if model not in self.opened:
             self.opened.setdefault(model, await io.offload(open_client, model))
         return self.opened[model]
 
-    def _is_foreign_fallback(self, state: RunState, model: str) -> bool:
-        """Whether `model` is for a fallback or a summary, and out of `client`'s reach."""
-        compaction = self.definition.compaction
-        is_fallback = model in (*self.definition.fallback_models, compaction and compaction.model)
-        if not is_fallback or split_model(model)[0] == split_model(state.driving.model)[0]:
+    def _is_foreign(self, state: RunState, model: str) -> bool:
+        """Whether `model` is of another plugin than the usual one, and out of `client`'s reach."""
+        own = self.definition.model
+        usual = own if isinstance(own, str) else state.driving.model
+        is_chosen_by_plugin = callable(own) and ":" in model
+        if split_model(model)[0] == split_model(usual)[0] and not is_chosen_by_plugin:
             return False
         serves = getattr(self.client, "serves", None)
         return serves is not None and not serves(model)

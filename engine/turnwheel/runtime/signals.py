@@ -12,8 +12,8 @@ from attrs import frozen
 from turnwheel.core.changes import CancelReceived, FollowedUp, Received
 from turnwheel.core.context_edits import edits_for
 from turnwheel.core.limits import cancellation
-from turnwheel.core.results import close_unstarted
 from turnwheel.core.state.run import RunState
+from turnwheel.core.turns import next_turn
 from turnwheel.errors import RunConflict, RunNotFound
 from turnwheel.records.model import File, Image, Message
 from turnwheel.records.storage import Signal
@@ -46,7 +46,7 @@ class SignalBody:
         message = Message.user(self.text or "", self.images, self.files)
         edits = edits_for(state.context, self.context) if self.context else ()
         if state.has_stopped and not state.is_cancelling:
-            return FollowedUp(message, self.key, close_unstarted(state, "a new turn began"), edits)
+            return next_turn(state, message, self.key, edits)
         return Received(message, self.key, edits)
 
 

@@ -14,6 +14,7 @@ from turnwheel.core.effects import CallEffect, Reconcile, RunSubAgent, RunTool
 from turnwheel.core.events import event
 from turnwheel.core.state.calls import IN_FLIGHT, OpenCall
 from turnwheel.definition.contexts import RuntimeContext
+from turnwheel.errors import StoreError
 from turnwheel.records.values import copy_json
 from turnwheel.runtime.children import DriveRun, run_child
 from turnwheel.runtime.drive import Drive
@@ -25,11 +26,15 @@ from turnwheel.runtime.user_code import UserCall
 
 @define
 class Outcome:
-    """How an effect came out. `context` is set if its updates are to be saved with the result."""
+    """How an effect came out. `context` is set if its updates are to be saved with the result.
+
+    `outage` is the store's failure, if a sub-agent met one.
+    """
 
     call_id: str
     changes: Sequence[Change]
     context: RuntimeContext | None = None
+    outage: StoreError | None = None
 
 
 class ToolCalls:
@@ -67,6 +72,10 @@ class ToolCalls:
         await self._record(self.drive.io, self.drive.journal, outcome)
         self._tries.pop(outcome.call_id, None)
         self.drive.children.pop(outcome.call_id, None)
+        if outcome.outage:  # The drive ends, but the results in flight could not be had again.
+            self.drive.is_abandoned = True
+            await self.record_dispatched()
+            raise outcome.outage
 
     async def record_dispatched(self) -> None:
         """Wait for the effects that run side by side, and start no other."""
@@ -112,9 +121,8 @@ class ToolCalls:
                 case Reconcile():
                     outcome = await self._reconcile(effect, call, context)
                 case RunSubAgent():
-                    changes = await run_child(drive, effect.tool, call, self._drive_child)
-                    outcome = Outcome(call.id, changes)
-            if isinstance(last := outcome.changes[-1], CallFinished):
+                    outcome = await self._run_sub_agent(effect, call)
+            if outcome.changes and isinstance(last := outcome.changes[-1], CallFinished):
                 span.record(last.result)
         return outcome
 
@@ -147,6 +155,13 @@ class ToolCalls:
                 self._timed_out.setdefault(call.id, []).append(user_call)
             return Outcome(call.id, [outcomes.raised(drive.facts, tool, call, error, outside)])
         return Outcome(call.id, [outcomes.returned(call, output, drive.journal.clock())], context)
+
+    async def _run_sub_agent(self, effect: RunSubAgent, call: OpenCall) -> Outcome:
+        try:
+            changes = await run_child(self.drive, effect.tool, call, self._drive_child)
+        except StoreError as outage:
+            return Outcome(call.id, (), outage=outage)
+        return Outcome(call.id, changes)
 
     async def _reconcile(
         self, effect: Reconcile, call: OpenCall, context: RuntimeContext

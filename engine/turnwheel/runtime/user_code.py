@@ -46,14 +46,19 @@ class UserCall:
             self.returned = (await awaitable,)
         except BdbQuit as error:
             raise KeyboardInterrupt from error
-        except SystemExit as error:  # It would stop the loop, and every other run on it.
-            raise OutcomeUnknown(f"exit({error.code!r}) was called") from error
+        except SystemExit as error:
+            raise exited(error) from error
         finally:
             self.has_ended = True
         return self.returned[0]
 
     def timed_out(self) -> OutcomeUnknown:
         return OutcomeUnknown(f"The call timed out after {self.timeout:g} seconds")
+
+
+def exited(error: SystemExit) -> OutcomeUnknown:
+    """On an event loop, the exit itself would stop the loop, and every other run on it."""
+    return OutcomeUnknown(f"exit({error.code!r}) was called")
 
 
 def was_cancelled() -> OutcomeUnknown:

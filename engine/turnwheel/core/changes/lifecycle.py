@@ -172,7 +172,10 @@ class Stopped(Change):
 
 @define
 class FollowedUp(Change):
-    """The next user turn begins. `results` close calls that never ran."""
+    """The next user turn begins. `results` close calls that never ran.
+
+    The messages at the indexes `refused` are sent without their attachments from now on.
+    """
 
     trigger = "follow_up"
 
@@ -180,9 +183,11 @@ class FollowedUp(Change):
     key: str | None = None
     results: Sequence[Message] = ()
     edits: Sequence[ContextEdit] = ()
+    refused: Sequence[int] = ()
 
     def apply(self, state: RunState) -> None:
         conversation = state.conversation
+        conversation.refused.update(self.refused)
         state.context = apply_edits(state.context, self.edits)
         state.let_go()
         state.reopen()
@@ -253,14 +258,20 @@ class Forked(Change):
 
 @define
 class Loaded(Change):
-    """The run came from a file. Its unspent approvals may have been spent elsewhere, so they go."""
+    """The run came from a file. Its unspent approvals may have been spent elsewhere, so they go.
+
+    An external call spent its approval when it asked for its output. Format 1 `asks_again` there.
+    """
 
     trigger = "load"
+
+    asks_again: bool = False
 
     def apply(self, state: RunState) -> None:
         state.let_go()
         for call in state.calls.values():
-            if approval := call.approval:
+            is_spent = call.phase is Phase.AWAITING_OUTPUT and not self.asks_again
+            if (approval := call.approval) and not is_spent:
                 call.arguments, call.decision = approval.arguments, None
                 call.ask(approval.question)
             if call.child and call.child.answers:

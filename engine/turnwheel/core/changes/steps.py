@@ -8,7 +8,7 @@ from attrs import define, evolve, fields, frozen
 
 from turnwheel.core.changes.base import Change
 from turnwheel.core.state.calls import Arguments, OpenCall
-from turnwheel.core.state.conversation import CHARACTERS_PER_TOKEN
+from turnwheel.core.state.conversation import CHARACTERS_PER_TOKEN, characters_of
 from turnwheel.core.state.requests import Attempts, Moment, RequestOptions, ViewPart
 from turnwheel.core.state.run import Review, RunState
 from turnwheel.core.state.stops import Stop
@@ -147,7 +147,7 @@ def _guess_tokens(state: RunState, reply: Message) -> int:
     request, characters = state.request, state.conversation.text_characters
     if request.view is not None:  # The messages shown are taken to be of average length.
         characters = characters * len(request.view) // len(state.conversation.messages)
-    characters += len(request.options.instructions) + len(reply.content)
+    characters += len(request.options.instructions) + characters_of(reply)
     return 1 + characters // CHARACTERS_PER_TOKEN
 
 

@@ -3,7 +3,12 @@
 from attrs import define
 
 from turnwheel.core.changes.base import Change
-from turnwheel.core.state.conversation import Summary
+from turnwheel.core.state.conversation import (
+    CHARACTERS_PER_TOKEN,
+    Conversation,
+    Summary,
+    characters_of,
+)
 from turnwheel.core.state.requests import Attempts, SummaryRequest
 from turnwheel.core.state.run import RunState
 from turnwheel.core.state.stops import Stop
@@ -42,14 +47,23 @@ class Compacted(Change):
 
     def apply(self, state: RunState) -> None:
         request, conversation = state.request, state.conversation
-        state.spending = state.spending.after(self.usage, request.model)
+        guess = 0 if self.usage.total_tokens else self._guess_tokens(conversation)
+        state.spending = state.spending.after(self.usage, request.model, guess)
         request.attempts, request.summarising, state.driving.crashes = Attempts(), None, 0
         if self.error:
             state.stop = Stop.failure(self.error)
             return
-        requests = tuple(index for index in conversation.turn.requests if index < self.through)
-        conversation.summary = Summary(self.text, self.through, requests)
+        # A turn can take any number of messages. The summary stands for those in between.
+        requests = [index for index in conversation.turn.requests if index < self.through]
+        kept = (*requests[:1], *requests[1:][-1:])
+        conversation.summary = Summary(self.text, self.through, kept)
         request.has_overflowed, request.counted_tokens = False, 0
+
+    def _guess_tokens(self, conversation: Conversation) -> int:
+        """The size of the request and its reply, for a client that reports no usage."""
+        start = conversation.summary.through if conversation.summary else 0
+        read = sum(map(characters_of, conversation.messages[start : self.through]))
+        return (read + len(self.text)) // CHARACTERS_PER_TOKEN
 
 
 @define

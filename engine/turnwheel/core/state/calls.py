@@ -112,9 +112,16 @@ def _carry_over(given: Any, shown: Any, edit: Any) -> Any:
             if key in given or key not in shown or value != shown[key]
         }
     if type(given) is type(shown) is type(edit) is list and len(given) == len(shown):
-        if len(edit) == len(shown):
-            return [*map(_carry_over, given, shown, edit)]
-        return [given[shown.index(item)] if item in shown else item for item in edit]
+        if len(edit) != len(shown):
+            return [given[shown.index(item)] if item in shown else item for item in edit]
+        # An item that has only moved is compared with what stood in its old place.
+        places = (
+            shown.index(item) if item != shown[at] and item in shown else at
+            for at, item in enumerate(edit)
+        )
+        return [
+            _carry_over(given[at], shown[at], item) for at, item in zip(places, edit, strict=True)
+        ]
     return edit
 
 
@@ -202,6 +209,8 @@ class OpenCall:
         self.approval, self.decision = Approval(question, self.arguments), decision
         self.arguments = self.arguments.edited(decision.input)
         self.questions = ()
+        if self.child:  # The sub-agent is wanted again, even if its turn is over.
+            self.is_abandoned = False
         if question.needs_output:
             self.questions = (evolve(awaiting_output(self.call), due_at_ms=question.due_at_ms),)
         self.move("approve")

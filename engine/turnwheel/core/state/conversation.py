@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect
 from collections.abc import MutableSequence, Sequence
 
+import msgspec
 from attrs import Factory, define, frozen
 
 from turnwheel.core.state.logs import Names
@@ -12,6 +13,12 @@ from turnwheel.records.model import Message
 from turnwheel.records.runs import RunStep
 
 CHARACTERS_PER_TOKEN = 4
+
+
+def characters_of(message: Message) -> int:
+    """About how long a message is, with the arguments of its calls."""
+    calls = message.tool_calls
+    return len(message.content) + (len(msgspec.json.encode(calls)) if calls else 0)
 
 
 @define
@@ -40,7 +47,8 @@ class Summary:
 class Conversation:
     """`waiting` messages join `messages` once every open call and review is settled.
 
-    `keys` are those of the requests that must land only once.
+    `keys` are those of the requests that must land only once. `refused` has the indexes of the
+    messages whose attachments a provider would not take.
     """
 
     messages: MutableSequence[Message] = Factory(list)
@@ -54,6 +62,7 @@ class Conversation:
     closed_positions: list[int] = Factory(list)
     last_human_input: str | None = None
     summary: Summary | None = None
+    refused: set[int] = Factory(set)
 
     def begin_turn(self, number: int) -> None:
         self.turn = Turn(number, self.step_count)
@@ -62,7 +71,7 @@ class Conversation:
         if message.role == "user":
             self.turn.requests.append(len(self.messages))
         self.messages.append(message)
-        self.text_characters += len(message.content)
+        self.text_characters += characters_of(message)
         self.closed_positions.clear()
 
     def add_result(self, result: Message, position: int) -> None:

@@ -1,0 +1,67 @@
+"""Images and files that are nested in a result, or that a provider refuses."""
+
+from dataclasses import dataclass
+
+import attrs
+import pydantic
+import pytest
+
+from tests.support.kit import call, make, recorder
+from turnwheel import Compaction, Image, Message, ModelError, window
+
+IMAGE = Image.from_bytes(b"x" * 3000, "image/png")
+REFUSAL = ModelError("The image is damaged.", kind="bad_request", retryable=False)
+
+
+@dataclass
+class Shot:
+    image: Image
+
+
+@attrs.frozen
+class Scan:
+    image: Image
+
+
+class Page(pydantic.BaseModel, arbitrary_types_allowed=True):
+    image: Image
+
+
+@pytest.mark.parametrize(
+    ("output", "text"),
+    [
+        ([{"image": IMAGE}], '[{"image":"(attached image)"}]'),
+        ({"pages": [{"n": IMAGE}]}, '{"pages":[{"n":"(attached image)"}]}'),
+        *((kind(image=IMAGE), '{"image":"(attached image)"}') for kind in (Shot, Scan, Page)),
+        (["See:", IMAGE, {"url": "x"}], 'See:\n{"url":"x"}'),
+    ],
+)
+def test_an_image_at_any_depth_of_a_result_is_attached(output, text):
+    result = make([call("scan"), "Done."], recorder("scan", [], output)).run("Go").messages[2]
+    assert (result.content, result.images) == (text, (IMAGE,))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"shape_messages": window(20)}, {"compaction": Compaction(50_000)}]
+)
+def test_a_refused_attachment_does_not_fail_later_turns(options):
+    script = ["A cat.", REFUSAL, call("scan"), REFUSAL, "Fine."]
+    agent = make(script, recorder("scan", [], IMAGE), **options)
+    agent.run(Message.user("What is this?", [IMAGE]), run_id="r")
+    for message in (Message.user("And this?", [IMAGE]), "Scan it then."):
+        with pytest.raises(ModelError):
+            agent.follow_up("r", message)
+    done = agent.follow_up("r", "Forget it.")
+    sent = agent.client.requests[-1].messages
+    assert [at for at, message in enumerate(sent) if message.images] == [0]
+    assert [at for at, message in enumerate(sent) if "left out" in message.content] == [2, 5]
+    assert sum(len(message.images) for message in done.messages) == 3
+    assert agent.replay("r").divergence is None
+
+
+def test_another_try_of_the_same_turn_sends_the_attachment_again():
+    agent = make([REFUSAL, "A cat."])
+    with pytest.raises(ModelError):
+        agent.run(Message.user("What is this?", [IMAGE]), run_id="r")
+    agent.continue_run("r", model="other/model")
+    assert agent.client.requests[-1].messages[0].images == (IMAGE,)
