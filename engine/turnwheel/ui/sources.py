@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import sys
+from inspect import getattr_static
 
 
 class Sources:
     """The agent's file, if it has one, and the file of each module, as they were at the start."""
 
     def __init__(self, target: str) -> None:
-        modules = [getattr(module, "__dict__", {}) for module in [*sys.modules.values()]]
-        files = [target, *(module.get("__file__") for module in modules)]
-        self._times = {os.path.abspath(file): _changed_at(file) for file in files if file}
+        # A plain getattr would make a lazy module load.
+        found = [getattr_static(module, "__file__", None) for module in [*sys.modules.values()]]
+        files = [os.path.abspath(file) for file in (target, *found) if isinstance(file, str)]
+        self._times = {file: _changed_at(file) for file in files}
 
     def edited(self) -> str | None:
         """The name of a file that has changed since."""
