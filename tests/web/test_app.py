@@ -399,3 +399,13 @@ async def test_half_of_an_emoji_is_replaced():
         body = json.dumps({"id": "c", "message": user("\ud83d \ude00 😀 \\ud83d", "m1")})
         await web.post("/chat", content=body, headers={"content-type": "application/json"})
         assert await texts(web) == ["\ufffd \ufffd 😀 \\ud83d", "Hi."]
+
+
+async def test_a_sub_agent_that_was_stopped_is_not_shown_as_working(refund):
+    clerk = AgentDefinition("clerk", "openai:none", tools=[refund])
+    tools = [create_agent(clerk, store="memory:", client=ScriptedClient([REFUND])).as_tool()]
+    task = ToolCall("k1", "clerk", {"input": "Refund it"})
+    async with serving([task], {"show_tools": ["clerk"]}, tools=tools) as web:
+        assert status(await post(web, user("Refund me"))) == "waiting"
+        await web.post("/chat/c/cancel")
+        assert (await web.get("/chat/c")).json()[-1]["parts"][-1]["state"] == "output-error"

@@ -133,8 +133,9 @@ class Transcript:
 
     def _call(self, call: ToolCall, result: Message | None) -> Call:
         shown = Call(call.id, call.name, call.input)
-        if result is None:
-            return shown
+        if result is None:  # A cancel leaves a sub-agent's call open until the next turn.
+            is_cancelled = self.state.stop and self.state.stop.kind == "cancelled"
+            return evolve(shown, state="failed") if is_cancelled else shown
         if result.is_error:
             is_rejected = result.content.startswith(_REJECTION)
             return evolve(shown, state="rejected" if is_rejected else "failed")
