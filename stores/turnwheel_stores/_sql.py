@@ -1,6 +1,8 @@
 """What the SQLite and PostgreSQL stores share: how rows are packed, and the list query."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -38,6 +40,14 @@ def snapshots(
         if stop is not None and length >= stop:
             break
     return found[start - first : None if stop is None else max(stop - first, 0)]
+
+
+def histories(appends: Iterable[tuple[str, int, bytes]]) -> dict[str, list[bytes]]:
+    """Each run's snapshots, from all of its appends in order, each given with the run's id."""
+    return {
+        run_id: snapshots(run_id, [row[1:] for row in rows], 0, None)
+        for run_id, rows in groupby(appends, itemgetter(0))
+    }
 
 
 def summary(row: Sequence[Any]) -> RunSummary:

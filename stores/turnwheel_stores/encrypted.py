@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from attrs import evolve
@@ -27,6 +27,14 @@ _MARK = b"\xe1"  # Every sealed row starts with this byte, and JSON never does.
 _HEADER_BYTES = 5  # A header is the mark and then the key's id.
 _SALT_BYTES = 16
 _LENGTH_BYTES = 8  # A checkpoint starts with the number of snapshots that it covers.
+_MEMBERS_WITH_DATA = (
+    "append_many",
+    "renew_many",
+    "read_many",
+    "read_checkpointed",
+    "publish",
+    "subscribe",
+)
 _HOW_TO_MAKE_A_KEY = "Make one with: openssl rand -base64 32"
 
 
@@ -51,7 +59,7 @@ class EncryptedStore:
         self._keys = _Keyring(keys)
         # The optional members exist here only if they do there.
         self.blocking: bool = getattr(store, "blocking", True)
-        for name in ("append_many", "renew_many", "read_checkpointed", "publish", "subscribe"):
+        for name in _MEMBERS_WITH_DATA:
             if hasattr(store, name):
                 setattr(self, name, getattr(self, f"_{name}"))
         for name in ("list_due", "notifies", "purge"):
@@ -93,6 +101,10 @@ class EncryptedStore:
     def _renew_many(self, leases: Sequence[_rules.Lease], /) -> Sequence[_rules.Outcome]:
         outcomes = self._store.renew_many(leases)
         return [*map(self._open_outcome, (run_id for run_id, _, _ in leases), outcomes)]
+
+    def _read_many(self, run_ids: Sequence[str], /) -> Mapping[str, Sequence[bytes]]:
+        found = self._store.read_many(run_ids)
+        return {run_id: self._open_snapshots(run_id, rows, 0) for run_id, rows in found.items()}
 
     def _read_checkpointed(
         self, run_id: str, stop: int | None = None

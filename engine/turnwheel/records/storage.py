@@ -122,6 +122,7 @@ class Store(Protocol):
     - `append_many(commits)` makes appends to different runs durable together. It returns, for
       each, its signals or its `AgentError`, so a commit that cannot be stored fails alone.
     - `renew_many(leases)` does the same for renewals, each a `(run_id, token, seconds)`.
+    - `read_many(run_ids)` returns a dict of each run's snapshots, and leaves out missing runs.
     - `list_due(query, now_ms)` gives a page of the matching runs that have no live lease and
       either need a worker or have `wake_at_ms <= now_ms`. The oldest come first: by creation if
       they need a worker, and otherwise by wake time.

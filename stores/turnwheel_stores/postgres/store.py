@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from turnwheel import Commit, Page, Query, Signal
@@ -27,6 +27,10 @@ _READ = """
             WHERE number = r.number AND length >= %(stop)s
         ), r.length) ORDER BY length
     ) a ON true WHERE id = %(id)s ORDER BY a.length"""
+_READ_MANY = """
+    SELECT id, a.length, a.snapshots FROM turnwheel_runs r, LATERAL (
+        SELECT * FROM turnwheel_appends WHERE number = r.number ORDER BY length
+    ) a WHERE id = ANY(%s::text[]) ORDER BY r.number, a.length"""
 _LEASE = "SELECT * FROM turnwheel_lease(%s, %s, %s::float8)"
 _RENEW_MANY = "SELECT * FROM turnwheel_renew(%s)"
 _READ_CHECKPOINTED = "SELECT * FROM turnwheel_read_checkpointed(%s, %s::bigint)"
@@ -70,6 +74,9 @@ class PostgresStore:
         if not rows:
             raise _rules.not_found(run_id)
         return _sql.snapshots(run_id, (row for row in rows if row[0] is not None), start, stop)
+
+    def read_many(self, run_ids: Sequence[str], /) -> Mapping[str, Sequence[bytes]]:
+        return _sql.histories(self._db.rows(_READ_MANY, [[*run_ids]]))
 
     def read_checkpointed(
         self, run_id: str, stop: int | None = None

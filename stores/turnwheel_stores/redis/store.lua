@@ -152,6 +152,14 @@ function operations.read(run_id, first, last)
   return call('EXISTS', run) == 1 and {call('LRANGE', snapshots, first, last)} or {}
 end
 
+function operations.read_many(run_ids)
+  local found = {}
+  for index, run_id in ipairs(cjson.decode(run_ids)) do
+    found[index] = call('LRANGE', key('snapshots:' .. run_id), 0, -1)
+  end
+  return found
+end
+
 function operations.read_checkpointed(run_id, stop)
   select_run(run_id)
   if call('EXISTS', run) == 0 then return {} end

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from heapq import merge, nlargest
 from itertools import chain, islice
@@ -52,6 +52,10 @@ class RedisStore:
         if not found:
             raise _rules.not_found(run_id)
         return found[0]
+
+    def read_many(self, run_ids: Sequence[str], /) -> Mapping[str, Sequence[bytes]]:
+        found = self._db.call("read_many", _remote.to_json(run_ids))
+        return {id: snapshots for id, snapshots in zip(run_ids, found, strict=True) if snapshots}
 
     def read_checkpointed(
         self, run_id: str, stop: int | None = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from sqlite3 import Connection
@@ -56,6 +56,9 @@ class SQLiteStore:
 
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> Sequence[bytes]:
         return self._file.run(_read, run_id, start, stop)
+
+    def read_many(self, run_ids: Sequence[str], /) -> Mapping[str, Sequence[bytes]]:
+        return self._file.run(_read_many, run_ids)
 
     def read_checkpointed(
         self, run_id: str, stop: int | None = None
@@ -253,6 +256,13 @@ def _read_checkpointed(
 def _read(db: Connection, run_id: str, start: int, stop: int | None) -> list[bytes]:
     db.execute("BEGIN")
     return _snapshots(db, run_id, _find(db, run_id), start, stop)
+
+
+def _read_many(db: Connection, run_ids: Sequence[str]) -> dict[str, list[bytes]]:
+    select = f"""SELECT id, position - number * {_SPAN}, snapshots FROM runs JOIN appends
+        ON position > number * {_SPAN} AND position < (number + 1) * {_SPAN}
+        WHERE id IN ({", ".join("?" * len(run_ids))}) ORDER BY id, position"""
+    return _sql.histories(db.execute(select, run_ids).fetchall())
 
 
 def _snapshots(

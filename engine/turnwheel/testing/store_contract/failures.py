@@ -18,6 +18,7 @@ def _every_call(store: Store, writer: Writer) -> list[Callable[[], object]]:
     optional = {
         "append_many": ([writer.commit(b"1")],),
         "renew_many": ([(run_id, token, LONG)],),
+        "read_many": ([run_id],),
         "list_due": (Query(), 0),
         "read_checkpointed": (run_id,),
     }

@@ -49,6 +49,17 @@ class OptionalMembers(Kit):
         assert [len(store.read(name)) for name in ("z", "y", "x", "new")] == [3, 2, 1, 1]
         assert list(append_many([])) == []
 
+    def test_read_many_gives_what_read_gives(self, store: Store) -> None:
+        read_many, names = optional(store, "read_many"), ["z", "ä'\\\"", "a"]
+        for count, name in enumerate(names):
+            writer = start(store, name)
+            for step in range(6 * count):
+                writer.append(name.encode(), b"%d" % step)
+        start(store, "unasked")
+        found = {id: [*rows] for id, rows in read_many([*names, "missing"]).items()}
+        assert found == {name: [*store.read(name)] for name in names}
+        assert len(read_many([])) == 0
+
     def test_a_commit_that_cannot_be_stored_fails_alone(self, store: Store) -> None:
         append_many = optional(store, "append_many")
         awkward: list[dict[str, Any]] = [
