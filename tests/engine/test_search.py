@@ -1,9 +1,12 @@
 """Search, digests and statistics."""
 
+import sqlite3
+from contextlib import closing
 from datetime import date, datetime, timedelta
 
 import pytest
 
+from tests.support import kit
 from tests.support.kit import ANY_OBJECT, by_step, call, make, recorder, reply
 from turnwheel import (
     Citation,
@@ -237,3 +240,17 @@ def test_failed_attempts_count_against_their_model():
     agent.run("Hi")
     rows = [(row.key, row.count, row.errors, row.unpriced) for row in agent.runs.stats("model")]
     assert rows == [("test/model", 1, 1, 0), ("test/spare", 1, 0, 1)]
+
+
+def test_a_pass_over_a_store_reads_in_batches_and_a_corrupt_run_fails_alone(tmp_path):
+    agent = kit.make(kit.by_step("Done."), store=f"sqlite:///{tmp_path}/runs.db")
+    for number in range(150):
+        agent.run(f"Order {number}.", run_id=f"r{number}")
+    store, alone = agent.runs.store, []
+    store.read = lambda *args, read=store.read: alone.append(args[0]) or read(*args)
+    assert [run.id for run in agent.runs.search(text="order 7.")] == ["r7"]
+    assert (agent.replay_all().replayed, alone) == (150, [])
+    with closing(sqlite3.connect(tmp_path / "runs.db")) as db, db:
+        db.execute("UPDATE appends SET snapshots = x'00' WHERE position >> 32 = 1")
+    summary = agent.replay_all()
+    assert (summary.replayed, [*summary.errors]) == (149, ["r0"])

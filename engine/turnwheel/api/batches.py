@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
-from turnwheel.errors import RunNotFound
+from turnwheel.errors import StoreError
 from turnwheel.records.storage import RunSummary, Store
-from turnwheel.runtime.reading import on_store
+from turnwheel.runtime.reading import on_store, read
 
+Reader = Callable[[str], Sequence[bytes]]
 _MOST_RUNS = 100
 _MOST_SNAPSHOTS = 500
 
 
-def with_snapshots(
-    store: Store, runs: Iterable[RunSummary]
-) -> Iterator[tuple[RunSummary, Sequence[bytes]]]:
-    """Each run with its snapshots. One that was deleted meanwhile is left out."""
-    if read_many := getattr(store, "read_many", None):
-        for batch in _batches(runs):
-            found = on_store(read_many, [run.id for run in batch])
-            yield from ((run, found[run.id]) for run in batch if run.id in found)
-        return
-    for run in runs:
-        with suppress(RunNotFound):
-            yield run, on_store(store.read, run.id, 0, None)
+def read_ahead(store: Store, runs: Iterable[RunSummary]) -> Iterator[tuple[RunSummary, Reader]]:
+    """Each run, with a function that reads any run and may have this one at hand."""
+    ahead: Mapping[str, Sequence[bytes]] = {}
+
+    def read_run(run_id: str) -> Sequence[bytes]:
+        return ahead.get(run_id) or read(store, run_id)
+
+    for batch in _batches(runs):
+        ahead = {}
+        if read_many := getattr(store, "read_many", None):
+            with suppress(StoreError):  # Each run is then read alone, and only a bad one fails.
+                ahead = on_store(read_many, [run.id for run in batch])
+        yield from ((run, read_run) for run in batch)
 
 
 def _batches(runs: Iterable[RunSummary]) -> Iterator[list[RunSummary]]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from attrs import Factory, define
 
+from turnwheel.api.batches import read_ahead
 from turnwheel.api.search import find
 from turnwheel.debug.differences import check_kinds
 from turnwheel.debug.replay import Divergence, Replay, ReplayOptions, ReplayReport, check_all_ran
@@ -22,7 +22,6 @@ from turnwheel.errors import (
 )
 from turnwheel.runtime.host import Host
 from turnwheel.runtime.parts import AgentParts, check_live_tools
-from turnwheel.runtime.reading import read
 
 _EXAMPLES = 20
 
@@ -63,14 +62,12 @@ def replay_stored(
     agent: AgentParts, host: Host, options: ReplayOptions, filters: Mapping[str, Any]
 ) -> ReplaySummary:
     def reports() -> Iterator[tuple[str, ReplayReport | AgentError]]:
-        for found in find(host, own_runs(agent, filters)):
+        runs = (found.run for found in find(host, own_runs(agent, filters)))
+        for run, read in read_ahead(host.store, runs):
             try:
-                yield (
-                    found.run.id,
-                    Replay(agent, found.run.id, partial(read, host.store), options).report(),
-                )
+                yield run.id, Replay(agent, run.id, read, options).report()
             except (StoreError, ConfigError) as error:
-                yield found.run.id, error
+                yield run.id, error
             except RunNotFound:  # It was deleted meanwhile.
                 continue
 

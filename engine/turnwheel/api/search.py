@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from attrs import evolve, fields_dict
 
+from turnwheel.api.batches import read_ahead
 from turnwheel.api.filters import SearchFilters, query_of
 from turnwheel.api.upkeep import scan
 from turnwheel.core.snapshots import parse
@@ -17,7 +18,6 @@ from turnwheel.debug.search import Criteria, Phrase
 from turnwheel.errors import ConfigError, RunNotFound, StoreError
 from turnwheel.records.storage import RunSummary
 from turnwheel.runtime.host import Host
-from turnwheel.runtime.reading import on_store
 
 log = logging.getLogger("turnwheel")
 
@@ -55,9 +55,9 @@ def find(host: Host, filters: Mapping[str, Any], *, with_digests: bool = False) 
 def _matching(
     host: Host, runs: Iterable[RunSummary], phrase: Phrase | None, criteria: Criteria | None
 ) -> Iterator[Found]:
-    for run in runs:
+    for run, read in read_ahead(host.store, runs):
         try:
-            snapshots = on_store(host.store.read, run.id, 0, None)
+            snapshots = read(run.id)
         except RunNotFound:  # It was deleted meanwhile.
             continue
         try:

@@ -83,9 +83,8 @@ def _wipe_file(
         size, count, version = reader.execute(
             "SELECT * FROM pragma_page_size, pragma_page_count, pragma_user_version"
         ).fetchall()[0]
-        reader.execute(
-            "SELECT count(*) FROM sqlite_master"
-        ).fetchall()  # This holds the file still.
+        # Reading a table holds the file still.
+        reader.execute("SELECT count(*) FROM sqlite_master").fetchall()
     for first in range(1, count + 1, _PAGES_AT_ONCE):
         _wipe_pages(descriptor, size, first, _PAGES_AT_ONCE)
     os.fsync(descriptor)
