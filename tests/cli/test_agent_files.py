@@ -102,7 +102,10 @@ from turnwheel import ToolCall
 import shop.prices
 
 def version() -> str:
-    import helpers
+    import helpers, importlib.util
+    from importlib import import_module
+    assert importlib.util and import_module("helpers") is helpers
+    assert importlib.import_module(".prices", "shop") is shop.prices
     return f"{{helpers.NAME}} {{shop.prices.NAME}}"
 
 script = [ToolCall("c1", "version", {{}}), "{0}"]

@@ -2,7 +2,9 @@ import dataclasses
 import enum
 import functools
 import json
+import sys
 from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from typing import Annotated, Generic, Literal, Self, TypeVar
 
 import attrs
@@ -10,7 +12,8 @@ import msgspec
 import pydantic
 import pytest
 from pydantic.json_schema import SkipJsonSchema
-from typing_extensions import TypeAliasType, TypedDict
+from typing_extensions import Sentinel, TypeAliasType, TypedDict
+from typing_extensions import TypeVar as TypeVarWithDefault
 
 from tests.support.kit import call, results
 from turnwheel import AgentDefinition, ConfigError, RuntimeContext, define_tool
@@ -80,7 +83,26 @@ class Chain:
     next: Self | None
 
 
+class Person(pydantic.BaseModel):
+    first: str = pydantic.Field("", validation_alias=pydantic.AliasPath("names", 0))
+
+
+class Price(pydantic.BaseModel):
+    amount: Decimal
+
+
+class Days(TypedDict, extra_items=date): ...
+
+
+class NamedDays(Days):
+    name: str
+
+
 Tree = TypeAliasType("Tree", "int | list[Tree]")
+Id = TypeAliasType("Id", int)
+Boxes = TypeAliasType("Boxes", list[Box])
+Warm = TypeAliasType("Warm", Literal["red"])
+LONG = "1234567890.123456789012"
 
 
 @pytest.mark.parametrize(
@@ -113,6 +135,23 @@ Tree = TypeAliasType("Tree", "int | list[Tree]")
             {"kind": "repair", "amount": 3},
             Repair("repair", 3),
             {"amount": 3},
+        ),
+        (Person, {"first": "Al"}, Person(names=["Al"]), {"first": 1}),
+        (Decimal, LONG, Decimal(LONG), float(LONG)),
+        (list[Decimal], [1234567890123.45], [Decimal("1234567890123.45")], [float(LONG)]),
+        (Price, {"amount": LONG}, Price(amount=LONG), {"amount": float(LONG)}),
+        (float | Decimal, float(LONG), float(LONG), "x"),
+        (dict[Id, str], {"1": "a"}, {1: "a"}, {"a": "a"}),
+        (Annotated[Id, msgspec.Meta(gt=0)], 1, 1, 0),
+        (Annotated[Boxes, pydantic.Field(min_length=1)], [{}], [Box(10)], []),
+        (Literal[Warm, "blue"], "red", "red", "green"),
+        (list[TypeVarWithDefault("D", default=date)], ["2027-01-04"], [date(2027, 1, 4)], [1]),
+        (int | Sentinel("UNSET"), 1, 1, None),
+        (
+            NamedDays,
+            {"name": "a", "due": "2027-01-04"},
+            {"name": "a", "due": date(2027, 1, 4)},
+            {"name": "a", "due": 1},
         ),
         (set[int], [2, 1], {1, 2}, [1, 1]),
         (pydantic.FutureDate, "2999-01-01", date(2999, 1, 1), "1999-01-01"),
@@ -152,6 +191,7 @@ def test_every_description_of_a_parameter_is_kept():
     ("annotation", "cause"),
     [
         (dict[tuple[int, int], str], "a key must be text"),
+        (tuple[int, *tuple[str, ...]], "(?i)unpack"),
         (Annotated[str, pydantic.Field(pattern="^(?!a)")], "look-around"),
     ],
 )
@@ -160,6 +200,69 @@ def test_a_type_that_could_take_no_value_is_refused_at_once(annotation, cause):
 
     with pytest.raises(ConfigError, match=cause):
         define_tool(take)
+
+
+def test_a_gate_sees_the_keys_of_the_schema(make):
+    class Named(pydantic.BaseModel, validate_by_alias=False, validate_by_name=True):
+        first: str = pydantic.Field(alias="First")
+
+    @define_tool(require_approval=lambda input, ctx: input != {"who": {"first": "Al"}})
+    def greet(who: Named):
+        return who.first
+
+    script = [call("greet", who={"first": "Al"}), "done"]
+    assert results(make(script, greet).run("go")) == {"c1": "Al"}
+
+
+def test_a_pydantic_model_is_a_tool_that_builds_it(make):
+    class Order(pydantic.BaseModel):
+        """Order it."""
+
+        cents: Annotated[int, pydantic.AfterValidator(lambda dollars: dollars * 100)]
+        tags: list[str] = pydantic.Field(default_factory=list)
+
+    assert define_tool(Order).description == "Order it."
+    done = make([call("Order", cents=5), "done"], Order).run("go")
+    assert results(done) == {"c1": '{"cents":500,"tags":[]}'}
+
+
+@pytest.mark.parametrize(
+    "annotation", [TypeAliasType("Ctx", RuntimeContext[dict]), "RuntimeContext[not_imported.Deps]"]
+)
+def test_the_context_is_known_however_it_is_written(make, annotation):
+    def whose(ctx: annotation):
+        return ctx.agent_id
+
+    assert results(make([call("whose"), "done"], whose).run("go")) == {"c1": "support"}
+
+
+GENERIC = """
+class Diary[T: date]:
+    @define_tool
+    def take[U: date](self, x: "tuple[T, U]"):
+        return repr(x[0])
+"""
+DEFERRED = """
+class Diary:
+    @define_tool
+    def take(self, x: list[date], ctx: RuntimeContext[NotImported]) -> Diary:
+        return repr(x[0])
+"""
+FROZEN = """
+class Diary:
+    @define_tool(require_approval=lambda input, ctx: input["y"] != {"a": "2027-01-04"})
+    def take(self, x: list, y: frozendict[str, date] = frozendict(a=date(2027, 1, 4))):
+        return repr(y["a"])
+"""
+
+
+@pytest.mark.parametrize(("minor", "source"), [(12, GENERIC), (14, DEFERRED), (15, FROZEN)])
+def test_the_annotations_of_newer_pythons(make, minor, source):
+    if sys.version_info < (3, minor):
+        pytest.skip(f"it needs Python 3.{minor}")
+    exec(source, names := dict(globals()))
+    done = make([call("take", x=["2027-01-04"] * 2), "done"], names["Diary"]().take).run("go")
+    assert results(done) == {"c1": repr(date(2027, 1, 4))}
 
 
 def test_a_partial_hides_its_keywords_under_a_decorator():
@@ -208,6 +311,25 @@ class Shop:
     @functools.cache  # noqa: B019
     def ceiling(self) -> int:
         return self.limit
+
+
+class Stall:
+    def is_large(this, input, ctx):
+        return input["amount"] > 9
+
+    @define_tool(require_approval=is_large)
+    def refund(this, amount: int):
+        return f"{amount} from a {type(this).__name__}"
+
+    @staticmethod
+    def echo(text):
+        return text
+
+
+def test_a_method_may_have_any_name_for_its_instance(make):
+    script = [[call("refund", amount=5), call("echo", "c2", text="hi")], "done"]
+    done = make(script, Stall().refund, Stall.echo).run("go")
+    assert results(done) == {"c1": "5 from a Stall", "c2": "hi"}
 
 
 def test_a_method_is_a_tool_of_each_instance(make):

@@ -7,6 +7,7 @@ file, the folder becomes a private package instead, and its modules' imports loo
 from __future__ import annotations
 
 import builtins
+import importlib
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -100,9 +101,24 @@ def _import(
 ) -> ModuleType:
     top = name.partition(".")[0]
     if level or top not in private:
-        return __import__(name, globals, locals, fromlist, level)
+        module = __import__(name, globals, locals, fromlist, level)
+        return _importlib_for(package, private) if module is importlib else module
     module = __import__(f"{package}.{name}", globals, locals, fromlist)
     return module if fromlist else import_module(f"{package}.{top}")
+
+
+def _importlib_for(folder: str, private: set[str]) -> ModuleType:
+    """`import_module` does not go through `__import__`, so a private module gets its own."""
+
+    def redirected(name: str, package: str | None = None) -> ModuleType:
+        def place(name: str) -> str:
+            return f"{folder}.{name}" if name.partition(".")[0] in private else name
+
+        return import_module(place(name), package and place(package))
+
+    module = ModuleType("importlib")
+    vars(module).update(import_module=redirected, __getattr__=partial(getattr, importlib))
+    return module
 
 
 class _Loader(SourceFileLoader):

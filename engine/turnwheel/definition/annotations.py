@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import collections
 import inspect
 import typing
@@ -17,7 +18,15 @@ import msgspec
 import typing_extensions
 from typing_extensions import is_typeddict
 
-from turnwheel.definition.fields import Field, fields_of, is_named_tuple
+from turnwheel.definition.fields import (
+    MISSING,
+    Field,
+    extra_items_of,
+    fields_of,
+    is_alias,
+    is_named_tuple,
+    value_of_alias,
+)
 from turnwheel.definition.final import dump
 from turnwheel.definition.kinds import (
     Alias,
@@ -38,6 +47,7 @@ from turnwheel.definition.schemas import Shape
 from turnwheel.errors import ConfigError
 
 _WRAPPERS = (typing.Required, typing.NotRequired, typing.Final, typing_extensions.ReadOnly)
+_FROZEN_DICT = getattr(builtins, "frozendict", dict)
 _COLLECTIONS: dict[Any, Any] = {
     **dict.fromkeys((list, abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable), list),
     **dict.fromkeys((set, abc.Set, abc.MutableSet), set),
@@ -45,7 +55,7 @@ _COLLECTIONS: dict[Any, Any] = {
 }
 _MAPPINGS: dict[Any, Any] = {
     **dict.fromkeys((dict, abc.Mapping, abc.MutableMapping), dict),
-    **{cls: cls for cls in (collections.OrderedDict, collections.Counter)},
+    **{cls: cls for cls in (collections.OrderedDict, collections.Counter, _FROZEN_DICT)},
 }
 # Pydantic's classes that only stand for a rule about another type.
 _STAND_INS: dict[str, Any] = {
@@ -119,29 +129,37 @@ class _Reader:
         if origin in (Union, UnionType):
             return Either([self.kind(arg) for arg in args if not self._leaves_out(arg)])
         if origin in (Literal, typing_extensions.Literal):
-            return Choice([(dump(arg), arg) for arg in args])
+            return Choice([(dump(value), value) for value in _literals(annotation)])
         if origin is typing.LiteralString:
             return self.kind(str)
         if origin is typing.Self and origin in self.variables:
             return self.variables[origin]
         if isinstance(origin, TypeVar):
-            if origin not in self.variables and origin.__constraints__:
-                return Either([*map(self.kind, origin.__constraints__)])
-            return self.variables.get(origin) or self.kind(origin.__bound__ or Any)
+            return self.variables.get(origin) or self._unbound(origin)
         if hasattr(origin, "__supertype__"):  # This is a NewType.
             return self.kind(origin.__supertype__)
-        if type(origin).__name__ == "TypeAliasType":
+        if is_alias(origin):
             return self._named(origin, args, lambda: Alias(origin.__name__))
         if not isinstance(origin, type):
             return self._unknown(annotation)
+        if getattr(annotation, "__unpacked__", False):
+            raise TypeError(f"{annotation} is unpacked")
         if origin is tuple and annotation in (tuple[()], typing.Tuple[()]):  # noqa: UP006
             return Row([])
         return scalar_of(origin) or self._container(origin, args) or self._class(annotation)
 
+    def _unbound(self, variable: Any) -> Kind:
+        if getattr(variable, "has_default", bool)():
+            return self.kind(variable.__default__)
+        if variable.__constraints__:
+            return Either([*map(self.kind, variable.__constraints__)])
+        return self.kind(variable.__bound__ or Any)
+
     def _leaves_out(self, member: Any) -> bool:
         """Whether a union's member is only for a default, and not for the model to write."""
         marks = (type(mark).__name__ for mark in getattr(member, "__metadata__", ()))
-        return member is msgspec.UnsetType or ("SkipJsonSchema" in marks and not self.final_only)
+        is_sentinel = member is msgspec.UnsetType or type(member).__name__.lower() == "sentinel"
+        return is_sentinel or ("SkipJsonSchema" in marks and not self.final_only)
 
     def _container(self, cls: type, args: tuple[Any, ...]) -> Kind | None:
         if cls is tuple and args and args[-1] is not ...:
@@ -191,8 +209,10 @@ class _Reader:
                 # A field that the class works out for itself needs no schema.
                 reader = inner if field.given else attrs.evolve(inner, final_only=True)
                 kind.add(field, reader.kind(field.annotation))
+            if (extra := extra_items_of(cls)) is not MISSING:
+                kind.others = inner.kind(extra)
         elif not isinstance(cls, type):
-            kind.inner = inner.kind(_value_of_alias(cls))
+            kind.inner = inner.kind(value_of_alias(cls))
         else:
             parts = [inner.kind(field.annotation) for field in fields_of(cls) or ()]
             kind.inner = Row(parts, cls) if is_named_tuple(cls) else _Root(cls, parts[0])
@@ -236,6 +256,8 @@ class _Reader:
         self.met_user_code = True
         adapted = Adapted.of(annotation, None)
         adapted.final = attrs.evolve(self, final_only=True).kind(annotation)
+        records = (kind for kind in self.known.values() if isinstance(kind, Record))
+        adapted.by_name = any(m.by_name for each in records for m, _ in each.members.values())
         return adapted
 
     def _unknown(self, annotation: Any) -> Kind:
@@ -265,10 +287,12 @@ class _Root(Kind):
         return instance
 
 
-def _value_of_alias(alias: Any) -> Any:
-    holder = type("Holder", (), {"__annotations__": {"it": alias.__value__}})
-    holder.__module__ = alias.__module__
-    return typing.get_type_hints(holder, None, {alias.__name__: alias}, include_extras=True)["it"]
+def _literals(annotation: Any) -> list[Any]:
+    """The values of a `Literal`, which may name others through aliases."""
+    if is_alias(annotation):
+        return _literals(value_of_alias(annotation))
+    parts = get_args(annotation)
+    return [value for part in parts for value in _literals(part)] if parts else [annotation]
 
 
 def _bounded(kind: Kind, base: Any, meta: msgspec.Meta) -> Kind:
@@ -297,6 +321,8 @@ def _outline(annotation: Any) -> Any:
         return _outline(get_args(annotation)[0])
     if hasattr(origin, "__supertype__"):
         return _outline(origin.__supertype__)
+    if is_alias(origin):
+        return _outline(value_of_alias(origin))
     return (
         _COLLECTIONS.get(origin) or _MAPPINGS.get(origin) or (origin if scalar_of(origin) else Any)
     )
@@ -321,7 +347,7 @@ def _is_beyond_pydantic(part: Any) -> bool:
     return is_theirs and not _is_pydantics(part)
 
 
-def _parts(annotation: Any, seen: set[type] | None) -> Iterator[Any]:
+def _parts(annotation: Any, seen: set[Any] | None) -> Iterator[Any]:
     """Every type and mark within an annotation, and with `seen` also within its classes."""
     origin, inner = get_origin(annotation) or annotation, list(get_args(annotation))
     yield origin
@@ -329,6 +355,9 @@ def _parts(annotation: Any, seen: set[type] | None) -> Iterator[Any]:
         seen.add(origin)
         fields = None if _is_pydantics(origin) else fields_of(origin)
         inner += [field.annotation for field in fields or ()]
+    elif seen is not None and is_alias(origin) and origin not in seen:
+        parts = _parts(value_of_alias(origin), seen | {origin})
+        yield from (part for part in parts if not _is_variable(part))
     for each in inner:
         yield from _parts(each, seen)
 

@@ -6,10 +6,19 @@ import dataclasses
 import inspect
 from collections.abc import Callable
 from functools import cached_property, lru_cache
-from typing import Annotated, Any, ClassVar, NotRequired, Required, get_args, get_origin
+from typing import (
+    Annotated,
+    Any,
+    ClassVar,
+    NotRequired,
+    Required,
+    get_args,
+    get_origin,
+)
 
 import attrs
 import msgspec
+import typing_extensions
 from typing_extensions import get_type_hints, is_typeddict
 
 MISSING: Any = inspect.Parameter.empty
@@ -30,6 +39,7 @@ class Field:
     kept: bool = True  # The instance holds it, unlike a dataclass's InitVar.
     # Its default is in a pydantic Field, which a constructor does not know.
     by_pydantic: bool = False
+    by_name: bool = False  # Pydantic shows its name, but would look for it under an AliasPath.
     description: str | None = None
 
     @property
@@ -53,6 +63,17 @@ def is_field_info(value: Any) -> bool:
     return type(value).__name__ == "FieldInfo" and type(value).__module__.startswith("pydantic")
 
 
+def is_alias(origin: Any) -> bool:
+    """Whether `origin` comes from a `type` statement."""
+    return type(origin).__name__ == "TypeAliasType"
+
+
+def value_of_alias(alias: Any) -> Any:
+    holder = type("Holder", (), {"__annotations__": {"it": alias.__value__}})
+    holder.__module__ = alias.__module__
+    return get_type_hints(holder, None, {alias.__name__: alias}, include_extras=True)["it"]
+
+
 def with_pydantic_field(field: Field) -> Field:
     """Apply a pydantic `Field(...)` that stands as the default or in `Annotated`."""
     if is_field_info(field.default):
@@ -66,8 +87,11 @@ def with_pydantic_field(field: Field) -> Field:
 
 def _apply_info(field: Field, info: Any) -> Field:
     alias = info.validation_alias
-    names = [each for each in getattr(alias, "choices", [alias]) if isinstance(each, str)]
-    field = attrs.evolve(field, key=names[0] if names else field.key)
+    paths = (getattr(each, "path", [each]) for each in getattr(alias, "choices", [alias]))
+    names = [name for name, *rest in paths if isinstance(name, str) and not rest]
+    if alias:
+        is_named = bool(names) and not hasattr(alias, "path")
+        field = attrs.evolve(field, key=names[0] if is_named else field.key, by_name=not is_named)
     if info.is_required() or field.has_default:
         return field
     field = attrs.evolve(field, by_pydantic=True)
@@ -85,10 +109,17 @@ def _hints(cls: type) -> dict[str, Any]:
 def _pydantic_fields(cls: Any) -> list[Field]:
     if is_model(cls):
         cls.model_rebuild()  # It may name a class that was defined after it.
-    return [
+    found = [
         _apply_info(Field(name, info.annotation), info)
         for name, info in cls.__pydantic_fields__.items()
     ]
+    if config_of(cls).get("validate_by_alias") is False:
+        return [attrs.evolve(field, key=field.name) for field in found]
+    return found
+
+
+def config_of(cls: Any) -> Any:
+    return getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", None) or {}
 
 
 def _dataclass_fields(cls: Any) -> list[Field]:
@@ -101,7 +132,8 @@ def _dataclass_fields(cls: Any) -> list[Field]:
         default = MISSING if each.default is dataclasses.MISSING else each.default
         factory = None if each.default_factory is dataclasses.MISSING else each.default_factory
         annotation = hint if kept else hint.type
-        found.append(Field(name, annotation, default, factory, given=each.init, kept=kept))
+        field = Field(name, annotation, default, factory, given=each.init, kept=kept)
+        found.append(attrs.evolve(field, description=getattr(each, "doc", None)))
     return found
 
 
@@ -142,6 +174,17 @@ def _typed_dict_fields(cls: Any) -> list[Field]:
         return origin is NotRequired
 
     return [Field(name, hint, optional=optional(name, hint)) for name, hint in _hints(cls).items()]
+
+
+def extra_items_of(cls: Any) -> Any:
+    """The type of a `TypedDict`'s undeclared keys, or `MISSING` if it takes none."""
+    if not is_typeddict(cls) or getattr(cls, "__closed__", None):
+        return MISSING
+    unset = getattr(typing_extensions, "NoExtraItems", MISSING)
+    if (extra := getattr(cls, "__extra_items__", unset)) is not unset:
+        return MISSING if extra in (None, typing_extensions.Never) else extra
+    bases = (get_origin(base) or base for base in getattr(cls, "__orig_bases__", ()))
+    return next((each for each in map(extra_items_of, bases) if each is not MISSING), MISSING)
 
 
 def is_named_tuple(cls: Any) -> bool:

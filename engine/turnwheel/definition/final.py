@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
 from enum import Enum
@@ -25,6 +27,27 @@ def as_number(value: Decimal) -> Any:
     if text.lstrip("-").isdigit() and str(int(text)) == text:
         return int(text)
     return float(text) if value.is_finite() and repr(float(text)) == text else text
+
+
+def rounding(given: Any, value: Any) -> str | None:
+    """A complaint if a `Decimal` in `value` came from a number that JSON may have cut short."""
+    decimals: list[Decimal] = []
+    if doubtful := set(_long_numbers(given)):
+        with suppress(TypeError):
+            dump(value, decimals.append)
+    if doubtful.isdisjoint(each for each in decimals if each.is_finite()):
+        return None
+    return f"a number keeps only {sys.float_info.dig} digits. Write a longer decimal as a string"
+
+
+def _long_numbers(given: Any) -> Iterator[Decimal]:
+    if type(given) is float:
+        number = Decimal(repr(given))
+        if len("".join(map(str, number.as_tuple().digits)).rstrip("0")) > sys.float_info.dig:
+            yield number
+    elif type(given) in (dict, list):
+        for item in given.values() if type(given) is dict else given:
+            yield from _long_numbers(item)
 
 
 def dump(value: Any, write_decimal: Callable[[Decimal], Any] = as_number) -> Any:
@@ -124,7 +147,8 @@ def _is_secret(value: Any) -> bool:
 
 def stands_for(default: Any, value: Any) -> bool:
     """Whether a default is `value`, perhaps written loosely, as in `price: Decimal = 0`."""
-    is_loose = isinstance(default, (*_PLAIN, tuple, Enum)) and _can_show(default)
+    is_frozen = isinstance(default, Mapping) and not isinstance(default, MutableMapping)
+    is_loose = (is_frozen or isinstance(default, (*_PLAIN, tuple, Enum))) and _can_show(default)
     return same(default, value) or (is_loose and dump(default) == dump(value))
 
 

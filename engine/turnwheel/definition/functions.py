@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace, UnionType
 from typing import (
@@ -21,12 +22,26 @@ from typing import (
 
 from attrs import evolve
 
-from turnwheel.definition.annotations import shape_of_parameters, unresolved
+from turnwheel.definition.annotations import shape_of, shape_of_parameters, unresolved
 from turnwheel.definition.contexts import RuntimeContext
 from turnwheel.definition.docstrings import split_docstring
-from turnwheel.definition.fields import Field, with_pydantic_field
+from turnwheel.definition.fields import (
+    Field,
+    is_alias,
+    is_model,
+    value_of_alias,
+    with_pydantic_field,
+)
 from turnwheel.definition.tools import Tool, ToolOptions
 from turnwheel.errors import ConfigError
+
+# From Python 3.14, an annotation may name what does not exist yet, or only for type checkers.
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    _signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+else:
+    _signature = inspect.signature
 
 
 @overload
@@ -49,14 +64,14 @@ def define_tool(
     if isinstance(function, Method):
         raise function.unbound()
     if isinstance(function, staticmethod):
-        function = function.__func__
+        return _from_function(function.__func__, options)
     if isinstance(function, Tool):
         return evolve(function, **options) if options else function
     if isinstance(function, classmethod) or (callable(function) and _is_method(function)):
         return cast(Tool, Method(function, options))
     if not callable(function):
         raise ConfigError(f"{function!r} is not a tool. Pass a Tool or a typed function.")
-    return _from_function(function, options)
+    return (_from_model if is_model(function) else _from_function)(function, options)
 
 
 class Method:
@@ -67,7 +82,8 @@ class Method:
 
     def unbound(self) -> ConfigError:
         return ConfigError(
-            f"{self._method.__qualname__} is a method. Take the tool from an instance of its class."
+            f"{self._method.__qualname__} is a method. Take the tool from an instance of its "
+            "class. If it is static, annotate its first parameter."
         )
 
     def __getattr__(self, name: str) -> Any:
@@ -81,7 +97,7 @@ class Method:
         options: Any = dict(self._options)
         for name, value in options.items():
             # A gate or `reconcile` may be a method too.
-            if inspect.isfunction(value) and _is_method(value):
+            if inspect.isfunction(value) and _is_method(value, arguments=2):
                 options[name] = value.__get__(instance, owner)
         return _from_function(self._method.__get__(instance, owner), options)
 
@@ -91,7 +107,7 @@ def _from_function(function: Callable[..., Any], options: ToolOptions) -> Tool:
     name = options.get("id") or getattr(source, "__name__", type(source).__name__)
     if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
         raise ConfigError(f"Tool {name!r} is a generator. Make it return its result.")
-    summary, notes = split_docstring(_docstring(source), inspect.signature(source).parameters)
+    summary, notes = split_docstring(_docstring(source), _signature(source).parameters)
     what = f"An argument of tool {name!r}"
     try:
         parameters = _parameters(function, source, bound, name)
@@ -124,6 +140,15 @@ def _from_function(function: Callable[..., Any], options: ToolOptions) -> Tool:
     )
 
 
+def _from_model(model: Any, options: ToolOptions) -> Tool:
+    """Building the model is the tool's work, so its validators run then, and not before a gate."""
+    shape = shape_of(model, f"Tool {model.__name__!r}")
+    schema, convert = dict(shape.schema), cast(Any, shape.convert)
+    settings: dict[str, Any] = {"id": model.__name__, "description": schema.pop("description", "")}
+    settings |= {"execute": lambda input, ctx: convert(input), **options}
+    return Tool(parameters=schema, function=model, **settings)
+
+
 def _source_of(function: Any) -> tuple[Any, set[str]]:
     """What lies under all decorators and partials, and the keywords that those have bound."""
     function = inspect.unwrap(function, stop=lambda each: isinstance(each, partial))
@@ -137,7 +162,7 @@ def _parameters(
     function: Callable[..., Any], source: Any, bound: set[str], name: str
 ) -> list[inspect.Parameter]:
     """The parameters that are still open, with their annotations resolved."""
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
+    parameters = [p for p in _signature(function).parameters.values() if p.name not in bound]
     for p in parameters:
         for wrong, remedy in (
             (p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD), "the model passes each by name"),
@@ -145,17 +170,38 @@ def _parameters(
         ):
             if wrong:
                 raise ConfigError(f"Tool {name!r} cannot take the parameter {p.name!r}: {remedy}.")
-    written = {p.name: p.annotation for p in parameters if p.annotation is not p.empty}
+    return [
+        p.replace(annotation=Any if p.annotation is p.empty else _resolved(p.annotation, source))
+        for p in parameters
+    ]
+
+
+def _resolved(annotation: Any, source: Any) -> Any:
     scope = getattr(source, "__globals__", None) or vars(sys.modules[source.__module__])
-    hints = get_type_hints(SimpleNamespace(__annotations__=written), scope, include_extras=True)
-    return [p.replace(annotation=hints.get(p.name, Any)) for p in parameters]
+    owners = (*type(getattr(source, "__self__", source)).__mro__, source)
+    generics = (getattr(owner, "__type_params__", ()) for owner in owners)
+    variables = {each.__name__: each for them in generics if type(them) is tuple for each in them}
+
+    def resolve(written: Any) -> Any:
+        holder = SimpleNamespace(__annotations__={"it": written})
+        return get_type_hints(holder, scope, variables, include_extras=True)["it"]
+
+    try:
+        return resolve(annotation)
+    except NameError:
+        # The type of `deps` is only for type checkers, so it need not be imported.
+        with suppress(NameError, TypeError):
+            is_text = isinstance(annotation, str)
+            if _is_context(resolve(annotation.partition("[")[0]) if is_text else annotation):
+                return RuntimeContext
+        raise
 
 
 def _is_context(annotation: Any) -> bool:
     origin = get_origin(annotation) or annotation
     if origin in (Annotated, Union, UnionType):
         return any(map(_is_context, get_args(annotation)))
-    return origin is RuntimeContext
+    return _is_context(value_of_alias(origin)) if is_alias(origin) else origin is RuntimeContext
 
 
 def _docstring(source: Any) -> str:
@@ -170,10 +216,17 @@ def _docstring(source: Any) -> str:
     return text
 
 
-def _is_method(function: Callable[..., Any]) -> bool:
-    """Whether `function` is written in a class, and still lacks its instance."""
-    if inspect.ismethod(function) or not inspect.isfunction(inspect.unwrap(function)):
+def _is_method(function: Callable[..., Any], arguments: int = 0) -> bool:
+    """Whether `function` is written in a class, and needs an instance besides its `arguments`."""
+    source = inspect.unwrap(function)
+    if inspect.ismethod(function) or not inspect.isfunction(source):
         return False
-    first = next(iter(inspect.signature(function).parameters), None)
-    owner = inspect.unwrap(function).__qualname__.rpartition(".")[0]
-    return first in ("self", "cls") and bool(owner) and not owner.endswith("<locals>")
+    *owners, name = source.__qualname__.split(".")
+    needed = [p for p in _signature(function).parameters.values() if p.default is p.empty]
+    if not owners or owners[-1] == "<locals>" or not needed:
+        return False
+    if needed[0].name in ("self", "cls"):
+        return True
+    owner = source.__globals__.get(owners[-1])
+    is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
+    return not is_static and needed[0].annotation is needed[0].empty and len(needed) > arguments

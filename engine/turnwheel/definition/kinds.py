@@ -202,11 +202,14 @@ class Entries(Kind):
     make: Callable[[dict[Any, Any]], Any]
 
     def schema(self, definitions: Definitions) -> Schema:
-        names = self.key.schema(definitions)
+        key = self.key
+        while isinstance(key, Alias):
+            key = key.inner
+        names = key.schema(definitions)
         if "enum" in names:
             names = {"enum": list(dump(dict.fromkeys(names["enum"])))}
         elif pattern := _KEY_PATTERNS.get(str(names.get("type"))):
-            if names.keys() - {"type"} and isinstance(self.key, Noted):
+            if names.keys() - {"type"} and isinstance(key, Noted):
                 raise TypeError("JSON Schema cannot bound a key that is a number")
             names = {"pattern": pattern}
         elif names.get("type") == "array":

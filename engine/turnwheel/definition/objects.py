@@ -10,7 +10,7 @@ from attrs import define, evolve, field
 from typing_extensions import is_typeddict
 
 from turnwheel.definition.fields import MISSING, Field, assemble, is_model, tag_of
-from turnwheel.definition.final import as_number, dump, same, stands_for, stays_out
+from turnwheel.definition.final import as_number, dump, rounding, same, stands_for, stays_out
 from turnwheel.definition.kinds import (
     Choice,
     Definitions,
@@ -114,6 +114,7 @@ class Record(Keyed):
 
     cls: Any
     description: str | None
+    others: Kind | None = None  # This reads the undeclared keys that a TypedDict allows.
 
     def schema(self, definitions: Definitions) -> Schema:
         return definitions.refer(self, self.cls.__name__, lambda: self._define(definitions))
@@ -123,6 +124,8 @@ class Record(Keyed):
         for key, tag in tag_of(self.cls).items():
             schema["properties"][key] = Choice([(tag, tag)]).schema(definitions)
             schema["required"].append(key)
+        if self.others:
+            schema["additionalProperties"] = self.others.schema(definitions) or True
         return described({"title": self.cls.__name__}, self.description) | schema
 
     def makes(self, member: Field) -> bool:
@@ -134,7 +137,8 @@ class Record(Keyed):
             if others.pop(key, None) != tag:
                 raise Misfit(f"{key!r} is not {tag!r}")
         if is_typeddict(self.cls):
-            return values | others
+            extra = self.others or Kind()
+            return values | {key: read_at(key, extra, v, validate) for key, v in others.items()}
         members = [member for member, _ in self.members.values()]
         if validate:
             return self.cls(**{m.keyword: values[m.name] for m in members if m.name in values})
@@ -169,6 +173,8 @@ class Arguments(Keyed):
             if key in value:
                 result = read_field(member, kind, value[key], validate)
                 is_as_given = result is value[key] and type(kind) is Scalar
+                if validate and not is_as_given and (problem := rounding(value[key], result)):
+                    raise Misfit(problem, (key,))
                 final[key] = result if is_as_given else _written(member, kind, result, same)
             elif key in self._shown_defaults:
                 final[key] = dump(self._shown_defaults[key])

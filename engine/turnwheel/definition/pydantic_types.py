@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from copy import copy
+from functools import partial
 from itertools import count
 from typing import Annotated, Any
 
@@ -104,6 +105,7 @@ class Adapted(Kind):
 
     adapter: TypeAdapter[Any]
     final: Kind | None
+    by_name: bool = False
 
     @classmethod
     def of(cls, annotation: Any, final: Kind | None) -> Adapted:
@@ -125,7 +127,9 @@ class Adapted(Kind):
         if self.final and not validate:
             return self.final.read(value, False)
         # Through JSON text, so that strict models take dates and tuples in their JSON form.
-        return _validated(self.adapter.validate_json, msgspec.json.encode(value))
+        parse = self.adapter.validate_json
+        parse = partial(parse, by_name=True) if self.by_name else parse
+        return _validated(parse, msgspec.json.encode(value))
 
     def distance(self, value: Any) -> int:
         return self.final.distance(value) if self.final else 0

@@ -10,6 +10,7 @@ import jsonschema_rs
 import msgspec
 
 from turnwheel.definition.defaults import Defaults
+from turnwheel.definition.final import rounding
 from turnwheel.definition.kinds import Kind, Misfit
 from turnwheel.definition.objects import Arguments
 from turnwheel.errors import ConfigError
@@ -58,7 +59,7 @@ class Shape:
             return mismatch
         if self.convert:
             try:
-                self.convert(value)
+                return rounding(value, self.convert(value))
             except Misfit as error:
                 return scrub(str(error))
             except Exception as error:  # A user's validator may raise anything.
