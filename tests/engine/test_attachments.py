@@ -65,3 +65,48 @@ def test_another_try_of_the_same_turn_sends_the_attachment_again():
         agent.run(Message.user("What is this?", [IMAGE]), run_id="r")
     agent.continue_run("r", model="other/model")
     assert agent.client.requests[-1].messages[0].images == (IMAGE,)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"compaction": Compaction(5000)},
+        {"shape_messages": lambda run: [attrs.evolve(m, content="?") for m in run.messages]},
+    ],
+)
+def test_a_refused_attachment_is_left_out_of_a_clipped_or_rewritten_message(options):
+    scan = recorder("scan", [], ["x" * 6000, IMAGE])
+    agent = make([call("scan"), REFUSAL, "Fine."], scan, **options)
+    with pytest.raises(ModelError):
+        agent.run("Scan it.", run_id="r")
+    agent.follow_up("r", "Forget it.")
+    assert not any(message.images for message in agent.client.requests[-1].messages)
+    assert agent.replay("r").divergence is None
+
+
+def test_a_refused_attachment_of_the_history_does_not_fail_later_turns():
+    agent = make([REFUSAL, "Fine."])
+    with pytest.raises(ModelError):
+        agent.run("Hi", run_id="r", history=[Message.user("See", [IMAGE]), Message.assistant("Oh")])
+    agent.follow_up("r", "Hello?")
+    assert not any(message.images for message in agent.client.requests[-1].messages)
+
+
+def test_a_link_that_has_expired_does_not_fail_later_turns():
+    agent = make(["A cat.", "A dog.", REFUSAL, "Fine."])
+    agent.run(Message.user("This?", [IMAGE]), run_id="r")
+    agent.follow_up("r", Message.user("This?", [Image("https://example.com/signed.png")]))
+    with pytest.raises(ModelError):
+        agent.follow_up("r", "Thanks.")
+    agent.follow_up("r", "Hello?")
+    assert [image for m in agent.client.requests[-1].messages for image in m.images] == [IMAGE]
+
+
+def test_a_refused_summary_is_not_blamed_on_an_attachment():
+    script = ["x" * 8000, REFUSAL, "A summary.", "A summary.", "A cat."]
+    agent = make(script, compaction=Compaction(2500))
+    agent.run("Hi", run_id="r")
+    with pytest.raises(ModelError):
+        agent.follow_up("r", Message.user("This?", [IMAGE]))
+    agent.follow_up("r", "Hello?")
+    assert any(message.images for message in agent.client.requests[-1].messages)

@@ -152,3 +152,53 @@ def test_a_childs_own_budget_ends_it_under_a_parent_with_none(make):
     child = kit.make(SPENDING, recorder("look", []), id="scout", budget=Budget(tokens=150))
     done = make([call("scout", input="go"), "done"], child.as_tool()).run("go")
     assert "max_tokens:150" in done.messages[2].content
+
+
+@pytest.mark.parametrize(
+    ("acts", "max_steps"),
+    [("cancel send cancel", 8), ("send cancel", 1), ("cancel send send cancel", 1)],
+)
+def test_a_cancel_stops_the_turn_of_a_message_sent_before_it(make, acts, max_steps):
+    def look(input, ctx):
+        for act in acts.split():
+            agent.runs.cancel("r") if act == "cancel" else agent.runs.send("r", "Pay")
+
+    paid = []
+    tools = kit.tool("look", look), recorder("pay", paid)
+    agent = make([call("look"), call("pay", "c2"), "Paid."], *tools, max_steps=max_steps)
+    done = agent.run("Look", run_id="r")
+    assert (done.run.stop_reason, paid) == ("cancelled", [])
+    assert agent.replay("r").divergence is None
+
+
+def test_a_cancel_during_the_wait_for_a_second_try_prevents_it(make):
+    tries = []
+
+    def pay(input, ctx):
+        tries.append(input)
+        raise TimeoutError
+
+    def cancel_at_the_second_start(event):
+        if event.event_type == "tool.started" and tries:
+            agent.runs.cancel(event.run_id)
+
+    agent = make([call("pay")], kit.tool("pay", pay, idempotent=True), retry_backoff=0.01)
+    done = agent.run("Pay", on_event=cancel_at_the_second_start)
+    assert (done.run.stop_reason, len(tries)) == ("cancelled", 1)
+    assert agent.replay(done).divergence is None
+
+
+def test_deps_and_checks_see_the_context_that_comes_with_a_request(make):
+    seen = []
+
+    def note(message, view):
+        seen.append((view.context["user"], view.deps))
+        return message
+
+    pay = kit.tool("pay", lambda input, ctx: ctx.deps, require_approval=True)
+    setup = {"deps": lambda run: run.context["user"]}
+    agent = make(["Hi.", call("pay"), "Paid.", "Bye."], pay, setup=setup, check_input=note)
+    paused = agent.follow_up(agent.run("Hi", context={"user": "a"}), "Pay", context={"user": "b"})
+    done = agent.continue_run(paused, approvals=["c1"], context={"user": "c"})
+    agent.runs.send(done, "Bye", context={"user": "d"})
+    assert (kit.results(done), seen) == ({"c1": "c"}, [("a", "a"), ("b", "b"), ("d", "d")])

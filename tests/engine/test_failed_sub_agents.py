@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from tests.support.kit import call, make, pending, recorder, reply, results, tool
-from turnwheel import AgentError, Budget, ModelError, Sleep, StoreError
+from tests.support.kit import Clock, call, make, pending, recorder, reply, results, tool
+from turnwheel import AgentError, Budget, ModelError, Sleep, StoreError, Tool, ToolOutput
 from turnwheel_stores.memory import MemoryStore
 
 
@@ -107,3 +107,47 @@ def test_a_store_outage_in_a_sub_agent_keeps_the_result_of_a_call_beside_it():
     with pytest.raises(StoreError):
         root.run("Pay", run_id="r")
     assert results(root.runs.get("r")) == {"c1": "Receipt 7"}
+
+
+@pytest.mark.parametrize("had_started", [False, True])
+def test_a_new_turn_gets_past_a_sub_agent_that_stays_broken(had_started):
+    faults, paid = [] if had_started else [1], []
+    pay = recorder("pay", paid, require_approval=True)
+    clerk = make([call("pay")], pay, id="clerk", setup={"deps": lambda run: 1 / (not faults)})
+    root = make([call("clerk", input="Pay"), "Stopped."], clerk.as_tool())
+    with pytest.raises(AgentError, match="cannot run"):
+        paused = root.run("Pay", run_id="r")
+        faults.append(1)
+        root.continue_run(paused, approvals=["c1/c1"])
+    assert root.follow_up("r", "Never mind").output == "Stopped."
+    assert paid == [] and not root.runs.list(status="paused")
+    faults.clear()
+    assert root.replay("r").divergence is None
+
+
+def test_an_output_for_a_sub_agent_that_cannot_start_is_kept():
+    faults, ask = [], Tool.external("ask", "Ask.", {"type": "object"})
+    setup = {"deps": lambda run: 1 / (not faults)}
+    clerk = make([call("ask"), lambda r: r.messages[-1].content], ask, id="clerk", setup=setup)
+    root = make([call("clerk", input="Ask"), "Done."], clerk.as_tool())
+    paused = root.run("Ask", run_id="r")
+    faults.append(1)
+    with pytest.raises(AgentError, match="cannot run"):
+        root.continue_run(paused, tool_outputs=[ToolOutput("c1/c1", "Seven")])
+    faults.clear()
+    assert results(root.continue_run("r")) == {"c1": "Seven"}
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_a_failure_names_a_call_that_was_closed_with_its_outcome_unknown(is_external):
+    def time_out(input, ctx):
+        raise TimeoutError
+
+    clock = Clock()
+    pay = tool("pay", None if is_external else time_out, expires_after=60)
+    clerk = make([call("pay")], pay, id="clerk", max_steps=1)
+    root = make([call("clerk", input="Pay"), "Done."], clerk.as_tool(), setup=clock.setup)
+    paused = root.run("Pay")
+    clock.advance(60)
+    done = root.continue_run(paused, rejections=[] if is_external else ["c1/c1"])
+    assert "repeated: pay" in results(done)["c1"]

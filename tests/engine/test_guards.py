@@ -13,6 +13,7 @@ from turnwheel import (
     ProviderData,
     Retry,
     Runs,
+    ToolOutput,
 )
 
 CARD = "4111-1111"
@@ -154,3 +155,51 @@ def test_a_hidden_draft_stays_hidden_as_history():
     earlier = agent.run("When?").messages
     assert agent.run("Sure?", history=earlier).messages[:4] == earlier
     assert [message.hidden for message in earlier] == [False, True, True, False]
+
+
+def test_each_sent_turn_has_its_own_output_retries(make):
+    agent = make(["We owe you.", "Soon."] * 3, check_output=no_cards, output_retries=1)
+    done = agent.run("When?")
+    for _ in range(2):
+        agent.runs.send(done, "And now?")
+        assert agent.continue_run(done.run.id).output == "Soon."
+
+
+def test_the_note_on_a_draft_is_not_shown_as_a_waiting_message():
+    agent = kit.make(["We owe you."], check_output=no_cards, human_review=lambda ctx: True)
+    *events, paused = agent.stream("Go.")
+    assert paused.waiting_messages == [] and paused.run.pause.waiting_messages == ()
+    assert "Promise nothing" not in str(events)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [kit.reply(f"It is {CARD}", finish_reason="content_filter"), f'{{"cents": "{CARD}"}}'],
+)
+def test_an_error_does_not_quote_held_text(make, answer):
+    events = []
+    agent = make([answer], check_output=no_cards, output_type=Quote, output_retries=0)
+    with pytest.raises(ModelError) as failure:
+        agent.run("Go.", on_event=events.append)
+    assert CARD not in str([events, failure.value, failure.value.result])
+
+
+def test_narration_does_not_go_round_the_output_check(make):
+    answer = Message("assistant", "Found it.", narration=f"I will search for {CARD}.")
+    done = make([answer], check_output=no_cards).run("Go.")
+    assert done.output == "Found it." and CARD not in str(done.messages)
+
+
+def test_accepting_in_a_fork_shows_the_reply_whose_call_was_given_a_result(make):
+    reviewed = lambda ctx: bool(ctx.response.message.tool_calls)  # noqa: E731
+    agent = make([kit.reply("Looking.", call("look")), "Done."], human_review=reviewed)
+    fork = agent.fork(agent.run("Go."), tool_outputs=[ToolOutput("c1", "Here.")])
+    assert not any(message.hidden for message in agent.continue_run(fork, accept=True).messages)
+
+
+def test_a_stream_takes_back_a_draft_that_does_not_fit_its_type():
+    agent, shown = kit.make(["Five cents.", '{"cents": 5}'], output_type=Quote), ""
+    *events, _ = agent.stream("Go.")
+    for event in events:
+        shown = "" if event.event_type == "model.deltas.discarded" else shown + texts([event])
+    assert shown == '{"cents": 5}'

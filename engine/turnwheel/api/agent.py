@@ -167,7 +167,8 @@ class Agent(Debugging, Working, Generic[Output]):
                 f"Run {state.id!r} is {state.status}, not finished. Continue it, or use runs.send."
             )
         else:
-            message = await self._parts.checked_input(io, state, message, inputs.deps)
+            upcoming = state.with_context(inputs.context)
+            message = await self._parts.checked_input(io, upcoming, message, inputs.deps)
             journal.record(next_turn(state, message, key))
         return await self._drive(io, journal, inputs, options)
 

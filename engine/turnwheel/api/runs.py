@@ -189,7 +189,8 @@ class Runs:
         state = load_root(self.store, run)
         if key is not None and check_name(key, "A key") in state.conversation.keys:
             return result_of(state)
-        message, keys = self._checked(state, message), context_keys(state, context)
+        keys = context_keys(state, context)
+        message = self._checked(state.with_context(keys), message)
         body = signals.SignalBody(message.content, key, None, message.images, message.files, keys)
         return announce(self, signals.send(self.host, state.id, body))
 

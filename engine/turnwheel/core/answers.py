@@ -11,7 +11,7 @@ from attrs import evolve
 from turnwheel.core.changes import Answered
 from turnwheel.core.changes.pauses import ended_key
 from turnwheel.core.reports import pause_of
-from turnwheel.core.results import close_unstarted, refusal, result
+from turnwheel.core.results import MAY_HAVE_RUN, close_unstarted, refusal, result
 from turnwheel.core.state.calls import Answers, OpenCall, SuppliedOutput
 from turnwheel.core.state.run import RunState
 from turnwheel.core.timers import wake
@@ -139,7 +139,7 @@ def _edited(state: RunState, decision: ToolDecision) -> OpenCall:
 def _rejection(state: RunState, decision: ToolDecision) -> Message:
     call = state.calls[decision.tool_call_id]
     text = (
-        "This call was interrupted and may or may not have run. A person rejected a second try"
+        f"{MAY_HAVE_RUN}. A person rejected a second try"
         if call.may_have_run
         else "A person rejected this call"
     )

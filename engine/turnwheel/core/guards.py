@@ -53,7 +53,7 @@ def check_output(state: RunState, facts: Facts, answer: Replied) -> Deciding[Rep
         before = to_json(output, "The output")
         checked = yield CallHook(definition.check_output, (output, facts.view(state)))
         after = to_json(checked, "Its replacement")
-        return answer if after == before else _replaced(facts, answer, after)
+        return _passed(facts, answer) if after == before else _replaced(facts, answer, after)
     except Retry as retry:
         why = to_text(retry.message, "The reason")
         if state.request.invalid_outputs < definition.output_retries:
@@ -65,6 +65,14 @@ def check_output(state: RunState, facts: Facts, answer: Replied) -> Deciding[Rep
         problem = f"check_output of agent {definition.id!r} failed: {facts.describe(cause)}"
         error = RunError(HOOK_ERROR, problem)
     return Replied(response, error=error)
+
+
+def _passed(facts: Facts, answer: Replied) -> Replied:
+    """The hook has not seen the answer's narration, so that is not kept to be shown with it."""
+    response = answer.response
+    if response.message.narration and facts.definition.holds_text:
+        answer.response = evolve(response, message=evolve(response.message, narration=""))
+    return answer
 
 
 def _replaced(facts: Facts, answer: Replied, output: Any) -> Replied:

@@ -42,8 +42,7 @@ def judge(state: RunState, facts: Facts, response: ModelResponse) -> Deciding[Re
     elif not message.content.strip():
         return Replied(response, error=_EMPTY)
     elif definition.output_shape:
-        last_try = state.request.invalid_outputs >= definition.output_retries
-        change = _typed_answer(response, definition.output_shape, last_try)
+        change = _typed_answer(state, facts, response, definition.output_shape)
     else:
         change = Replied(response, final=True)
     if definition.check_output and change.final:
@@ -74,8 +73,8 @@ def _usable(
         if response.usage.cost is None and budget.cost is not None:
             return response, cost_unknown(state.request.model)
     if response.finish_reason in ("refusal", "content_filter"):
-        said = f"{_REFUSED.message} {response.message.content[:500]}".strip()
-        return response, evolve(_REFUSED, message=said)
+        said = "" if facts.definition.holds_text else response.message.content[:500]
+        return response, evolve(_REFUSED, message=f"{_REFUSED.message} {said}".strip())
     return response, None
 
 
@@ -87,7 +86,7 @@ def _priced(response: ModelResponse, price: Price | None) -> ModelResponse:
     return response
 
 
-def _typed_answer(response: ModelResponse, shape: Shape, last_try: bool) -> Replied:
+def _typed_answer(state: RunState, facts: Facts, response: ModelResponse, shape: Shape) -> Replied:
     try:
         text = _CODE_FENCE.sub(r"\1", response.message.content)
         value = to_json(msgspec.json.decode(text), "It")
@@ -96,8 +95,10 @@ def _typed_answer(response: ModelResponse, shape: Shape, last_try: bool) -> Repl
         problem = f"it is not JSON: {error}"
     if problem is None:
         return Replied(response, final=True, output=(value,))
-    if last_try:
-        text = f"The model's answer does not fit output_type: {problem}"
+    if state.request.invalid_outputs >= facts.definition.output_retries:
+        # The problem may quote the answer, and errors reach events and logs.
+        detail = "." if facts.definition.holds_text else f": {problem}"
+        text = f"The model's answer does not fit output_type{detail}"
         return Replied(response, error=RunError("invalid_output", text, retryable=True))
     schema = msgspec.json.encode(shape.schema).decode()
     feedback = f"That answer is invalid: {problem}\nReply with only JSON of this schema: {schema}"

@@ -79,7 +79,7 @@ def _transcript(state: RunState, asked: SummaryRequest) -> str:
 def pause_of(state: RunState) -> HumanPause | None:
     if state.status is not PAUSED or state.pause_id is None:
         return None
-    fork, waiting = state.origin.forked_from, tuple(state.conversation.waiting)
+    fork, waiting = state.origin.forked_from, tuple(state.conversation.waiting_from_user)
     pending = tuple(state.questions)
     kind: PauseKind
     if state.review:
@@ -144,7 +144,7 @@ def result_of(state: RunState, typed: Callable[[Any], Any] = copy_json) -> RunRe
         messages=_as_it_stands(conversation.messages),
         usage=state.spending.usage,
         seq=state.seq,
-        waiting_messages=list(conversation.waiting),
+        waiting_messages=conversation.waiting_from_user,
     )
 
 

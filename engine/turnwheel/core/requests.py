@@ -105,17 +105,21 @@ def _shape(
 def _without_refused_attachments(
     state: RunState, entries: list[int | Message] | None
 ) -> list[int | Message]:
-    conversation = state.conversation
+    messages, refused = state.conversation.messages, state.conversation.refused
+    bad = {each for at in refused for each in (*messages[at].images, *messages[at].files)}
 
     def shown(entry: int | Message) -> int | Message:
-        if isinstance(entry, Message) or entry not in conversation.refused:
-            return entry
-        message = conversation.messages[entry]
-        return evolve(
-            message, content=f"{message.content}\n{_LEFT_OUT}".strip(), images=(), files=()
-        )
+        if isinstance(entry, int):
+            return _without_attachments(messages[entry]) if entry in refused else entry
+        # A clipped or shaped message has no index, so it is known by what it holds.
+        is_clean = bad.isdisjoint((*entry.images, *entry.files))
+        return entry if is_clean else _without_attachments(entry)
 
-    return [*map(shown, entries or range(len(conversation.messages)))]
+    return [*map(shown, entries or range(len(messages)))]
+
+
+def _without_attachments(message: Message) -> Message:
+    return evolve(message, content=f"{message.content}\n{_LEFT_OUT}".strip(), images=(), files=())
 
 
 def _as_view(state: RunState, entries: list[int | Message]) -> View:

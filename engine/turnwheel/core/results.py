@@ -12,7 +12,11 @@ from turnwheel.records.model import File, Image, Message, ToolCall
 from turnwheel.records.runs import PendingToolCall
 from turnwheel.records.values import to_text
 
-TOOL_RAN = "The tool ran"  # An error result says this if the call had its effect all the same.
+TURN_WAS_OVER = "Not run: its turn was over."
+# An error result says one of these if its call had its effect all the same, or may have.
+TOOL_RAN = "The tool ran"
+MAY_HAVE_RUN = "This call was interrupted and may or may not have run"
+_NO_OUTPUT = "No output was supplied, so the outcome is unknown"
 _EDITED = "A person edited the arguments before this call ran."
 
 
@@ -48,9 +52,10 @@ def refusal(call: OpenCall, reason: str) -> Message:
     return tool_message(call, {"error": reason}, is_error=True)
 
 
-def has_run(message: Message) -> bool:
-    """Whether this is the result of a call that had its effect."""
-    return message.role == "tool" and (not message.is_error or TOOL_RAN in message.content)
+def may_have_had_effect(message: Message) -> bool:
+    """Whether this is the result of a call that is not known to have failed or been refused."""
+    signs = (sign in message.content for sign in (TOOL_RAN, MAY_HAVE_RUN, _NO_OUTPUT))
+    return message.role == "tool" and (not message.is_error or any(signs))
 
 
 def interruption(call: OpenCall, finding: str | None = None) -> CallHeld:
@@ -64,7 +69,7 @@ def interruption(call: OpenCall, finding: str | None = None) -> CallHeld:
 def not_run(call: OpenCall, reason: str) -> Message:
     """Closes a call whose wait was cut short, with what is known of its effect."""
     if call.phase is Phase.AWAITING_OUTPUT:
-        return refusal(call, f"No output was supplied, so the outcome is unknown: {reason}.")
+        return refusal(call, f"{_NO_OUTPUT}: {reason}.")
     if call.phase is Phase.SLEEPING:
         return refusal(call, f"{TOOL_RAN}, but its wait ended early: {reason}.")
     return refusal(call, f"Not run: {reason}.")

@@ -10,7 +10,7 @@ from turnwheel.core.changes import CallHeld, CallRefused, CallStarted, Reconcile
 from turnwheel.core.effects import CallHook, Deciding, Decision, Reconcile, RunSubAgent, RunTool
 from turnwheel.core.facts import Facts
 from turnwheel.core.machine import Phase
-from turnwheel.core.results import interruption, refusal
+from turnwheel.core.results import TURN_WAS_OVER, interruption, refusal
 from turnwheel.core.state.calls import Answers, Arguments, OpenCall, Promise, awaiting_output
 from turnwheel.core.state.run import RunState
 from turnwheel.definition.agent import Toolbox
@@ -48,7 +48,7 @@ def screen(state: RunState, facts: Facts, call: OpenCall) -> Deciding[Decision]:
 def _screen(state: RunState, facts: Facts, call: OpenCall) -> Deciding[Decision]:
     toolbox = yield from facts.toolbox(state)
     if call.is_abandoned and not (call.may_have_run or call.approval):
-        return Decision(CallRefused(refusal(call, "Not run: its turn was over.")))
+        return Decision(CallRefused(refusal(call, TURN_WAS_OVER)))
     try:
         tool = _find_tool(state, toolbox, call, call.arguments)
         input = yield from _final_input(facts, tool, call.arguments)

@@ -59,7 +59,9 @@ def report_failure(
         return (ChildReported(call.id, child.spending, (question,), f"stop_{child.seq}"),)
     if done:
         names = ", ".join(dict.fromkeys(done))
-        problem += f". These tools had already run, so do not have that repeated: {names}"
+        problem += (
+            f". These tools had already run, or may have, so do not have that repeated: {names}"
+        )
     return ChildReported(call.id, child.spending), CallFinished(failure(call, problem))
 
 

@@ -17,13 +17,22 @@ def next_turn(
 
 
 def _refused_attachments(state: RunState) -> tuple[int, ...]:
-    """The messages whose attachments were new in a refused request. They would fail every turn."""
-    if not (state.stop and state.stop.error and state.stop.error.kind == "bad_request"):
+    """The messages whose attachments may be why a request was refused. They would fail every turn.
+
+    Those that were new in the request are blamed. Failing that, links are, because links expire.
+    """
+    error, conversation = state.stop and state.stop.error, state.conversation
+    if not (error and error.kind == "bad_request") or state.request.summarising:
         return ()
-    messages, refused = state.conversation.messages, []
-    for index in reversed(range(len(messages))):
-        if messages[index].role == "assistant":
-            break
-        if messages[index].images or messages[index].files:
-            refused.append(index)
-    return tuple(reversed(refused))
+    new: list[int] = []
+    linked: list[int] = []
+    for index, message in enumerate(conversation.messages):
+        # A reply shows that what came before it was taken, unless it is only imported history.
+        if message.role == "assistant" and conversation.step_count:
+            new.clear()
+        urls = [each.url for group in (message.images, message.files) for each in group]
+        if urls and index not in conversation.refused:
+            new.append(index)
+            if not all(url.startswith("data:") for url in urls):
+                linked.append(index)
+    return tuple(new or linked)

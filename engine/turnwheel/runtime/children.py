@@ -9,7 +9,7 @@ from typing import Any
 from turnwheel.core import sub_agents
 from turnwheel.core.answers import answer
 from turnwheel.core.changes import CallFinished, CancelReceived, Change
-from turnwheel.core.results import failure, has_run
+from turnwheel.core.results import TURN_WAS_OVER, failure, may_have_had_effect
 from turnwheel.core.state.calls import Answers, OpenCall, Promise
 from turnwheel.core.state.run import NO_OVERRIDES, Overrides, RunState
 from turnwheel.definition.tools import Tool
@@ -23,7 +23,7 @@ from turnwheel.runtime.host import Host
 from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.parts import AgentParts, SubAgent
 from turnwheel.runtime.reading import load, on_store
-from turnwheel.runtime.signals import cancel_children, is_being_cancelled
+from turnwheel.runtime.signals import cancel, cancel_children, is_being_cancelled
 
 DriveRun = Callable[[Drive, Inputs], Awaitable[object]]
 MAX_AGENT_DEPTH = 16
@@ -42,7 +42,12 @@ async def run_child(
     # After a crash, the child's lease can outlast the parent's by up to one term.
     for _ in range(2 * _POLLS_PER_LEASE):
         try:
-            child = await _drive(parent, agent, call, drive_run)
+            if not call.is_abandoned:
+                child = await _drive(parent, agent, call, drive_run)
+            elif cancelled := await _cancel(parent, call):
+                child = cancelled
+            else:
+                return (CallFinished(failure(call, TURN_WAS_OVER)),)
         except Blocked as refusal:
             return (CallFinished(failure(call, f"The sub-agent refused the task: {refusal}")),)
         except RunConflict:
@@ -60,11 +65,22 @@ async def run_child(
     raise RunConflict(f"A sub-agent of run {parent.state.id!r} has another owner. Try again later.")
 
 
+async def _cancel(parent: Drive, call: OpenCall) -> RunState | None:
+    """End the child of an earlier user turn, if it was ever made. None of its code is needed."""
+    host, child_id = parent.journal.host, parent.state.child_id(call.id)
+    await parent.journal.renew(parent.io)  # An owner that has lost the parent leaves it alone.
+    try:
+        child = await parent.io.offload(lambda: cancel(host, load(host.store, child_id)))
+    except RunNotFound:
+        return None
+    if child.can_be_cancelled:
+        raise RunConflict(f"Run {child_id!r} still has an owner.")
+    return child
+
+
 async def _drive(parent: Drive, agent: AgentParts, call: OpenCall, drive_run: DriveRun) -> RunState:
     journal = await _open(parent, agent, call)
     child = journal.state
-    if call.is_abandoned and child.can_be_cancelled:
-        journal.record(CancelReceived())  # A new user turn starts nothing more of the old one.
     answers = sub_agents.unspent_answers(call, child)
     can_go_on = answers or child.is_due(journal.clock())
     if not (can_go_on or sub_agents.is_worth_resuming(call, child, agent.definition.budget)):
@@ -143,9 +159,9 @@ def _tools_in_doubt(store: Store, state: RunState) -> Iterator[str]:
 
 
 def _tools_that_ran(store: Store, state: RunState) -> Iterator[str]:
-    """The tools, at any depth, that have had their effects."""
+    """The tools, at any depth, whose calls are over and had, or may have had, their effects."""
     results = [*state.conversation.messages, *(call.held_result for call in state.calls.values())]
-    yield from (str(result.name) for result in results if result and has_run(result))
+    yield from (str(result.name) for result in results if result and may_have_had_effect(result))
     for call_id in state.conversation.call_ids:
         with suppress(RunNotFound):
             yield from _tools_that_ran(store, load(store, state.child_id(call_id)))

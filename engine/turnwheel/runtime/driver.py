@@ -80,9 +80,10 @@ class Driver:
         drive, state, agent = self.drive, self.state, self.drive.agent
         overrides = state.driving.overrides | inputs.overrides
         model = agent.model_for(overrides)
+        upcoming = state.with_context(inputs.context)
         if model != CHOSEN_PER_TURN:
-            await self.model.client_for(model)
-        drive.facts.deps = await agent.deps_for(self.io, state, inputs.deps)
+            await self.model.client_for(upcoming, model)
+        drive.facts.deps = await agent.deps_for(self.io, upcoming, inputs.deps)
         return Driven(
             model,
             overrides.max_steps or agent.definition.max_steps,

@@ -13,6 +13,7 @@ from turnwheel.core.admission import admit
 from turnwheel.core.changes import ReplyCut, Retried
 from turnwheel.core.events import event
 from turnwheel.core.reports import request_of
+from turnwheel.core.state.run import RunState
 from turnwheel.errors import ModelError
 from turnwheel.records.model import ModelClient, ModelDelta, ModelRequest
 from turnwheel.records.runs import AgentEvent
@@ -35,11 +36,12 @@ class ModelCalls:
         self._clients: dict[str, ModelClient] = {}
         self._backoff = 0.0  # This many seconds must still pass before the next attempt.
         self._cause: Exception | None = None
+        self._has_told_deltas = False  # The stream's consumer has seen some of this attempt.
 
-    async def client_for(self, model: str) -> ModelClient:
+    async def client_for(self, state: RunState, model: str) -> ModelClient:
         if model not in self._clients:
             drive = self.drive
-            self._clients[model] = await drive.agent.client_for(drive.io, drive.state, model)
+            self._clients[model] = await drive.agent.client_for(drive.io, state, model)
             drive.facts.client_secrets.update(getattr(self._clients[model], "secrets", ()))
         return self._clients[model]
 
@@ -49,9 +51,9 @@ class ModelCalls:
             return
         drive, tracer = self.drive, self.drive.tracer
         io, state, facts = drive.io, drive.state, drive.facts
-        request = request_of(state)
+        request, self._has_told_deltas = request_of(state), False
         try:
-            client = self._clients.get(request.model) or await self.client_for(request.model)
+            client = self._clients.get(request.model) or await self.client_for(state, request.model)
             with tracer.model(request) if tracer else UNTRACED as span:
                 reply, shown = await self._ask_until_cancelled(client, request)
                 if shown is not None:
@@ -67,8 +69,11 @@ class ModelCalls:
             return
         if state.request.summarising:
             drive.journal.record(replies.judge_summary(state, facts, response))
-        else:
-            drive.journal.record(await resolve(io, replies.judge(state, facts, response)))
+            return
+        replied = await resolve(io, replies.judge(state, facts, response))
+        if replied.error or replied.feedback or replied.replacement:
+            await self._discard_deltas()
+        drive.journal.record(replied)
 
     def safe_cause(self) -> Exception | None:
         """The client's last exception, unless printing it would show a secret."""
@@ -145,7 +150,7 @@ class ModelCalls:
     ) -> tuple[Any] | None:
         """The whole reply, or `None` if it was interrupted or the consumer left."""
         feed, consumer = self.drive.journal.feed, self.drive.io.consumer
-        tells_consumer, has_told = self._tells_consumer(), False
+        tells_consumer = self._tells_consumer()
         try:
             while isinstance(part := await parts.next(), ModelDelta):
                 if interrupt.is_set:
@@ -155,7 +160,7 @@ class ModelCalls:
                 if part.kind == "text":
                     shown.append(text)
                 if tells_consumer:
-                    has_told = True
+                    self._has_told_deltas = True
                     await self._tell(f"model.{part.kind}.delta", text=text, name=part.name)
                 if consumer and consumer.has_left:
                     return None
@@ -164,11 +169,15 @@ class ModelCalls:
             await parts.next()  # This lets the client finish, and keep its connection.
             return (part,)
         except Exception:
-            if has_told and not interrupt.is_set:
-                await self._tell("model.deltas.discarded")
+            if not interrupt.is_set:
+                await self._discard_deltas()
             raise
         finally:
             await parts.close()
+
+    async def _discard_deltas(self) -> None:
+        if self._has_told_deltas:
+            await self._tell("model.deltas.discarded")
 
     async def _tell(self, event_type: str, **details: Any) -> None:
         drive = self.drive

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
-from attrs import frozen
+from attrs import evolve, frozen
 
 from turnwheel.core.changes import CancelReceived, FollowedUp, Received
 from turnwheel.core.context_edits import edits_for
@@ -46,7 +46,7 @@ class SignalBody:
         message = Message.user(self.text or "", self.images, self.files)
         edits = edits_for(state.context, self.context) if self.context else ()
         if state.has_stopped and not state.is_cancelling:
-            return next_turn(state, message, self.key, edits)
+            return evolve(next_turn(state, message, self.key, edits), is_sent=True)
         return Received(message, self.key, edits)
 
 
@@ -68,7 +68,8 @@ def record_signals(journal: Journal) -> None:
 
 def is_being_cancelled(journal: Journal) -> bool:
     """Whether a cancel is on record, or waits to be."""
-    bodies = map(SignalBody.of, journal.lease.signals)
+    unread = (signal for signal in journal.lease.signals if signal.number > journal.last_signal)
+    bodies = map(SignalBody.of, unread)
     return journal.state.is_cancelling or any(body.cancels(journal.state) for body in bodies)
 
 

@@ -14,13 +14,14 @@ from turnwheel.core.effects import CallEffect, Reconcile, RunSubAgent, RunTool
 from turnwheel.core.events import event
 from turnwheel.core.state.calls import IN_FLIGHT, OpenCall
 from turnwheel.definition.contexts import RuntimeContext
-from turnwheel.errors import StoreError
+from turnwheel.errors import AgentError, StoreError
 from turnwheel.records.values import copy_json
 from turnwheel.runtime.children import DriveRun, run_child
 from turnwheel.runtime.drive import Drive
 from turnwheel.runtime.io import IO, Group, resolve
 from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.observers import UNTRACED
+from turnwheel.runtime.signals import is_being_cancelled
 from turnwheel.runtime.user_code import UserCall
 
 
@@ -144,8 +145,8 @@ class ToolCalls:
     async def _run_tool(self, effect: RunTool, call: OpenCall, context: RuntimeContext) -> Outcome:
         drive, tool, outside = self.drive, effect.tool, sys.exception()
         assert tool.execute
-        if effect.delay:
-            await drive.io.sleep(effect.delay)
+        if effect.delay and not await self._is_wanted_after(effect.delay):
+            return Outcome(call.id, [CallWithdrawn(call.id)])
         user_call = UserCall(tool.execute, (copy_json(call.arguments.shown), context), tool.timeout)
         self._tries[call.id] = user_call, context
         try:
@@ -155,6 +156,16 @@ class ToolCalls:
                 self._timed_out.setdefault(call.id, []).append(user_call)
             return Outcome(call.id, [outcomes.raised(drive.facts, tool, call, error, outside)])
         return Outcome(call.id, [outcomes.returned(call, output, drive.journal.clock())], context)
+
+    async def _is_wanted_after(self, seconds: float) -> bool:
+        """Wait before another try. False if the run was cancelled, lost or left meanwhile."""
+        drive = self.drive
+        await drive.io.sleep(seconds)
+        try:
+            await drive.journal.renew(drive.io)
+        except AgentError:  # The next commit meets the same trouble, and reports it.
+            return False
+        return not (drive.must_leave or is_being_cancelled(drive.journal))
 
     async def _run_sub_agent(self, effect: RunSubAgent, call: OpenCall) -> Outcome:
         try:

@@ -128,7 +128,7 @@ class CallHeld(Change):
 class ChildReported(Change):
     """A sub-agent came back: what it has used in all, and what it waits for, if anything.
 
-    `outage` is a failure of its model that a later try may get past.
+    `outage` is a failure of its model, or of its start, that a later try may get past.
     """
 
     trigger = "report_child"
@@ -148,7 +148,9 @@ class ChildReported(Change):
         conversation.put_step(evolve(step, usage=step.usage + spent.usage))
         if self.pending and self.pause_id != before.pause_id:
             state.pause_id = None
-        call.child = Child(self.spending, self.pause_id, outage=self.outage)
+        # A child that could not start has not taken its answers. None of them can land twice.
+        answers = before.answers if self.outage else ()
+        call.child = Child(self.spending, self.pause_id, answers, self.outage)
         if self.pending and self.pending[0].call.id == call.id:
             call.ask(self.pending[0])
         else:

@@ -59,7 +59,7 @@ class Created(Change):
             conversation.add(message)
             for call in message.tool_calls:
                 conversation.call_ids.add(call.id)
-        conversation.begin_turn(0)
+        conversation.begin_turn()
         conversation.add(self.message)
 
 
@@ -125,7 +125,8 @@ class Received(Change):
         state.context = apply_edits(state.context, self.edits)
         state.has_next_turn = state.is_cancelling
         if state.has_output:
-            conversation.begin_turn(conversation.turn.number)
+            conversation.begin_turn()
+            state.request.invalid_outputs = 0
         if self.key:
             conversation.keys.add(self.key)
         state.add_user_message(self.message)
@@ -133,12 +134,12 @@ class Received(Change):
 
 @define
 class CancelReceived(Change):
-    """A cancel arrives. Nothing more starts."""
+    """A cancel arrives. Nothing more starts, not even for a message that came before it."""
 
     trigger = "cancel"
 
     def apply(self, state: RunState) -> None:
-        state.is_cancelling = True
+        state.is_cancelling, state.has_next_turn = True, False
 
 
 @define
@@ -165,7 +166,7 @@ class Stopped(Change):
         if self.next_turn:
             state.reopen()
             state.driving.is_owned = was_owned
-            state.conversation.begin_turn(state.conversation.turn.number + 1)
+            state.conversation.begin_turn()
         if self.stop.kind == "cancelled":
             _abandon_turn(state, self.results)
 
@@ -175,6 +176,7 @@ class FollowedUp(Change):
     """The next user turn begins. `results` close calls that never ran.
 
     The messages at the indexes `refused` are sent without their attachments from now on.
+    `is_sent` says that the message came by `runs.send`.
     """
 
     trigger = "follow_up"
@@ -184,6 +186,7 @@ class FollowedUp(Change):
     results: Sequence[Message] = ()
     edits: Sequence[ContextEdit] = ()
     refused: Sequence[int] = ()
+    is_sent: bool = False
 
     def apply(self, state: RunState) -> None:
         conversation = state.conversation
@@ -192,7 +195,8 @@ class FollowedUp(Change):
         state.let_go()
         state.reopen()
         state.request.attempts.retries = state.request.attempts.fallbacks = 0
-        conversation.begin_turn(conversation.turn.number + 1)
+        conversation.begin_turn()
+        conversation.turn.number += not self.is_sent
         if self.key:
             conversation.keys.add(self.key)
         _abandon_turn(state, self.results)
@@ -228,7 +232,7 @@ class Forked(Change):
         self._inherit_calls(state)
         self._replace_results(state)
         if self.message:
-            state.conversation.begin_turn(state.conversation.turn.number)
+            state.conversation.begin_turn()
             state.add_user_message(self.message)
         state.deliver_waiting_messages()
         state.pause_id = None

@@ -23,9 +23,10 @@ def characters_of(message: Message) -> int:
 
 @define
 class Turn:
-    """One user turn. `number` counts follow-ups, so that a late cancel cannot end the next turn.
+    """One user turn. `requests` are the indexes of its messages, and `tools` the tools called.
 
-    `requests` are the indexes of the user's messages, and `tools` the tools called so far.
+    `number` counts the calls of `follow_up`, so that a cancel left over from before one cannot end
+    its turn. Sent messages are not counted, because they wait in one queue with the cancels.
     """
 
     number: int = 0
@@ -64,8 +65,13 @@ class Conversation:
     summary: Summary | None = None
     refused: set[int] = Factory(set)
 
-    def begin_turn(self, number: int) -> None:
-        self.turn = Turn(number, self.step_count)
+    @property
+    def waiting_from_user(self) -> list[Message]:
+        """The waiting messages, without any note that sends a draft back."""
+        return [message for message in self.waiting if not message.hidden]
+
+    def begin_turn(self) -> None:
+        self.turn = Turn(self.turn.number, self.step_count)
 
     def add(self, message: Message) -> None:
         if message.role == "user":

@@ -182,6 +182,10 @@ class RunState:
     def is_due(self, now_ms: int) -> bool:
         return self.has_work or (self.due_at_ms is not None and self.due_at_ms <= now_ms)
 
+    def with_context(self, keys: dict[str, Any] | None) -> RunState:
+        """The run as it will be once a request has set these keys. It is only for reading."""
+        return evolve(self, context={**(self.context or {}), **keys}) if keys else self
+
     def child_id(self, call_id: str) -> str:
         digest = sha256(f"{self.origin.nonce}/{self.id}/{call_id}".encode()).hexdigest()
         return f"sub_{digest[:32]}"
@@ -209,7 +213,9 @@ class RunState:
         """A draft is shown to the user only once it has been accepted."""
         if self.review and is_accepted and not self.review.is_invalid:
             messages = self.conversation.messages
-            messages[len(messages) - 1] = evolve(messages[-1], hidden=False)
+            # A fork may have supplied results, which stand after the draft.
+            at = len(messages) - len(self.conversation.closed_positions) - 1
+            messages[at] = evolve(messages[at], hidden=False)
         if self.review:
             self.review = self.pause_id = None
 
