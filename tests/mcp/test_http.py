@@ -96,6 +96,8 @@ ERROR = '{"jsonrpc": "2.0", "id": ID, "error": {"code": -32000, "message": "no f
     [
         ((401, JSON, "{}"), "HTTP 401"),
         ((403, "text/html", "<p>"), "HTTP 403"),
+        ((429, "text/html", "<p>"), "HTTP 429"),
+        ((400, JSON, ERROR), "no funds"),
         ((200, JSON, ERROR), "no funds"),
         ((500, JSON, ERROR), "no funds"),
     ],
@@ -136,6 +138,38 @@ def test_auth_gets_a_token_that_stays_out_of_errors(site, auth):
         calls = [call("add", a=2, b=3), call("add", "c2", a=-1, b=0)]
         told = results(make([calls, "done"], *server.tools()).run("go"))
     assert told["c1"] == "5" and "[redacted] may not subtract" in told["c2"]
+
+
+class Vault(httpx.Auth):
+    fails = None
+
+    def auth_flow(self, request):
+        is_call = b"tools/call" in request.content
+        if is_call and self.fails == "before":
+            raise RuntimeError("the vault is down")
+        request.headers.update({"Authorization": f"Bearer {TOKEN}", "X-Key": "second-secret"})
+        yield request
+        if is_call and self.fails == "after":
+            raise RuntimeError("the vault is down")
+
+
+def test_auth_that_fails_interrupts_only_a_call_that_was_sent(site):
+    site.trouble = None
+    with MCPServer.http(site.url, auth=(vault := Vault())) as server:
+        agent = make(by_step(call("add", a=2, b=3), "done"), *server.tools())
+        vault.fails = "before"
+        assert "the vault is down" in results(agent.run("go"))["c1"]
+        vault.fails = "after"
+        assert pending(agent.run("go")) == [("c1", "interrupted")]
+
+
+def test_every_header_of_an_auth_stays_out_of_errors(site):
+    site.trouble = 200, JSON, ERROR.replace("no funds", "bad second-secret")
+    with MCPServer.http(site.url, auth=Vault()) as server:
+        done = make([call("add", a=2, b=3), "done"], *server.tools()).run("go")
+    assert "bad [redacted]" in results(done)["c1"]
+    with pytest.raises(ConfigError, match="Put a token in headers"):
+        MCPServer.http(site.url, auth=TOKEN)
 
 
 @pytest.mark.parametrize(

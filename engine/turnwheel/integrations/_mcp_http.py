@@ -9,6 +9,10 @@ import httpx
 import httpx2
 import msgspec
 
+from turnwheel.records.secrets import describe
+
+_DENIED = (401, 403)
+
 
 class NotRunError(httpx2.RequestError):
     """The request was refused or never sent."""
@@ -26,7 +30,7 @@ class Client(httpx2.AsyncClient):
 
         super().__init__(
             headers=headers,
-            auth=_HttpxAuth(auth) if isinstance(auth, httpx.Auth) else auth,
+            auth=_HttpxAuth(auth, hide) if isinstance(auth, httpx.Auth) else auth,
             timeout=httpx2.Timeout(30, read=None),  # A tool has its own timeout.
             event_hooks={"request": [hide_token]},
         )
@@ -39,11 +43,15 @@ class Client(httpx2.AsyncClient):
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout) as error:
             raise NotRunError(str(error) or type(error).__name__, request=request) from None
         status = f"HTTP {response.status_code} {response.reason_phrase}"
-        if response.status_code in (401, 403):
+        if response.status_code in _DENIED:
             await response.aclose()
             raise NotRunError(status, request=request)
         sent = _message(request.content)
-        if sent.get("method") == "tools/call" and await _settles_nothing(response, sent["id"]):
+        if response.is_client_error and sent.get("method") in ("initialize", "tools/call"):
+            # Without an error in the body, the SDK would not even name the status.
+            if "jsonrpc" not in _message(await response.aread()):
+                raise NotRunError(status, request=request)
+        elif sent.get("method") == "tools/call" and await _settles_nothing(response, sent["id"]):
             await response.aclose()
             raise httpx2.RequestError(f"{status} came with no result", request=request)
         return response
@@ -71,21 +79,30 @@ def _message(body: bytes) -> dict[str, Any]:
 class _HttpxAuth(httpx2.Auth):
     """Lets an `httpx.Auth` sign the requests of `httpx2`, which is what the SDK uses."""
 
-    def __init__(self, auth: httpx.Auth) -> None:
+    def __init__(self, auth: httpx.Auth, hide: Callable[[str], None]) -> None:
         self._auth: Any = auth
+        self._hide = hide
 
     async def async_auth_flow(
         self, request: httpx2.Request
     ) -> AsyncGenerator[httpx2.Request, httpx2.Response]:
         flow, response = self._auth.async_auth_flow(request), None
+        plain, was_taken = set(request.headers.values()), False
         while True:
             try:
                 step = await flow.asend(response)
             except StopAsyncIteration:
                 return
+            except Exception as error:
+                if was_taken:
+                    raise
+                raise NotRunError(f"`auth` failed: {describe(error)}", request=request) from None
+            for value in set(request.headers.values()) - plain:
+                self._hide(value)
             # The auth flow makes a request of its own, such as for a new token.
             if isinstance(step, httpx.Request):
                 step = httpx2.Request(
                     step.method, str(step.url), headers=step.headers.raw, content=step.read()
                 )
             response = yield step
+            was_taken |= step.url.path == request.url.path and response.status_code not in _DENIED

@@ -86,6 +86,8 @@ class MCPServer:
         connect_timeout: float = 30,
     ) -> Self:
         """A server that speaks streamable HTTP. `auth` may be one of the SDK's OAuth classes."""
+        if isinstance(auth, str):  # The client's own error would quote it.
+            raise ConfigError("auth takes an httpx.Auth. Put a token in headers.")
         transport = partial(_mcp_link.http, url, dict(headers or {}), auth)
         return cls(name or urlsplit(url).hostname or "http", transport, connect_timeout)
 
