@@ -15,7 +15,7 @@ from attrs import evolve
 from turnwheel import ConfigError, ModelError, ModelRequest, ModelResponse
 from turnwheel_clients.formats.chat import Chat, Dialect
 from turnwheel_clients.formats.output import Output, unenforced
-from turnwheel_clients.formats.wire import Json, ReportedFailure, cache_control
+from turnwheel_clients.formats.wire import Json, ReportedFailure, cache_control, dig
 from turnwheel_clients.providers import plugin_of
 from turnwheel_clients.transport.exchange import MALFORMED
 from turnwheel_clients.transport.failures import printable, read_failure
@@ -23,6 +23,7 @@ from turnwheel_clients.transport.failures import printable, read_failure
 # LiteLLM would download an attachment's URL from this machine, so none is passed on.
 _DIALECT = Dialect(pdf_part="file", fetches=())
 _SECRET_NAME = re.compile("(key|token|secret|credentials)$", re.IGNORECASE)
+_NO_CREDENTIALS = re.compile("(Missing|Unable to locate) credentials|credentials were not found")
 _CACHE_MARKS: list[Json] = [
     {"location": "message", "role": "system"},
     {"location": "message", "index": -1},
@@ -57,7 +58,10 @@ class LiteLLMClient:
             raise self._explain(wire, error) from None
         try:
             response = output.unwrapped(wire.parse(_as_chat_reply(reply.model_dump()), body, None))
-        except (ReportedFailure, *MALFORMED) as error:
+        except ReportedFailure as failure:
+            problem = printable(f"{wire.producer}: {failure.body['error']}", self.secrets)
+            raise ModelError(problem, kind="server") from None
+        except MALFORMED as error:
             problem = printable(f"LiteLLM's reply cannot be read: {error!r}", self.secrets)
             raise ModelError(problem, kind="bad_reply") from None
         with suppress(Exception):  # LiteLLM raises a bare Exception for a model with no price.
@@ -83,6 +87,8 @@ class LiteLLMClient:
         failure = read_failure(status, headers, {"message": str(error)})
         if isinstance(error, self._litellm.ContextWindowExceededError):
             failure.kind, failure.retryable = "context_overflow", False
+        elif _NO_CREDENTIALS.search(failure.message):
+            failure.kind, failure.retryable = "auth", False
         return ModelError(
             printable(f"{wire.producer}: {failure.message}", self.secrets),
             kind=failure.kind,
@@ -101,8 +107,13 @@ def _open_wire(model: str) -> Chat:
 
 
 def _as_chat_reply(reply: Json) -> Json:
-    """LiteLLM has its own field for Gemini's signature on a call, and repeats it in the id."""
-    for call in reply["choices"][0]["message"].get("tool_calls") or ():
+    choice = reply["choices"][0]
+    # LiteLLM reports these as an ordinary end.
+    native = str(dig(choice, "provider_specific_fields", "native_finish_reason")).lower()
+    if native == "max_tokens" or "malformed" in native:
+        choice["finish_reason"] = "length" if native == "max_tokens" else native
+    # It has its own field for Gemini's signature on a call, and repeats it in the id.
+    for call in choice["message"].get("tool_calls") or ():
         call["extra_content"] = call.get("provider_specific_fields")
         call["id"] = call["id"].partition("__thought__")[0]
     return reply

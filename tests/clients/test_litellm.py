@@ -154,6 +154,26 @@ def test_a_tool_loop_with_a_typed_answer(cloud, server):
     assert proof in json.dumps(second.headers)
 
 
+def test_a_reply_that_ends_badly_is_not_taken_as_whole(server):
+    def ending(reply, reason):
+        candidate = {**reply["candidates"][0], "finishReason": reason}
+        will(server, respond({**reply, "candidates": [candidate]}))
+        return LiteLLMClient().generate(ModelRequest("a", MODELS["vertex"], messages=HELLO))
+
+    calling, saying = REPLIES["vertex"]
+    assert ending(calling, "MAX_TOKENS").finish_reason == "length"
+    with pytest.raises(ModelError, match="malformed_function_call") as caught:
+        ending(saying, "MALFORMED_FUNCTION_CALL")
+    assert caught.value.retryable
+
+
+def test_missing_credentials_are_not_retried(monkeypatch):
+    monkeypatch.delenv("AZURE_API_KEY")
+    with pytest.raises(ModelError, match="Missing credentials") as caught:
+        LiteLLMClient().generate(ModelRequest("a", MODELS["azure"], messages=HELLO))
+    assert (caught.value.kind, caught.value.retryable) == ("auth", False)
+
+
 @pytest.mark.parametrize("cloud", MODELS)
 def test_a_document_is_sent(cloud, server):
     will(server, respond(REPLIES[cloud][1]))

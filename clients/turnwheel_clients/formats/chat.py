@@ -178,7 +178,8 @@ class Chat(Wire):
     def parse(self, reply: Json, sent: Json, request_id: str | None) -> ModelResponse:
         choice = reply["choices"][0]
         reason = choice.get("finish_reason")
-        if choice.get("error") or reason in _FAILURES:
+        # Gemini drops a call that it cannot read. The text before it is no answer.
+        if choice.get("error") or reason in _FAILURES or "malformed" in str(reason).lower():
             raise ReportedFailure({"error": choice.get("error") or f"finish reason {reason}"})
         message = choice["message"]
         calls = [

@@ -47,7 +47,8 @@ class Client(httpx2.AsyncClient):
             await response.aclose()
             raise NotRunError(status, request=request)
         sent = _message(request.content)
-        if response.is_client_error and sent.get("method") in ("initialize", "tools/call"):
+        refusals = {"initialize": response.is_error, "tools/call": response.is_client_error}
+        if refusals.get(sent.get("method", "")):
             # Without an error in the body, the SDK would not even name the status.
             if "jsonrpc" not in _message(await response.aread()):
                 raise NotRunError(status, request=request)
