@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import pytest
 
 from tests.support import kit
@@ -155,3 +157,35 @@ def test_parallel_children_stream_their_events():
         if e.event_type == "model.text.delta" and e.agent_id == "shout"
     ]
     assert sorted(deltas) == list(results(done).values()) == list("ABC")
+
+
+def test_a_sub_agent_that_never_started_meets_todays_gate():
+    clerk = kit.make(["Paid."], id="clerk")
+    before = kit.make([call("clerk", input="Pay")], clerk.as_tool())
+    with closing(before.stream("Pay", run_id="r")) as events:
+        next(event for event in events if event.event_type == "tool.started")
+    after = kit.make(["Done."], clerk.as_tool(require_approval=True), store=before.runs.store)
+    assert pending(after.continue_run("r")) == [("c1", "approval")]
+
+
+def test_an_edit_of_a_sub_agents_review_is_refused(make):
+    clerk = kit.make(["We owe you 40."], id="clerk", human_review=lambda ctx: True)
+    root = make([call("clerk", input="Reply"), "Done."], clerk.as_tool())
+    paused = root.run("Reply")
+    shown = paused.run.pause.pending_tool_calls[0].call
+    edit = ToolDecision(shown.id, input={**shown.input, "text": "We owe you 30."})
+    with pytest.raises(InvalidAnswer, match="cannot be edited"):
+        root.continue_run(paused, approvals=[edit])
+    as_shown = ToolDecision(shown.id, input=shown.input)
+    assert root.continue_run(paused, approvals=[as_shown]).output == "Done."
+
+
+def test_an_edit_of_a_task_that_has_begun_is_refused(make):
+    def pay(input, ctx):
+        raise TimeoutError
+
+    clerk = kit.make([call("pay")], kit.tool("pay", pay), id="clerk")
+    root = make([call("clerk", input="Pay 40")], clerk.as_tool())
+    paused = root.follow_up(root.runs.cancel(root.run("Pay")), "Pay less")
+    with pytest.raises(InvalidAnswer, match="cannot be edited"):
+        root.continue_run(paused, approvals=[ToolDecision("c1", input={"input": "Pay 30"})])

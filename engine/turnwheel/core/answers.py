@@ -129,6 +129,11 @@ def _edited(state: RunState, decision: ToolDecision) -> OpenCall:
     """The call after an edit, which must fit the schema that the model saw."""
     call = state.calls[decision.tool_call_id]
     arguments, specs = call.arguments.edited(decision.input), state.request.options.tools
+    if call.child and call.tries and arguments is not call.arguments:
+        raise InvalidAnswer(
+            f"The task of {call.id!r} cannot be edited, because its sub-agent has begun it. "
+            "Approve it as it is, or reject it with the new task as the reason."
+        )
     schema = next((spec.parameters for spec in specs if spec.id == call.name), {})
     shape = Shape({**schema, "type": "object"}, f"Tool {call.name!r}")
     if problem := shape.mismatch(arguments.given):
@@ -166,6 +171,12 @@ def _forward(state: RunState, parent: str, answers: Answers) -> Answers:
     named = Answers(pause_id=child.pause_id, key=f"answer {state.seq}")
     for decision in (*approvals, *rejections):
         if decision.tool_call_id == child.pause_id:  # `surface` showed a review as this call.
+            (review,) = state.calls[parent].questions
+            if approvals and decision.input not in (None, review.call.input):
+                raise InvalidAnswer(
+                    f"The response under review in {review.call.id!r} cannot be edited. "
+                    "Approve it as it is, or reject it with your changes as the reason."
+                )
             text = decision.reason or "A person rejected this response."
             return evolve(named, accept=True) if approvals else evolve(named, human_input=text)
     outputs = _under(answers.tool_outputs, parent)

@@ -9,7 +9,7 @@ from attrs import Factory, define, evolve, field
 
 from turnwheel.core.effects import CallHook, Deciding
 from turnwheel.core.state.calls import OpenCall
-from turnwheel.core.state.requests import Moment
+from turnwheel.core.state.requests import PointInRun
 from turnwheel.core.state.run import RunState
 from turnwheel.definition.agent import AgentDefinition, Toolbox
 from turnwheel.definition.contexts import History, RuntimeContext, RunView
@@ -44,19 +44,19 @@ class Facts:
         own, override = self.definition.budget, state.driving.overrides.budget
         return own | override if own else override
 
-    def view(self, state: RunState, moment: Moment | None = None) -> RunView:
-        """The run as hooks see it: now, or at an earlier `moment`."""
+    def view(self, state: RunState, point: PointInRun | None = None) -> RunView:
+        """The run as hooks see it: now, or at an earlier `point`."""
         conversation = state.conversation
-        moment = moment or Moment(
+        point = point or PointInRun(
             len(conversation.messages), conversation.step_count, state.spending.usage, state.context
         )
         return RunView(
             state.id,
             state.origin.agent_id,
-            moment.step_index,
-            moment.context,
-            History(conversation.messages, moment.message_count),
-            moment.usage,
+            point.step_index,
+            point.context,
+            History(conversation.messages, point.message_count),
+            point.usage,
             dict(state.origin.labels),
             self.deps,
             tuple(conversation.turn.requests),

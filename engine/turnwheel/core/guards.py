@@ -10,7 +10,7 @@ from attrs import evolve
 from turnwheel.core.changes import Replied
 from turnwheel.core.effects import CallHook, Deciding
 from turnwheel.core.facts import Facts
-from turnwheel.core.state.requests import Moment
+from turnwheel.core.state.requests import PointInRun
 from turnwheel.core.state.run import RunState
 from turnwheel.core.state.stops import HOOK_ERROR
 from turnwheel.errors import AgentError, Blocked, ConfigError, Retry
@@ -26,9 +26,9 @@ def check_input(
     """The message as it may be stored. The hook sees the first `position` messages of the run."""
     hook, conversation = facts.definition.check_input, state.conversation
     assert hook
-    moment = Moment(position, conversation.step_count, state.spending.usage, state.context)
+    point = PointInRun(position, conversation.step_count, state.spending.usage, state.context)
     try:
-        checked = yield CallHook(hook, (message, facts.view(state, moment)))
+        checked = yield CallHook(hook, (message, facts.view(state, point)))
         if isinstance(checked, str):
             checked = evolve(message, content=checked)
         if not isinstance(checked, Message) or checked.role != "user":

@@ -123,7 +123,7 @@ def _question(
     if call.decision:
         if not _is_as_shown(tool, call.arguments, input):
             request = HumanReviewRequest(_CHANGED)
-    elif not call.child:
+    elif not (call.child and call.tries):  # A sub-agent that is resumed has passed its gate.
         request = yield from _gate(state, facts, tool, call, input)
     if not (request or is_external):
         return None

@@ -30,7 +30,10 @@ class Inputs:
 
 @define(eq=False)
 class Drive:
-    """`children` are the drives of the sub-agents in flight, by call id."""
+    """`children` are the drives of the sub-agents in flight, by call id.
+
+    A drive `has_failed` once an exception is ending it. Its sub-agents then start nothing more.
+    """
 
     agent: AgentParts
     journal: Journal
@@ -38,7 +41,7 @@ class Drive:
     parent: Drive | None = None
     facts: Facts = Factory(lambda drive: Facts(drive.agent.definition), takes_self=True)
     children: dict[str, Drive] = Factory(dict)
-    is_abandoned: bool = False
+    has_failed: bool = False
     io: IO = field(init=False)
     state: RunState = field(init=False)
     tracer: Tracer | None = field(init=False)
@@ -53,7 +56,7 @@ class Drive:
         parent = self.parent
         if parent is None:
             return self.audience.has_left
-        return parent.is_abandoned or parent.must_leave
+        return parent.has_failed or parent.must_leave
 
     def ancestors(self) -> Iterator[Drive]:
         if self.parent:

@@ -189,7 +189,7 @@ class Driver:
                     raise
 
     async def _abandon(self, error: BaseException) -> None:
-        self.drive.is_abandoned = True
+        self.drive.has_failed = True
         if isinstance(error, GeneratorExit):
             salvage_elsewhere(self.drive, self.calls, error)
             return

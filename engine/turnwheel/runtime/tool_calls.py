@@ -74,7 +74,7 @@ class ToolCalls:
         self._tries.pop(outcome.call_id, None)
         self.drive.children.pop(outcome.call_id, None)
         if outcome.outage:  # The drive ends, but the results in flight could not be had again.
-            self.drive.is_abandoned = True
+            self.drive.has_failed = True
             await self.record_dispatched()
             raise outcome.outage
 

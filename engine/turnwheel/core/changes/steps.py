@@ -9,7 +9,7 @@ from attrs import define, evolve, fields, frozen
 from turnwheel.core.changes.base import Change
 from turnwheel.core.state.calls import Arguments, OpenCall
 from turnwheel.core.state.conversation import CHARACTERS_PER_TOKEN, characters_of
-from turnwheel.core.state.requests import Attempts, Moment, RequestOptions, ViewPart
+from turnwheel.core.state.requests import Attempts, PointInRun, RequestOptions, ViewPart
 from turnwheel.core.state.run import Review, RunState
 from turnwheel.core.state.stops import Stop
 from turnwheel.records.model import Message, ModelResponse, ModelSettings, ToolSpec
@@ -66,7 +66,7 @@ class Requested(Change):
             state.driving.model = request.options.model
         request.summarising, request.has_overflowed = None, False
         request.view = self.view.entries(state) if self.view else None
-        request.made_at = Moment(
+        request.made_at = PointInRun(
             len(conversation.messages), conversation.step_count, state.spending.usage, state.context
         )
 

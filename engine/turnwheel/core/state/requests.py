@@ -48,7 +48,7 @@ class SummaryRequest:
 
 
 @define
-class Moment:
+class PointInRun:
     """How far the run had come at some point."""
 
     message_count: int = 0
@@ -76,7 +76,7 @@ class Request:
 
     options: RequestOptions = Factory(RequestOptions)
     view: list[int | Message] | None = None
-    made_at: Moment = Factory(Moment)
+    made_at: PointInRun = Factory(PointInRun)
     attempts: Attempts = Factory(Attempts)
     invalid_outputs: int = 0
     summarising: SummaryRequest | None = None
