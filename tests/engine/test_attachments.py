@@ -110,3 +110,24 @@ def test_a_refused_summary_is_not_blamed_on_an_attachment():
         agent.follow_up("r", Message.user("This?", [IMAGE]))
     agent.follow_up("r", "Hello?")
     assert any(message.images for message in agent.client.requests[-1].messages)
+
+
+def test_a_pydantic_result_with_an_image_keeps_its_secrets():
+    class Account(Page):
+        note: str = pydantic.Field(exclude=True)
+        key: pydantic.SecretStr = pydantic.Field(serialization_alias="apiKey")
+
+    scan = recorder("scan", [], Account(image=IMAGE, note="private", key="hunter2"))
+    result = make([call("scan"), "Done."], scan).run("Go").messages[2]
+    assert result.content == '{"apiKey":"**********","image":"(attached image)"}'
+
+
+def test_a_result_that_cannot_be_searched_for_attachments_is_still_saved():
+    @dataclass
+    class Link:
+        url: str
+
+    link = Link("x")
+    del link.url
+    scan = recorder("scan", [], {"url": "y", "link": link})
+    assert make([call("scan"), "Done."], scan).run("Go").output == "Done."

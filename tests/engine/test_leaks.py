@@ -14,7 +14,7 @@ from pydantic import SecretStr
 
 from tests.support import kit
 from tests.support.kit import by_step, call, recorder, results, tool
-from turnwheel import AgentError, RunNotFound, RunResult, open_runs, open_store
+from turnwheel import AgentError, Blocked, RunNotFound, RunResult, open_runs, open_store
 
 TOKEN = "sk_live/4eC39+HqLyjWD"
 
@@ -128,3 +128,22 @@ def test_a_sub_agents_deltas_are_opt_in(wanted):
     events = [e for e in root.stream("Go", sub_agent_deltas=wanted) if not isinstance(e, RunResult)]
     shown = "".join(e.details["text"] for e in events if e.event_type == "model.text.delta")
     assert shown == "Internal. " * wanted + "Public."
+
+
+def test_a_secret_in_deps_stays_out_of_a_refused_result_and_a_blocked_task():
+    key = "sk-9f8e7d6c5b4a"
+
+    class Unstorable:
+        def model_dump(self, **options):
+            raise ValueError(f"No session for {key}")
+
+    def block(message, view):
+        raise Blocked(f"The moderator refused {view.deps}")
+
+    clerk = kit.make([], id="clerk", check_input=block)
+    tools = kit.recorder("look", [], Unstorable()), clerk.as_tool()
+    script = [[kit.call("look"), kit.call("clerk", "c2", input="Go")], "Done."]
+    agent = kit.make(script, *tools, setup={"deps": key})
+    done = agent.run("Go")
+    assert all("[redacted]" in result for result in kit.results(done).values())
+    assert key not in agent.runs.export(done)

@@ -27,7 +27,7 @@ from turnwheel.records.values import copy_json, to_json
 _DO_NOT_REPEAT = f"{TOOL_RAN}, so do not repeat it."
 
 
-def returned(call: OpenCall, output: Any, now_ms: int) -> CallFinished | CallSlept:
+def returned(facts: Facts, call: OpenCall, output: Any, now_ms: int) -> CallFinished | CallSlept:
     try:
         if not isinstance(output, Sleep):
             return CallFinished(result(call, output))
@@ -35,7 +35,7 @@ def returned(call: OpenCall, output: Any, now_ms: int) -> CallFinished | CallSle
         until = datetime.fromtimestamp(until_ms // 1000, UTC).isoformat()
         return CallSlept(result(call, output.output), until_ms, f"Sleeping until {until}")
     except InvalidValue as error:
-        return CallFinished(failure(call, f"{_DO_NOT_REPEAT} {scrub(error.message)}"))
+        return CallFinished(failure(call, f"{_DO_NOT_REPEAT} {facts.describe(error)}"))
 
 
 def raised(

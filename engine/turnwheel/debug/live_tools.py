@@ -34,5 +34,5 @@ def run_live(
         output = finish(BLOCKING.execute(user_call))
     except Exception as error:
         return outcomes.raised(facts, tool, call, error, None)
-    change = outcomes.returned(call, output, now_ms)
+    change = outcomes.returned(facts, call, output, now_ms)
     return resolved(outcomes.with_context_updates(state, facts, change, context.updates))

@@ -44,7 +44,7 @@ def set_attachments_apart(output: Any) -> tuple[Any, Sequence[Image], Sequence[F
     parts = [output] if isinstance(output, Image | File) else output
     try:
         named = _with_names(parts, found)
-    except RecursionError:  # The value rule refuses it, and says why.
+    except Exception:  # The value rule judges whatever cannot be walked, and says why.
         return output, (), ()
     if isinstance(parts, list | tuple) and any(isinstance(part, Image | File) for part in parts):
         pairs = zip(parts, named, strict=True)
@@ -67,11 +67,26 @@ def _with_names(value: Any, found: list[Image | File]) -> Any:
         return f"(attached {type(value).__name__.lower()})"
     count = len(found)
     named: Any
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | set | frozenset):
         named = [_with_names(item, found) for item in value]
+    elif hasattr(type(value), "model_fields"):
+        named = _pydantic_with_names(value, found)
     else:
         named = {name: _with_names(item, found) for name, item in _fields_of(value).items()}
     return named if len(found) > count else value
+
+
+def _pydantic_with_names(model: Any, found: list[Image | File]) -> dict[str, Any] | None:
+    """pydantic writes the other fields, so that those which it hides or masks stay so."""
+    excluded = {name for name, field in type(model).model_fields.items() if field.exclude}
+    holders = {
+        name: named
+        for name, item in model
+        if name not in excluded and (named := _with_names(item, found)) is not item
+    }
+    if not holders:
+        return None
+    return {**model.model_dump(mode="json", by_alias=True, exclude=set(holders)), **holders}
 
 
 def _fields_of(value: Any) -> Mapping[Any, Any]:
@@ -81,6 +96,4 @@ def _fields_of(value: Any) -> Mapping[Any, Any]:
         return attrs.asdict(value, recurse=False)
     if isinstance(value, msgspec.Struct):
         return msgspec.structs.asdict(value)
-    if hasattr(type(value), "model_fields"):
-        return dict(value)
     return value if isinstance(value, Mapping) else {}

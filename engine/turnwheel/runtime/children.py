@@ -49,7 +49,8 @@ async def run_child(
             else:
                 return (CallFinished(failure(call, TURN_WAS_OVER)),)
         except Blocked as refusal:
-            return (CallFinished(failure(call, f"The sub-agent refused the task: {refusal}")),)
+            problem = f"The sub-agent refused the task: {parent.facts.describe(refusal)}"
+            return (CallFinished(failure(call, problem)),)
         except RunConflict:
             await parent.io.sleep(host.lease_seconds / _POLLS_PER_LEASE)
             await parent.journal.renew(parent.io)

@@ -93,7 +93,9 @@ class ToolCalls:
         for call_id, (user_call, context) in list(self._tries.items()):
             call = journal.state.calls.get(call_id)
             if user_call.returned and call and call.phase in IN_FLIGHT:
-                change = outcomes.returned(call, user_call.returned[0], journal.clock())
+                change = outcomes.returned(
+                    self.drive.facts, call, user_call.returned[0], journal.clock()
+                )
                 await self._record(io, journal, Outcome(call_id, [change], context))
 
     async def _record(self, io: IO, journal: Journal, outcome: Outcome) -> None:
@@ -155,7 +157,9 @@ class ToolCalls:
             if not user_call.has_ended:
                 self._timed_out.setdefault(call.id, []).append(user_call)
             return Outcome(call.id, [outcomes.raised(drive.facts, tool, call, error, outside)])
-        return Outcome(call.id, [outcomes.returned(call, output, drive.journal.clock())], context)
+        return Outcome(
+            call.id, [outcomes.returned(drive.facts, call, output, drive.journal.clock())], context
+        )
 
     async def _is_wanted_after(self, seconds: float) -> bool:
         """Wait before another try. False if the run was cancelled, lost or left meanwhile."""
@@ -185,7 +189,7 @@ class ToolCalls:
         try:
             output = await drive.io.execute(UserCall(tool.reconcile, arguments, tool.timeout))
             if output is not None:
-                found = outcomes.returned(call, output, drive.journal.clock())
+                found = outcomes.returned(drive.facts, call, output, drive.journal.clock())
                 return Outcome(call.id, [found], context)
         except Exception as error:
             failure = error
