@@ -180,3 +180,20 @@ def test_requests_stay_bounded_in_a_turn_that_takes_many_messages(options):
         agent.recover()
     shown = [message.content for message in agent.runs.request(run.run.id).messages]
     assert "Watch my parcel" in shown and sum(map(len, shown)) < 6000
+
+
+def test_a_reviewers_note_does_not_push_the_users_latest_message_out_of_view():
+    steps = [kit.call("look", f"c{n}") for n in range(8)]
+
+    def model(request):
+        is_summary = "Write the summary" in request.instructions
+        return "A summary." if is_summary else steps.pop() if steps else "Done."
+
+    look, review = kit.recorder("look", [], "x" * 900), lambda ctx: ctx.step_index == 1
+    options = {"compaction": Compaction(1000, keep=2), "max_steps": 20}
+    agent = kit.make(model, look, human_review=review, **options)
+    agent.submit("Order A", run_id="r")
+    agent.runs.send("r", "No, order B")
+    agent.continue_run(agent.continue_run("r"), human_input="Be brief")
+    summary, *said = [m.content for m in agent.client.requests[-1].messages if m.role == "user"]
+    assert "A summary." in summary and said == ["Order A", "No, order B", "Be brief"]

@@ -55,7 +55,9 @@ class Compacted(Change):
             return
         # A turn can take any number of messages. The summary stands for those in between.
         requests = [index for index in conversation.turn.requests if index < self.through]
-        kept = (*requests[:1], *requests[1:][-1:])
+        # A note that sent a draft back is hidden, and must not push out the user's own words.
+        own = [index for index in requests if not conversation.messages[index].hidden]
+        kept = tuple(sorted({*requests[:1], *own[-1:], *requests[-1:]}))
         conversation.summary = Summary(self.text, self.through, kept)
         request.has_overflowed, request.counted_tokens = False, 0
 
