@@ -164,10 +164,36 @@ def test_search_reads_an_encrypted_store_and_reports_one_opened_without_its_key(
         ("4 mar", (3, 4)),
         ("04.03.2026", (3, 4)),
         ("3/14/2026", (3, 14)),
+        ("1 month ago", (2, 18, 12)),
+        ("an hour ago", (3, 18, 11)),
+        ("last 7 days", (3, 11, 12)),
+        ("past week", (3, 11, 12)),
+        ("now", (3, 18, 12)),
     ],
 )
 def test_dates_as_people_type_them(typed, parts):
     assert bound_ms(typed, Clock.now) == ms(2026, *parts)
+
+
+@pytest.mark.parametrize(
+    ("typed", "start", "end"),
+    [
+        ("last week", (2026, 3, 9), (2026, 3, 16)),
+        ("This month", (2026, 3, 1), (2026, 4, 1)),
+        ("last month", (2026, 2, 1), (2026, 3, 1)),
+        ("last year", (2025, 1, 1), (2026, 1, 1)),
+        ("December", (2025, 12, 1), (2026, 1, 1)),
+        ("Feb 2024", (2024, 2, 1), (2024, 3, 1)),
+        ("2026-01", (2026, 1, 1), (2026, 2, 1)),
+    ],
+)
+def test_a_period_reaches_from_its_first_day_to_its_last(typed, start, end):
+    assert bound_ms(typed, Clock.now) == ms(*start)
+    assert bound_ms(typed, Clock.now, end=True) == ms(*end)
+
+
+def test_a_month_before_the_31st_is_the_end_of_a_shorter_month():
+    assert bound_ms("a month ago", ms(2026, 3, 31, 8)) == ms(2026, 2, 28, 8)
 
 
 @pytest.mark.parametrize(
@@ -176,6 +202,7 @@ def test_dates_as_people_type_them(typed, parts):
         ({"since": "03/04/2026"}, "could be 2026-03-04 or 2026-04-03"),
         ({"until": "soon"}, "not a date"),
         ({"since": "30"}, "not a date"),
+        ({"since": "6M"}, "minutes or months"),
         ({"since": "today 25:00"}, "not a date"),
         ({"version": 7}, "must be text"),
         ({"txt": "x"}, "No filter is named 'txt'"),
