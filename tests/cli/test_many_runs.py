@@ -56,7 +56,6 @@ prying = evolve(agents.shop, model=f"scripted:{HERE}:pry_script", tools=[pry])
 @pytest.fixture
 def three(cli, folder):
     """Runs that were approved, rejected and cut short, with their exports in `runs`."""
-    (folder / "runs").mkdir()
     for id, answer in ("a", "--approve"), ("b", "--reject"):
         cli(f"run @shop 'Order {id}' --id {id}", code=3)
         cli(f"continue @shop {id} {answer} c2")

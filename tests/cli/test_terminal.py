@@ -93,3 +93,9 @@ def test_copying_shows_a_bar(cli):
     with Terminal("copy", "sqlite:///a.db", "memory:") as terminal:
         terminal.expect("100%")
         terminal.expect("Copied 1 run.")
+
+
+def test_columns_with_no_room_go_on_a_line_of_their_own(cli):
+    cli(f"run @parrot 'Where is my parcel?' --id {'r' * 36} --label customer={'c' * 30}")
+    with Terminal("runs") as terminal:
+        terminal.expect(f"\n  customer={'c' * 30}  Where is my parcel?")

@@ -281,3 +281,15 @@ def test_a_pass_over_a_store_reads_in_batches_and_a_corrupt_run_fails_alone(tmp_
         db.execute("UPDATE appends SET snapshots = x'00' WHERE position >> 32 = 1")
     summary = agent.replay_all()
     assert (summary.replayed, [*summary.errors]) == (149, ["r0"])
+
+
+def test_a_message_to_a_waiting_run_does_not_end_its_wait():
+    clock, pay = Clock(), recorder("pay", [], require_approval=True)
+    agent = make([call("pay", "c1"), "Done."], pay, setup={"clock": clock})
+    agent.run("Pay", run_id="it")
+    clock.now += 2000
+    agent.runs.send("it", "Hurry")
+    assert agent.runs.digest("it").waited_ms == 0
+    clock.now += 3000
+    agent.continue_run("it", approvals=["c1"])
+    assert agent.runs.digest("it").waited_ms == 5000

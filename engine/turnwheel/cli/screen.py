@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 import click
@@ -135,8 +136,9 @@ class Screen:
     ) -> None:
         """Aligned columns, less the empty ones. A header that starts with `>` aligns right.
 
-        On a terminal the last column wraps, and no other is ever cut. The parts of a table that
-        is printed as it grows share a `layout`, and repeat the headers only when that changes.
+        On a terminal the last column wraps, and those with no room go on an indented line. The
+        parts of a table that is printed as it grows share a `layout`, and repeat the headers only
+        when that changes.
         """
         from rich.text import Text
 
@@ -152,18 +154,25 @@ class Screen:
         widths = {i: layout[i] for i in columns[:-1]}
         if any(headers) and (layout.keys() != before.keys() or widths.items() - before.items()):
             cells.insert(0, titles)
+        width = self._console.width
         margin = sum(widths.values()) + 2 * len(widths)
-        room = self._console.width - margin
+        first = columns
+        if width - margin < min(20, layout[columns[-1]]):
+            ends = accumulate(layout[i] + 2 for i in columns)
+            first = columns[: max(1, sum(end - 2 <= width for end in ends))]
         for row in cells:
-            for i, width in widths.items():
-                row[i].align("right" if headers[i].startswith(">") else "left", width)
-            last = row[columns[-1]]
-            if headers[columns[-1]].startswith(">"):
-                last.align("right", layout[columns[-1]])
-            if last.cell_len > room >= 20:
-                last = Text("\n" + " " * margin).join(last.wrap(self._console, room))
-            line = Text("  ").join([*(row[i] for i in widths), last])
+            for i in columns:
+                if headers[i].startswith(">"):
+                    row[i].align("right", layout[i])
+                elif i in first[:-1]:
+                    row[i].align("left", layout[i])
+            if first is columns and row[first[-1]].cell_len > width - margin:
+                lines = row[first[-1]].wrap(self._console, width - margin)
+                row[first[-1]] = Text("\n" + " " * margin).join(lines)
+            line = Text("  ").join(row[i] for i in first)
             line.rstrip()
+            if rest := Text("  ").join(row[i] for i in columns[len(first) :] if row[i]):
+                line = Text("\n  ").join([line, *rest.wrap(self._console, width - 2)])
             self._console.print(line, soft_wrap=True)
 
     def busy(self, doing: str | None) -> None:

@@ -63,6 +63,7 @@ def export(store: str, run: str, file: str | None, force: bool, **redaction: Any
     data = export_bytes(runs.export(runs.resolve(run), redact=_redactor(**redaction)))
     if file in (None, "-"):
         return click.echo(data, nl=False)
+    Path(str(file)).parent.mkdir(parents=True, exist_ok=True)
     try:
         with open(str(file), "wb" if force else "xb", opener=partial(os.open, mode=0o600)) as out:
             out.write(data)

@@ -107,15 +107,17 @@ class _Reader:
     held_at: dict[str, int] = Factory(dict)  # These calls wait for a person.
 
     def take(self, data: Snapshot) -> None:
-        if self.waiting_since is not None:
-            self.digest.waited_ms += data["at"] - self.waiting_since
         if read := _READERS.get(data["trigger"]):
             read(self, data)
         status = data["status"]
         if status != "failed":
             self.digest.stop_reason = None
         is_waiting = status == "paused" and (self.in_review or self.held_at)
-        self.waiting_since = data["at"] if is_waiting else None
+        if is_waiting and self.waiting_since is None:
+            self.waiting_since = data["at"]
+        elif not is_waiting and self.waiting_since is not None:
+            self.digest.waited_ms += data["at"] - self.waiting_since
+            self.waiting_since = None
 
     def create(self, data: Snapshot) -> None:
         self.digest.request = data["message"].get("content", "")
@@ -199,6 +201,7 @@ class _Reader:
         digest.calls, digest.requests, digest.waited_ms = [*self.open_calls.values()], [], 0
         for call in digest.calls:
             call.waited_ms = 0
+        self.waiting_since = None
         self.held_at.clear()
 
     def _end_wait(self, call_id: str, at_ms: int) -> None:

@@ -73,6 +73,7 @@ def dump(
     path: str | Path, runs: Iterable[RunSummary], read: Callable[..., Sequence[bytes]]
 ) -> Dumped:
     """Bring the file up to date with `runs`, and drop the runs that `read` no longer finds."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
     os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
     try:
         with closing(sqlite3.connect(path)) as connection:

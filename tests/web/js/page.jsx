@@ -4,8 +4,14 @@ import { DefaultChatTransport } from "ai";
 import { useEffect } from "react";
 import { createRoot } from "react-dom/client";
 
+async function load(id) {
+  const response = await fetch(`/api/chat/${id}`);
+  if (response.ok || response.status === 404) return response.ok ? response.json() : [];
+  throw new Error(await response.text());
+}
+
 function Chat({ id, saved }) {
-  const { messages, sendMessage, addToolApprovalResponse, resumeStream, error } = useChat({
+  const { messages, setMessages, sendMessage, addToolApprovalResponse, resumeStream, error } = useChat({
     id,
     messages: saved,
     transport: new DefaultChatTransport({
@@ -18,7 +24,16 @@ function Chat({ id, saved }) {
     resume: saved.some(({ metadata }) => metadata?.status === "running"),
     sendAutomaticallyWhen: ({ messages }) =>
       messages.some(({ parts }) => parts.some((part) => part.state === "approval-responded")),
-    onFinish: ({ message }) => message.metadata?.status === "overtaken" && setTimeout(resumeStream),
+    async onFinish({ message, messages }) {
+      if (message.metadata?.status === "overtaken") return setTimeout(resumeStream);
+      // A stream writes one reply, so an earlier one that was left waiting is read again.
+      const waits = (each) => ["waiting", "queued"].includes(each.metadata?.status);
+      const earlier = messages.slice(0, -1).filter(waits).map(({ id }) => id);
+      if (!earlier.length) return;
+      const stored = await load(id);
+      const fresh = (each) => stored.filter(({ id }) => id === each.id);
+      setMessages((all) => all.flatMap((each) => (earlier.includes(each.id) ? fresh(each) : each)));
+    },
   });
   const stop = () => fetch(`/api/chat/${id}/cancel`, { method: "POST" });
 
@@ -58,6 +73,5 @@ function Chat({ id, saved }) {
 }
 
 const id = new URLSearchParams(location.search).get("chat");
-const history = await fetch(`/api/chat/${id}`);
-const saved = history.ok ? await history.json() : [];
+const saved = await load(id);
 createRoot(document.getElementById("root")).render(<Chat id={id} saved={saved} />);
