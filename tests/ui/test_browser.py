@@ -172,7 +172,7 @@ def test_scrubbing_keeps_the_fork_form_which_forks_what_is_shown(visit, agent):
     page = visit(agent.runs, "/run?id=r1", agent=agent)
     lit, change = page.locator(".diagram g.lit"), page.locator("#change h2")
     page.keyboard.press("ArrowLeft")
-    expect(page.locator("output")).to_have_text(f"Step 1: request {last - 1} of {last}")
+    expect(page.locator("output")).to_have_text(f"Step 1: request ({last - 1} of {last})")
     expect(lit).to_have_text("awaiting model")
     page.get_by_text("Fork this run…").click()
     page.get_by_label("Result to replace").select_option("c1")
@@ -254,6 +254,17 @@ def test_a_traceback_and_a_long_result_open_and_stay_open(visit):
     assert whole.is_visible() and whole.text_content().endswith("tail")
     page.get_by_text("All 1,000,004 characters").click()
     expect(whole).to_be_hidden()
+
+
+def test_a_long_result_in_two_directions_is_laid_out_only_where_it_is_seen(visit):
+    text = "שלום, order 12\n" * 10_000 + "שלום, order 12 " * 10_000
+    agent = make([call("big"), "Done."], recorder("big", [], text))
+    agent.run("Go.", run_id="r1")
+    page = visit(agent.runs, "/run?id=r1")
+    page.get_by_text("All 300,000 characters").click()
+    expect(page.locator(".whole > div").first).to_have_css("content-visibility", "auto")
+    pieces = page.locator(".whole > div").all_text_contents()
+    assert "".join(pieces) == text and max(map(len, pieces)) < 6000 and pieces[0].endswith("\n")
 
 
 def test_stored_attachments_are_shown_and_each_paragraph_has_its_direction(visit):

@@ -29,6 +29,7 @@ from turnwheel.records.values import to_json
 from turnwheel.runtime.clock import now_ms
 
 _FOREIGN = re.compile(r"[^\n -~]+(?: +[^\n -~]+)*")
+_PIECE = re.compile(r".{1,5000}(?:\n|\Z)|[ -~]{5000,}\n?|.{1,5000}", re.DOTALL)
 _MARKED = "<mark>{}</mark>"
 
 
@@ -50,6 +51,14 @@ def exact(text: str) -> Markup:
     """JSON text as HTML. What is not ASCII is set apart, so it can neither pose nor reorder."""
     html = _FOREIGN.sub(r"<bdi>\g<0></bdi>", escape(text))
     return Markup(reveal(html, _MARKED, keep="\n"))
+
+
+def pieces(text: str) -> list[str]:
+    """Long text in parts that a browser lays out one at a time. Most end where a line does.
+
+    In one part, a megabyte that mixes directions or marks would freeze the tab for a minute.
+    """
+    return _PIECE.findall(text)
 
 
 def digest(*values: object) -> str:
@@ -79,7 +88,7 @@ def age(at_ms: int) -> str:
 
 FILTERS: dict[str, Callable[..., object]] = {
     **{f.__name__: f for f in (prose, source, exact, pretty, readable, digest, age)},
-    **{f.__name__: f for f in (brief, count, duration, percent)},
+    **{f.__name__: f for f in (pieces, brief, count, duration, percent)},
     "moment": partial(moment, utc=True),
     "dollars": partial(dollars, unknown="–"),
     "number": "{:,}".format,
