@@ -42,6 +42,10 @@ def length(result):
     return len(result.output or "")
 
 
+def no_number(result):
+    return float("nan")
+
+
 dearer = evolve(agents.shop, tools=[lookup, agents.shop.tools[1]])
 nap_script = agents.after([call("nap"), call("pay", "c2", amount=1)])
 sleepy = evolve(
@@ -215,6 +219,16 @@ def test_rerun_sets_old_beside_new(cli, three, paid):
         len(cli("runs --json --store sqlite:///.turnwheel/reruns.db --label rerun_of=a").data) == 2
     )
     assert "own" in cli("rerun @curt --into sqlite:///.turnwheel/runs.db", code=1).stderr
+
+
+def test_a_score_that_json_cannot_hold_is_an_error(cli, three):
+    (report,) = cli(f"rerun @curt a --score {HERE}:no_number --json", code=1).data
+    assert report["old"]["score"] is report["new"]["score"] is None
+
+
+def test_unfinished_reruns_do_not_pass_for_a_saving(cli, three):
+    shown = cli("rerun @curt b a --max-cost 0", code=1).stdout
+    assert re.search(r"^a +unfinished +3 → 0", shown, re.M) and "\nfinished\n" in shown
 
 
 def test_the_reruns_of_an_encrypted_store_are_encrypted(cli, folder, monkeypatch):

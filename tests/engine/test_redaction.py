@@ -191,3 +191,12 @@ def test_a_redacted_run_replays_though_its_summaries_and_pages_depended_on_its_t
     elsewhere.runs.load(agent.runs.export(run, redact=stand_ins()))
     report = elsewhere.replay(run.run.id)
     assert report.divergences == [] and "summarised" in report.unchecked[-1]
+
+
+def test_text_that_a_model_wrote_in_place_of_a_tools_name_is_replaced():
+    agent = make([call(f"mail(to={SECRET})"), "Sorry."])
+    agent.run("Write to me", run_id="it")
+    export = agent.runs.export("it", redact=stand_ins())
+    assert SECRET not in export
+    elsewhere = make([])
+    assert elsewhere.replay(elsewhere.runs.load(export).run.id).divergence is None

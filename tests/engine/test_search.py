@@ -168,6 +168,8 @@ def test_search_reads_an_encrypted_store_and_reports_one_opened_without_its_key(
         ("an hour ago", (3, 18, 11)),
         ("last 7 days", (3, 11, 12)),
         ("past week", (3, 11, 12)),
+        ("two days ago", (3, 16, 12)),
+        ("yesterday at noon", (3, 17, 12)),
         ("now", (3, 18, 12)),
     ],
 )

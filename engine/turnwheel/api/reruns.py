@@ -9,6 +9,7 @@ from contextlib import closing, nullcontext, suppress
 from functools import partial
 from hashlib import sha256
 from itertools import zip_longest
+from math import isfinite
 from threading import Lock
 from typing import Any, Literal
 
@@ -162,6 +163,8 @@ def _side(script: Script, score: Callable[[RunResult[Any]], Any] | None) -> Side
     state, usage, points = script.state, script.spending.usage, None
     try:
         given = finish(BLOCKING.execute(UserCall(score, (result_of(state),)))) if score else None
+        if given is not None and not isfinite(float(given)):
+            raise ValueError(f"a score must be a finite number or None, not {given}.")
         points = None if given is None else float(given)
     except Exception as error:
         log.error("Run %r has no score: %s: %s", state.id, type(error).__name__, describe(error))

@@ -18,6 +18,7 @@ from turnwheel.cli.screen import Screen, Span
 from turnwheel.debug.formatting import brief, count, dollars
 
 _FOLDER = Path(".turnwheel")
+_NOT_FINISHED = {"failed", "unfinished"}
 _COLOURS = {"same": "green", "failed": "red", "unfinished": "red"}
 
 
@@ -65,7 +66,7 @@ def rerun(
     reports = [*screen.counting("Finished", reruns, len(ids))]
     screen.json(reports) if screen.as_json else _print(screen, reports)
     outcomes = {report.outcome for report in reports}
-    return 1 if outcomes & {"failed", "unfinished"} else DIFFERENT if outcomes - {"same"} else 0
+    return 1 if outcomes & _NOT_FINISHED else DIFFERENT if outcomes - {"same"} else 0
 
 
 def _default_store(source: Store) -> str:
@@ -111,14 +112,17 @@ def _row(report: Rerun) -> Sequence[Span]:
 
 
 def _totals(reports: Sequence[Rerun]) -> Sequence[Span]:
-    """Sums, and the mean score, over the runs that have the figure on both sides."""
-    cells = []
+    """Sums, and the mean score, over the runs that have the figure on both sides.
+
+    A rerun that failed or is unfinished is left out, because it would pass for a saving.
+    """
+    cells, finished = [], [each for each in reports if each.outcome not in _NOT_FINISHED]
     for name, show in _FIGURES.items():
-        pairs = [(getattr(each.old, name), getattr(each.new, name)) for each in reports]
+        pairs = [(getattr(each.old, name), getattr(each.new, name)) for each in finished]
         sides = [*zip(*(pair for pair in pairs if None not in pair), strict=True)]
         add: Any = mean if name == "score" else sum
         cells.append(_pair(add(sides[0]), add(sides[1]), show) if sides else "")
-    return ("all", "bold"), "", *cells, ""
+    return ("all" if len(finished) == len(reports) else "finished", "bold"), "", *cells, ""
 
 
 COMMANDS = [rerun]

@@ -19,6 +19,7 @@ _LONG_AGE = re.compile(r"(\d{1,3}) ?(mo|months?|y|yrs?|years?)(?: ago)?")
 _CLOCK = re.compile(
     r"(.*?) ?(?:at )?(?<![\d:])(\d\d?)(?::(\d\d)(?::(\d\d))?|(?= ?[ap]m)) ?([ap]m)?"
 )
+_NUMBERS = ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _WITH_YEAR = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%m/%d/%Y", "%d/%m/%Y")
 _MONTH_NAMES = ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
@@ -57,7 +58,10 @@ def _parse(typed: str, now: datetime, end: bool) -> date | timedelta:
         return timedelta()
     if period := _period(text, today):
         return period[end]
-    age = re.sub(r"^(an?|one) |^(the )?(last|past) (?=\D)", "1 ", text)
+    for number, word in enumerate(_NUMBERS, 1):
+        text = re.sub(rf"\b{word}\b", str(number), text)
+    text = re.sub(r"\bnoon\b", "12:00", text)
+    age = re.sub(r"^an? |^(the )?(last|past) (?=\D)", "1 ", text)
     age = re.sub(r"^(the )?(last|past) ", "", age)
     if (seconds := age_seconds(typed) or age_seconds(age)) is not None:
         return timedelta(seconds=min(seconds, _MAX_AGE_SECONDS))

@@ -12,6 +12,8 @@ from typing import Any
 
 from attrs import frozen
 
+from turnwheel.definition.tools import is_portable_name
+
 _MESSAGE = {"role", "tool_call_id", "name"}
 _ERROR = {"kind", "request_id"}
 # For each field that holds records, their fields that are ids, names of code or fixed words.
@@ -55,7 +57,10 @@ class Rewriter:
             return [self.record(item, under) for item in value]
         if not isinstance(value, dict):
             return self.replace(value) if isinstance(value, str) else value
-        structure = _STRUCTURE.get(under, ())
+        structure = _STRUCTURE.get(under, set())
+        # A model can write anything in place of a tool's name, its arguments included.
+        if "name" in structure and not is_portable_name(value.get("name") or "none"):
+            structure = structure - {"name"}
         return {
             name: item if name in structure else self._field(under, name, item)
             for name, item in value.items()
