@@ -10,7 +10,7 @@ from threading import Event
 import pytest
 
 from tests.support.kit import ANY_OBJECT, by_step, call, make, pending, recorder, reply, results
-from turnwheel import HumanReviewRequest, OutcomeUnknown, Tool
+from turnwheel import HumanReviewRequest, OutcomeUnknown, Retry, Tool
 from turnwheel.declared import load_agent
 
 TOOLS = """
@@ -169,3 +169,13 @@ def test_code_that_was_edited_drives_nothing(connect, tmp_path, monkeypatch, edi
     answer = client.post("/answer", data=forms(client, "/run?id=r1")["approve"])
     assert "left for a worker" in answer.text
     assert "r1" in [run.id for run in agent.runs.list(due=True)]
+
+
+def test_a_card_does_not_show_a_checks_note_as_the_users(connect):
+    def check(output, view):
+        raise Retry("Promise nothing.")
+
+    agent = make(["We owe you."], check_output=check, human_review=lambda ctx: True)
+    agent.runs.send(agent.run("Go"), "Any news?")
+    page = connect(agent.runs).get("/inbox").text
+    assert "Any news?" in page and "Promise nothing." not in page

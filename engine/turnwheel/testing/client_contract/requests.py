@@ -133,9 +133,10 @@ class RequestChecks(StandIn):
         settings = ModelSettings(**{name: value})
         with self._unless_refused():
             if mark:
-                assert mark in self._sent_for(ask, settings=settings)
+                is_sent = mark in self._sent_for(ask, settings=settings)
             else:
-                assert self._words_for(ask, settings=settings) != self._words_for(ask)
+                is_sent = self._words_for(ask, settings=settings) != self._words_for(ask)
+            assert is_sent, f"{name} was neither sent nor refused."
 
     def test_names_the_model_without_the_plugins_prefix(self, ask: Ask) -> None:
         sent = self._sent_for(ask)
