@@ -9,6 +9,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -23,7 +24,7 @@ from turnwheel.records.runs import RunStep
 
 T = TypeVar("T")
 # Raise this whenever the state's records change. Older checkpoints are then passed over.
-LAYOUT = 1
+LAYOUT = 2
 _SNAPSHOTS_BETWEEN = 64
 _BLOCK_ITEMS = 64
 # Most runs end within one drive and are never opened again, so they do without until this length.
@@ -45,6 +46,7 @@ class Checkpoint(NamedTuple):
     steps: list[Block]
     call_ids: str
     keys: str
+    attachments: dict[str, int]
 
 
 _decode = msgspec.msgpack.Decoder(Checkpoint).decode
@@ -53,11 +55,15 @@ _decode = msgspec.msgpack.Decoder(Checkpoint).decode
 def is_due(state: RunState) -> bool:
     """Only a run with nothing open is packed, because its messages can no longer move."""
     last = state.checkpointed
-    if last is None or state.seq - last.seq < _SNAPSHOTS_BETWEEN or state.calls or state.review:
+    if last is None or state.calls or state.review:
         return False
     if state.driving.drives <= 1 and state.seq < _SNAPSHOTS_IN_ONE_DRIVE:
         return False
-    is_worth_it = last.bytes_since <= (state.seq - last.seq) * _LARGE_SNAPSHOT_BYTES
+    # One snapshot can bring in a whole history, whose messages each cost as much to read.
+    count = max(state.seq - last.seq, len(state.conversation.messages) - last.messages)
+    # Attachments stay in their snapshots, so they add nothing to the copy.
+    copied = last.bytes_since - (state.attachments.new_bytes - last.attachment_bytes)
+    is_worth_it = count >= _SNAPSHOTS_BETWEEN and copied <= count * _LARGE_SNAPSHOT_BYTES
     return is_worth_it and last.head_bytes <= last.bytes_since * _HEAD_SHARE
 
 
@@ -87,11 +93,12 @@ def pack(state: RunState) -> tuple[bytes, Checkpointed]:
         LAYOUT,
         last.seq,
         state.seq,
-        msgspec.msgpack.encode([sorted({*state.attachments.first_seen.values()}), head]),
+        head,
         blocks(conversation.messages[last.messages :], Message),
         blocks(steps[last.steps : conversation.step_count], RunStep),
         conversation.call_ids.pack_from(last.call_ids),
         conversation.keys.pack_from(last.keys),
+        dict(islice(state.attachments.first_seen.items(), last.attachments, None)),
     )
     return msgspec.msgpack.encode(checkpoint), _checkpointed(state, len(head))
 
@@ -102,10 +109,9 @@ def unpack(stored: Sequence[bytes], read_snapshot: Callable[[int], bytes]) -> Ru
     Attachments are kept only in their snapshots, which are read now.
     """
     chain = _chain(stored)
-    attachments = Attachments()
-    seqs_with_attachments, head = msgspec.msgpack.decode(chain[-1].head)
-    for seq in seqs_with_attachments:
-        attachments.expand(read_snapshot(seq), seq)
+    first_seen = {digest: seq for each in chain for digest, seq in each.attachments.items()}
+    snapshots = {seq: read_snapshot(seq) for seq in {*first_seen.values()}}
+    attachments, head = Attachments(first_seen, snapshots), chain[-1].head
     plain = _decompress(attachments, head)
     state = converter.structure(plain["state"], RunState)
     conversation, failed = state.conversation, state.conversation.steps
@@ -119,7 +125,8 @@ def unpack(stored: Sequence[bytes], read_snapshot: Callable[[int], bytes]) -> Ru
     call_id_count, key_count = plain["name_counts"]
     conversation.call_ids = Names("".join([each.call_ids for each in chain]), call_id_count)
     conversation.keys = Names("".join([each.keys for each in chain]), key_count)
-    state.attachments, state.checkpointed = attachments, _checkpointed(state, len(head))
+    state.attachments = attachments
+    state.checkpointed = _checkpointed(state, len(head))
     return state
 
 
@@ -137,9 +144,9 @@ def _chain(stored: Sequence[bytes]) -> list[Checkpoint]:
 
 
 def _checkpointed(state: RunState, head_bytes: int) -> Checkpointed:
-    talk = state.conversation
+    talk, files = state.conversation, state.attachments
     counts = len(talk.messages), talk.step_count, len(talk.call_ids), len(talk.keys)
-    return Checkpointed(state.seq, *counts, head_bytes)
+    return Checkpointed(state.seq, *counts, len(files.first_seen), files.new_bytes, head_bytes)
 
 
 def _decompress(attachments: Attachments, data: bytes) -> Any:

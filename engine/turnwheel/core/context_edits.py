@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
+from operator import eq
 from typing import Any, Literal
 
 from attrs import frozen
 from msgspec.json import encode
 
 _Path = tuple[str, ...]
+_MOST_INSERTS = 256  # Each one rebuilds its dict.
 
 
 @frozen
@@ -17,11 +20,12 @@ class ContextEdit:
     """A change at `path`, which holds dict keys, and list indexes as text.
 
     `extend` adds `value` to a list or a text. With `splice`, `value` is `[start, stop, items]`.
+    With `insert` it is `[place, item]`, for a key that does not come last in its dict.
     """
 
     path: Sequence[str]
     value: Any
-    action: Literal["set", "extend", "splice", "delete"] = "set"
+    action: Literal["set", "extend", "splice", "insert", "delete"] = "set"
 
 
 def edits_for(context: dict[str, Any] | None, values: dict[str, Any]) -> tuple[ContextEdit, ...]:
@@ -43,17 +47,55 @@ def _edits(path: _Path, old: Any, new: Any) -> list[ContextEdit]:
         return []
     whole, parts = [ContextEdit(path, new)], None
     if type(old) is type(new) is dict:
-        kept = [key for key in old if key in new]
-        if kept == list(new)[: len(kept)]:  # Edits cannot change the order of keys.
-            parts = [ContextEdit((*path, key), None, "delete") for key in old if key not in new]
-            parts += _key_edits(path, old, new)
+        parts = _dict_edits(path, old, new)
     elif type(old) is type(new) is list:
         parts = _list_edits(path, old, new)
-    elif type(old) is type(new) is str and new.startswith(old):
-        parts = [ContextEdit(path, new[len(old) :], "extend")]
-    elif type(old) is type(new) is str and new.endswith(old):
-        parts = [ContextEdit(path, [0, 0, new.removesuffix(old)], "splice")]
+    elif type(old) is type(new) is str:
+        parts = [_text_edit(path, old, new)]
     return parts if parts and len(encode(parts)) < len(encode(whole)) else whole
+
+
+def _dict_edits(path: _Path, old: dict[str, Any], new: dict[str, Any]) -> list[ContextEdit] | None:
+    """A key that has moved is deleted, and put in again."""
+    staying = {key: old[key] for key in _in_the_same_order(old, new)}
+    edits = [ContextEdit((*path, key), None, "delete") for key in old if key not in staying]
+    last = max((place for place, key in enumerate(new) if key in staying), default=-1)
+    inserts = {key: place for place, key in enumerate(new) if place < last and key not in staying}
+    if len(inserts) > _MOST_INSERTS:
+        return None
+    edits += [ContextEdit((*path, key), [at, new[key]], "insert") for key, at in inserts.items()]
+    return [*edits, *_key_edits(path, staying, {k: v for k, v in new.items() if k not in inserts})]
+
+
+def _in_the_same_order(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """As many of the keys of both as can keep their order: a longest increasing subsequence."""
+    kept = [key for key in old if key in new]
+    if kept == [key for key in new if key in old]:
+        return kept
+    places = {key: place for place, key in enumerate(new)}
+    ends: list[str] = []  # The best last key for a sequence of each length.
+    before: dict[str, str | None] = {}
+    for key in kept:
+        length = bisect(ends, places[key], key=places.__getitem__)
+        before[key] = ends[length - 1] if length else None
+        ends[length : length + 1] = [key]
+    found = [ends[-1]]
+    while (earlier := before[found[-1]]) is not None:
+        found.append(earlier)
+    return found
+
+
+def _text_edit(path: _Path, old: str, new: str) -> ContextEdit:
+    if new.startswith(old):
+        return ContextEdit(path, new[len(old) :], "extend")
+    if new.endswith(old):
+        return ContextEdit(path, [0, 0, new.removesuffix(old)], "splice")
+    # Whole lines are replaced, so that search and redaction never meet half of a word.
+    was, now = old.splitlines(keepends=True), new.splitlines(keepends=True)
+    start = _shared_length(was, now)
+    shared_end = _shared_length(was[start:][::-1], now[start:][::-1])
+    begin, end = (sum(map(len, was[:lines])) for lines in (start, len(was) - shared_end))
+    return ContextEdit(path, [begin, end, "".join(now[start : len(now) - shared_end])], "splice")
 
 
 def _list_edits(path: _Path, old: list[Any], new: list[Any]) -> list[ContextEdit]:
@@ -84,8 +126,8 @@ def _list_edits(path: _Path, old: list[Any], new: list[Any]) -> list[ContextEdit
     return min(at_once, by_item, key=lambda edits: len(encode(edits)))
 
 
-def _shared_length(one: list[bytes], other: list[bytes]) -> int:
-    return sum(takewhile(bool, map(bytes.__eq__, one, other)))
+def _shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    return sum(takewhile(bool, map(eq, one, other)))
 
 
 def _shift(one: list[bytes], other: list[bytes]) -> int:
@@ -130,5 +172,9 @@ def _apply(edit: ContextEdit, holder: Any, key: str | int) -> None:
         case "splice":
             start, stop, items = edit.value
             holder[key] = holder[key][:start] + items + holder[key][stop:]
+        case "insert":
+            place, item = edit.value
+            later = {name: holder.pop(name) for name in [*holder][place:]}
+            holder |= {key: item, **later}
         case "delete":
             del holder[key]

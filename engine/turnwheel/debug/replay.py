@@ -198,13 +198,17 @@ class Replay(Iterator[Transition]):
     def _take(self, recorded: Change, today: Change | None, found: Iterable[Difference]) -> Change:
         """Note the differences, and return the change to follow."""
         for difference in found:
-            # A changed prompt differs in the same way at every step, and is reported once.
-            if self._latest.get(difference.summary) != difference and self._counts(difference):
+            if not self._is_repeat(difference) and self._counts(difference):
                 self._latest[difference.summary] = difference
                 self._note(recorded.seq, difference)
         if self.divergences and not self._agreed:
             self._agreed = result_of(self._state)
         return recorded
+
+    def _is_repeat(self, difference: Difference) -> bool:
+        """A changed prompt or window differs at every step, and is reported once."""
+        latest = self._latest.get(difference.summary)
+        return latest is not None and (difference.kind == "messages" or latest == difference)
 
     def _apply(self, change: Change) -> None:
         restore(self._state, change)

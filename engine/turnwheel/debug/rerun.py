@@ -24,6 +24,7 @@ from turnwheel.core.state.stops import Stop
 from turnwheel.core.timers import wake
 from turnwheel.debug.digests import RERUN_OF
 from turnwheel.debug.live_tools import resolved, run_live
+from turnwheel.debug.matching import Matcher
 from turnwheel.debug.scripts import Call, Script, Turn
 from turnwheel.definition.agent import AgentDefinition, Toolbox, Tools
 from turnwheel.definition.delegates import Delegate
@@ -91,6 +92,10 @@ class Player:
     model: str | None
     live_tools: Collection[str]
     deps: Any = field(repr=False)
+    _matcher: Matcher = field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self._matcher = Matcher(self.old)
 
     def play(self, may_spend: Callable[[Script], bool]) -> bool:
         """False if it was left unfinished because `may_spend` said no."""
@@ -194,7 +199,7 @@ class Player:
     def _answer_calls(self, journal: Journal) -> dict[str, Any]:
         state, facts = journal.state, Facts(self.agent.definition, self.deps)
         toolbox, context = resolved(facts.toolbox(state)), dict[str, Any]()
-        matches = self._matches(toolbox)
+        matches = self._matcher.catch_up(self.new, toolbox)
         answers: list[_Answer] = []
         for call in state.calls.values():
             tool, match = toolbox.get(call.name), matches.get(call.id)
@@ -233,29 +238,6 @@ class Player:
         return _Answer(
             change.result, {edit.path[0]: context[edit.path[0]] for edit in change.edits}
         )
-
-    def _matches(self, toolbox: Toolbox) -> dict[str, Call]:
-        """The recorded call that stands for each of the rerun's, by id.
-
-        A recorded call is used once, by preference in its own turn. Only a read-only one may be
-        used again, because a second refund is not the first.
-        """
-        matches: dict[str, Call] = {}
-        used: set[str] = set()
-        for call in self.new.calls.values():
-            if call.was_refused or not (tool := toolbox.get(call.name)):
-                continue
-            alike = [old for old in self.old.calls.values() if _is_alike(old, call)]
-            unused = [old for old in alike if old.id not in used]
-            earlier = [old for old in alike[::-1] if tool.read_only and old.turn <= call.turn]
-            if best := [*(old for old in unused if old.turn == call.turn), *earlier, *unused]:
-                matches[call.id] = best[0]
-                used.add(best[0].id)
-        return matches
-
-
-def _is_alike(old: Call, new: Call) -> bool:
-    return old.name == new.name and not old.was_refused and old.has_arguments_of(new)
 
 
 def _from_record(call: OpenCall, match: Call, needs_approval: bool) -> _Answer:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
-from itertools import islice
+from functools import cached_property, partial
 from typing import Any
 
 import jsonschema_rs
@@ -13,12 +12,10 @@ from turnwheel.definition.defaults import Defaults
 from turnwheel.definition.final import rounding
 from turnwheel.definition.kinds import Kind, Misfit
 from turnwheel.definition.objects import Arguments
+from turnwheel.definition.problems import Problems
 from turnwheel.errors import ConfigError
 from turnwheel.records.secrets import describe, scrub
 from turnwheel.records.values import copy_json, to_json
-
-_MAX_PROBLEMS = 5
-_MAX_PROBLEM_CHARS = 300
 
 
 class Shape:
@@ -48,10 +45,11 @@ class Shape:
 
     def mismatch(self, value: Any) -> str | None:
         """How `value` breaks the schema, in words for the model. No user code runs."""
-        if self._validator.is_valid(value):
-            return None
-        errors = islice(self._validator.iter_errors(value), _MAX_PROBLEMS)
-        return scrub("; ".join(map(_explain, errors)))
+        return None if self._validator.is_valid(value) else scrub(self._problems.of(value))
+
+    @cached_property
+    def _problems(self) -> Problems:
+        return Problems(self.schema)
 
     def problem(self, value: Any) -> str | None:
         """What is wrong with `value`, in words for the model, or `None`."""
@@ -83,20 +81,3 @@ class Shape:
         if self._defaults:
             self._defaults.fill(value)
         return value
-
-
-def _explain(error: jsonschema_rs.ValidationError) -> str:
-    # Of a union, the branch that got furthest names the cause, unless none got past its type.
-    branches = [each for branch in getattr(error.kind, "context", ()) for each in branch]
-    if telling := [
-        each
-        for each in branches
-        if len(each.instance_path) > len(error.instance_path) or each.kind.name != "type"
-    ]:
-        return _explain(max(telling, key=lambda each: len(each.instance_path)))
-    message = error.message
-    # The rule comes after the offending value, so the end is kept.
-    if len(message) > _MAX_PROBLEM_CHARS:
-        message = f"...{message[-_MAX_PROBLEM_CHARS:]}"
-    path = ".".join(map(str, error.instance_path))
-    return f"{path}: {message}" if path else message

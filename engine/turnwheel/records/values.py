@@ -1,7 +1,7 @@
 """The one value rule: whatever a run holds is JSON, and is the same live and reloaded."""
 
 import math
-from collections.abc import Mapping, MutableSequence
+from collections.abc import Hashable, Mapping, MutableSequence
 from os import PathLike, fspath
 from typing import Any, Final
 
@@ -112,10 +112,12 @@ def to_json(value: Any, what: str) -> Any:
         plain = msgspec.to_builtins(value, enc_hook=_convert)
         try:
             data = msgspec.json.encode(plain)
-            intact = msgspec.json.decode(data) == plain and _is_shallow(plain, data)
+            needs_repair = len(data) <= MAX_VALUE_BYTES and not (
+                msgspec.json.decode(data) == plain and _is_shallow(plain, data)
+            )
         except (TypeError, ValueError):
-            intact = False
-        if not intact:  # This is rare, and several times slower.
+            needs_repair = True
+        if needs_repair:  # This is rare, and several times slower.
             plain = _repair(plain)
             data = msgspec.json.encode(plain)
             msgspec.json.decode(data)  # Decoding refuses an integer that is too long to read back.
@@ -147,6 +149,13 @@ def to_text(value: Any, what: str) -> str:
 def copy_json(value: Any) -> Any:
     """A deep copy of a value that already follows the rule."""
     return msgspec.to_builtins(value)
+
+
+def hashable(value: Any) -> Hashable:
+    """A key for looking up a JSON value. Equal values have equal keys."""
+    if isinstance(value, dict):
+        return frozenset((key, hashable(item)) for key, item in value.items())
+    return tuple(map(hashable, value)) if isinstance(value, list) else value
 
 
 def check_name(name: object, what: str, error: type[AgentError] = InvalidValue) -> str:

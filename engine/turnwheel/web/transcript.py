@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import Any, Literal
 
@@ -132,15 +133,15 @@ class Transcript:
         return [*calls.values()]
 
     def _call(self, call: ToolCall, result: Message | None) -> Call:
-        shown = Call(call.id, call.name, call.input)
+        shown = partial(Call, call.id, call.name, call.input)
         if result is None:  # A cancel leaves a sub-agent's call open until the next turn.
             is_cancelled = self.state.stop and self.state.stop.kind == "cancelled"
-            return evolve(shown, state="failed") if is_cancelled else shown
+            return shown("failed" if is_cancelled else "called")
         if result.is_error:
             is_rejected = result.content.startswith(_REJECTION)
-            return evolve(shown, state="rejected" if is_rejected else "failed")
+            return shown("rejected" if is_rejected else "failed")
         output = result.content if call.name in self.show_tools else None
-        return evolve(shown, state="done", output=output)
+        return shown("done", output)
 
 
 def _is_said(message: Message) -> bool:

@@ -12,6 +12,7 @@ from turnwheel.core.machine import CALL_TABLE, Phase
 from turnwheel.core.state.spending import Spending
 from turnwheel.records.model import File, Image, Message, ToolCall
 from turnwheel.records.runs import PendingToolCall, RunError, ToolDecision
+from turnwheel.records.values import hashable
 
 # The driver decides on a call in the first set, and waits for one in the second.
 UNDECIDED = frozenset({Phase.READY, Phase.APPROVED, Phase.UNCERTAIN})
@@ -112,11 +113,13 @@ def _carry_over(given: Any, shown: Any, edit: Any) -> Any:
             if key in given or key not in shown or value != shown[key]
         }
     if type(given) is type(shown) is type(edit) is list and len(given) == len(shown):
+        first = {hashable(item): at for at, item in reversed([*enumerate(shown)])}
         if len(edit) != len(shown):
-            return [given[shown.index(item)] if item in shown else item for item in edit]
+            found = ((first.get(hashable(item)), item) for item in edit)
+            return [item if at is None else given[at] for at, item in found]
         # An item that has only moved is compared with what stood in its old place.
         places = (
-            shown.index(item) if item != shown[at] and item in shown else at
+            at if item == shown[at] else first.get(hashable(item), at)
             for at, item in enumerate(edit)
         )
         return [

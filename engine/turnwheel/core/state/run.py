@@ -104,6 +104,8 @@ class Checkpointed:
     steps: int = 0
     call_ids: int = 0
     keys: int = 0
+    attachments: int = 0
+    attachment_bytes: int = 0
     head_bytes: int = 0
     bytes_since: int = 0
 
