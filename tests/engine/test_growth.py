@@ -1,6 +1,7 @@
 """Costs must not grow faster than the job. Each test counts calls or bytes."""
 
 import cProfile
+import difflib
 import pstats
 import random
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from tests.support.kit import call, make, recorder, tool
 from turnwheel import Image, InvalidValue, Message, define_tool, window
 from turnwheel.core.context_edits import apply_edits, edits_for, is_same
 from turnwheel.core.state import attachments
+from turnwheel.debug.diffs import diff
 from turnwheel.definition import problems
 from turnwheel.records import values
 from turnwheel.runtime.reading import load
@@ -57,6 +59,27 @@ def test_a_changed_window_is_reported_once():
     agent.run("Go.", run_id="r")
     narrow = looping(30, store=agent.runs.store, shape_messages=window(4))
     assert [each.kind for each in narrow.replay("r").divergences] == ["messages"]
+
+
+def test_a_diff_costs_the_same_for_each_difference():
+    def cost(lines):
+        old, new = ([n if n % 2 else n * sign for n in range(lines)] for sign in (1, -1))
+        return calls_made_by(lambda: diff(old, new))
+
+    assert cost(400) < 2.2 * cost(200)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        *(("abcdefg", "abXdefgY"), ("abcdefg", "bcdef"), ("a", "b"), ("abc", "abc")),
+        *(("aaxaa", "aayaa"), ("abbbcbbbd", "abbbbbbd"), ("abcdefg", "Xabcdefg")),
+    ],
+)
+def test_a_diff_has_the_unified_form(old, new):
+    lines = ([f'"{letter}\\n"' for letter in side] for side in (old, new))
+    expected = difflib.unified_diff(*lines, "before", "after", n=1, lineterm="")
+    assert diff(*("\n".join(side) + "\n" for side in (old, new))) == "\n".join(expected)
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from operator import eq
@@ -10,6 +9,8 @@ from typing import Any, Literal
 
 from attrs import frozen
 from msgspec.json import encode
+
+from turnwheel.core.ordering import in_the_same_order
 
 _Path = tuple[str, ...]
 _MOST_INSERTS = 256  # Each one rebuilds its dict.
@@ -57,7 +58,7 @@ def _edits(path: _Path, old: Any, new: Any) -> list[ContextEdit]:
 
 def _dict_edits(path: _Path, old: dict[str, Any], new: dict[str, Any]) -> list[ContextEdit] | None:
     """A key that has moved is deleted, and put in again."""
-    staying = {key: old[key] for key in _in_the_same_order(old, new)}
+    staying = {key: old[key] for key in in_the_same_order(old, new)}
     edits = [ContextEdit((*path, key), None, "delete") for key in old if key not in staying]
     last = max((place for place, key in enumerate(new) if key in staying), default=-1)
     inserts = {key: place for place, key in enumerate(new) if place < last and key not in staying}
@@ -65,24 +66,6 @@ def _dict_edits(path: _Path, old: dict[str, Any], new: dict[str, Any]) -> list[C
         return None
     edits += [ContextEdit((*path, key), [at, new[key]], "insert") for key, at in inserts.items()]
     return [*edits, *_key_edits(path, staying, {k: v for k, v in new.items() if k not in inserts})]
-
-
-def _in_the_same_order(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """As many of the keys of both as can keep their order: a longest increasing subsequence."""
-    kept = [key for key in old if key in new]
-    if kept == [key for key in new if key in old]:
-        return kept
-    places = {key: place for place, key in enumerate(new)}
-    ends: list[str] = []  # The best last key for a sequence of each length.
-    before: dict[str, str | None] = {}
-    for key in kept:
-        length = bisect(ends, places[key], key=places.__getitem__)
-        before[key] = ends[length - 1] if length else None
-        ends[length : length + 1] = [key]
-    found = [ends[-1]]
-    while (earlier := before[found[-1]]) is not None:
-        found.append(earlier)
-    return found
 
 
 def _text_edit(path: _Path, old: str, new: str) -> ContextEdit:
