@@ -21,6 +21,7 @@ from turnwheel_clients.transport.connections import Connections
 from turnwheel_clients.transport.endpoint import find_endpoint, maker_of, secrets_in
 from turnwheel_clients.transport.exchange import MALFORMED, Exchange
 from turnwheel_clients.transport.failures import printable
+from turnwheel_clients.transport.line import Line
 
 Piece: TypeAlias = ModelDelta | ModelResponse
 
@@ -66,6 +67,7 @@ class HttpClient:
         self._prices = PriceList(row.vendor, str(endpoint.url)) if row.needs_key else PriceList()
         self._connections = Connections(endpoint, limits, auth, http_client, async_http_client)
         self._has_idle_connection = False
+        self._lines: dict[int, Line] = {}  # Each sync request in flight has one, under its `id`.
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.provider}:{self.model} at {self._host}>"
@@ -89,6 +91,11 @@ class HttpClient:
 
     def astream(self, request: ModelRequest, /) -> AsyncGenerator[Piece, None]:
         return self._arun(request, streamed=True)
+
+    def hang_up(self, request: ModelRequest, /) -> None:
+        """End the `generate` or `stream` of `request` that another thread is waiting in."""
+        if line := self._lines.get(id(request)):
+            line.hang_up()
 
     def close(self) -> None:
         """Close the sync connections. A later request opens new ones."""
@@ -114,9 +121,10 @@ class HttpClient:
 
     def _run(self, request: ModelRequest, streamed: bool) -> Generator[Piece, None, None]:
         exchange = response = None
+        line = self._lines[id(request)] = Line()
         try:
             exchange = self._exchange(request, streamed)
-            response = self._post(exchange)
+            response = self._post(exchange, line)
             chunks = response.iter_bytes()
             try:
                 _begin(exchange, response)
@@ -128,6 +136,8 @@ class HttpClient:
             yield from exchange.finish()
         except _FAILURES as error:
             raise self._explain(error, exchange, response) from None
+        finally:
+            self._lines.pop(id(request), None)
 
     async def _arun(self, request: ModelRequest, streamed: bool) -> AsyncGenerator[Piece, None]:
         exchange = response = None
@@ -152,14 +162,14 @@ class HttpClient:
         wire = self._wire_for(request.model or self.model)
         return Exchange(wire, request, streamed, self._prices)
 
-    def _post(self, exchange: Exchange) -> httpx.Response:
+    def _post(self, exchange: Exchange, line: Line) -> httpx.Response:
         started = monotonic()
         try:
-            return self._connections.post(exchange.content, exchange.extra_headers)
+            return self._connections.post(exchange.content, exchange.extra_headers, line)
         except _DROPPED:
-            if not self._was_stale(started):
+            if line.is_hung_up or not self._was_stale(started):
                 raise
-        return self._connections.post(exchange.content, exchange.extra_headers)
+        return self._connections.post(exchange.content, exchange.extra_headers, line)
 
     async def _apost(self, exchange: Exchange) -> httpx.Response:
         started = monotonic()

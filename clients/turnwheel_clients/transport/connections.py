@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import os
-import socket
 import ssl
 import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -15,6 +13,7 @@ import httpx
 
 from turnwheel import ModelError
 from turnwheel_clients.transport.endpoint import Endpoint
+from turnwheel_clients.transport.line import Line
 
 # Importing asyncio takes milliseconds, so it is left to the async methods.
 if TYPE_CHECKING:
@@ -55,13 +54,18 @@ class Connections:
         ] = {}
         weakref.finalize(self, _close_own, self._own)
 
-    def post(self, content: bytes, headers: Headers) -> httpx.Response:
+    def post(self, content: bytes, headers: Headers, line: Line) -> httpx.Response:
         if self._given_async and not self._given:
             message = "this client has only an async_http_client. Pass an http_client too."
             raise ModelError(message, kind="bad_request", retryable=False)
         client = self._given or self._own_client()
         request = self._request(client, content, headers)
-        return client.send(request, stream=True, auth=self._auth, follow_redirects=False)
+        request.extensions["trace"] = line.trace
+        response = client.send(request, stream=True, auth=self._auth, follow_redirects=False)
+        if response.http_version == "HTTP/1.1" and not response.is_closed:
+            # The connection may be one that the caller's client opened for something else.
+            line.use(response.extensions.get("network_stream"))
+        return response
 
     async def apost(self, content: bytes, headers: Headers) -> httpx.Response:
         if self._given and not self._given_async:
@@ -122,14 +126,16 @@ class Connections:
     async def _post_in_thread(self, content: bytes, headers: Headers) -> httpx.Response:
         import asyncio
 
-        posting = asyncio.ensure_future(asyncio.to_thread(self.post, content, headers))
+        line = Line()
+        posting = asyncio.ensure_future(asyncio.to_thread(self.post, content, headers, line))
         try:
             sent = await asyncio.shield(posting)
         except asyncio.CancelledError:
+            line.hang_up()
             posting.add_done_callback(_close_unwanted)
             raise
         plain = [pair for pair in sent.headers.multi_items() if pair[0] != "content-encoding"]
-        body = _ReadInThreads(sent)
+        body = _ReadInThreads(sent, line)
         return httpx.Response(sent.status_code, headers=plain, stream=body, request=sent.request)
 
 
@@ -157,8 +163,8 @@ def _close_unwanted(posting: asyncio.Future[httpx.Response]) -> None:
 class _ReadInThreads(httpx.AsyncByteStream):
     """A sync response's body, for a caller who gave no async client."""
 
-    def __init__(self, response: httpx.Response) -> None:
-        self._response = response
+    def __init__(self, response: httpx.Response, line: Line) -> None:
+        self._response, self._line = response, line
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         import asyncio
@@ -168,10 +174,6 @@ class _ReadInThreads(httpx.AsyncByteStream):
             yield chunk
 
     async def aclose(self) -> None:
-        response = self._response
-        network = response.extensions.get("network_stream")
-        if network and not response.is_closed and response.http_version == "HTTP/1.1":
-            # Closing a socket does not end it while a thread is waiting to read from it.
-            with suppress(OSError):
-                network.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
-        response.close()
+        if not self._response.is_closed:
+            self._line.hang_up()
+        self._response.close()

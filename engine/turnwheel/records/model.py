@@ -275,6 +275,7 @@ class ModelClient(Protocol):
     `async aclose()`; `serves(model)`, false for a model of another plugin; and `secrets`,
     strings to keep out of stored errors. With
     `thread_safe = True`, the sync driver calls it from another thread, so a cancel need not wait.
+    It then calls `hang_up(request)`, if there is one, to end the request that it gave up.
     """
 
     def generate(self, request: ModelRequest, /) -> ModelResponse: ...

@@ -99,6 +99,7 @@ class ModelCalls:
             if is_being_cancelled(drive.journal):
                 interrupt.set()
 
+        returned = None
         drive.journal.lease.listen(on_signals)
         try:
             is_thread_safe = getattr(client, "thread_safe", False)
@@ -106,6 +107,8 @@ class ModelCalls:
         finally:
             # A stream in another thread sees this at its next delta, and closes.
             drive.journal.lease.on_signals, interrupt.is_set = None, True
+            if not returned and hasattr(client, "hang_up"):
+                client.hang_up(request)
         return (returned[0], None) if returned else (None, "".join(shown))
 
     def _wants_deltas(self) -> bool:
