@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
-from turnwheel import AgentError, Commit, RunConflict, RunNotFound, Signal, StoreError
+from attrs import evolve
+
+from turnwheel import AgentError, Commit, RunConflict, RunNotFound, RunSummary, Signal, StoreError
 
 Lease = tuple[str, str, float]  # It holds a run id, a token and a number of seconds.
 Outcome = Sequence[Signal] | AgentError  # Each append or renewal in a batch has one.
@@ -49,6 +51,12 @@ def is_repeat(head: Head, commit: Commit, tail: Sequence[bytes]) -> bool:
         # Any other empty commit is accepted for as long as its writer holds the lease.
         and bool(commit.snapshots or commit.release)
     )
+
+
+def summary_after(commit: Commit, signals_wait: bool) -> RunSummary:
+    """A run that signals keep from being released needs a worker, in case its writer dies."""
+    is_kept = commit.release and signals_wait
+    return evolve(commit.summary, needs_worker=True) if is_kept else commit.summary
 
 
 def send_batch(

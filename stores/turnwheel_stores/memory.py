@@ -68,14 +68,14 @@ class MemoryStore:
             run.snapshots += commit.snapshots
             if commit.checkpoint is not None:
                 run.checkpoints.setdefault(run.length, commit.checkpoint)
-            self._move_in_index(run, _index.places_of(commit.summary))
-            run.summary = commit.summary
             if commit.take is not None:
                 run.token, run.lease_until = commit.token, now + commit.take
             if commit.ack:
                 run.signals = tuple(each for each in run.signals if each.number > commit.ack)
             if commit.release and not run.signals:
                 run.lease_until = None
+            run.summary = _rules.summary_after(commit, bool(run.signals))
+            self._move_in_index(run, _index.places_of(run.summary))
             return run.signals
 
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> Sequence[bytes]:

@@ -24,7 +24,7 @@ from tests.guarantees.desk import audit, decide, desk, faults, see_through
 from tests.guarantees.sizes import spread
 from tests.support import kit
 from tests.support.kit import by_step, call, pending, results
-from turnwheel import ModelError, RunConflict, StoreError, open_runs, open_store
+from turnwheel import ModelError, RunConflict, Sleep, StoreError, open_runs, open_store
 
 TWO_EMAILS = by_step([call("email", "email1"), call("email", "email2")], "Done.")
 
@@ -99,6 +99,37 @@ def test_a_cancel_outlives_the_owner_that_it_was_left_for(sqlite, ledger, via):
     agent.recover()
     assert agent.runs.get("run").run.stop_reason == "cancelled"
     assert ledger.effects() == {"email1": 1}
+
+
+@spread(ending=["completes", "pauses", "sleeps"], waiting=["message", "cancel"])
+def test_a_worker_finds_what_waited_as_an_owner_ended_and_died(store, via, ending, waiting):
+    class DiesAsItEnds(Mortal):
+        def append(self, commit):
+            if commit.release:
+                runs = open_runs(store)
+                runs.send("run", "And then?") if waiting == "message" else runs.cancel("run")
+                super().append(commit)
+                self.crash()
+            return super().append(commit)
+
+    first = {"completes": "Done.", "pauses": call("refund"), "sleeps": call("nap")}[ending]
+    tools = [
+        kit.recorder("refund", [], require_approval=True),
+        kit.recorder("nap", [], Sleep(3600)),
+    ]
+    doomed = via(kit.make(by_step(first), *tools, store=DiesAsItEnds(store)))
+    assert in_process(lambda: doomed.run("Help.", run_id="run")) == KILLED
+    agent = via(kit.make(by_step(first, "Nothing."), *tools, store=store))
+    agent.recover()
+    result = agent.runs.get("run")
+    if ending == "completes":
+        assert result.output == ("Nothing." if waiting == "message" else "Done.")
+    elif waiting == "cancel":
+        assert result.run.stop_reason == "cancelled"
+    else:
+        assert result.run.pause.waiting_messages
+        assert (agent.runs.list()[0].wake_at_ms is not None) == (ending == "sleeps")
+    assert agent.runs.list(due=True) == []
 
 
 def assert_continues_at_once(store, ledger, where):

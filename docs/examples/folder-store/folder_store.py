@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 
-from attrs import Factory, define
+from attrs import Factory, define, evolve
 from cattrs.preconf.json import make_converter
 
 from turnwheel import Page, RunConflict, RunNotFound, RunSummary, Signal, StoreError
@@ -64,6 +64,8 @@ class FolderStore:
                 run.lease_until = 0
             elif commit.take is not None:
                 run.lease_until = time.time() + commit.take
+            if commit.release and run.signals:
+                run.summary = evolve(run.summary, needs_worker=True)
             self._save(run)
             return run.signals
 

@@ -23,6 +23,7 @@ from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.observers import Audience
 from turnwheel.runtime.parts import AgentParts
 from turnwheel.runtime.reading import load
+from turnwheel.runtime.signals import commit_and_release
 
 log = logging.getLogger("turnwheel")
 
@@ -37,10 +38,16 @@ class Sweep:
         self.retry_failed = retry_failed
         self.driven: list[RunSummary] = []
         self.suspects: list[str] = []
+        self._failed_before: set[str] = set()
 
     async def one(self, run_id: str, alone: bool = True) -> None:
         state = await self.io.offload(load, self.host.store, run_id)
         self.agent.check_owns(state)
+        if not self._wanted(state) and run_id not in self._failed_before:
+            try:  # Its last owner may have died as it ended, with a cancel or a message waiting.
+                await commit_and_release(self.io, Journal(self.host, state))
+            except RunConflict:
+                return
         if not self._wanted(state):
             return
         if state.driving.is_owned and state.driving.crashes and not alone:
@@ -64,6 +71,7 @@ class Sweep:
         # These are listed first, so that a run which fails in this sweep is not tried again in it.
         failed = await self.io.offload(self._failed, mine) if self.retry_failed else []
         await self._drive_all(deque(), evolve(mine, due=True), concurrency, limit)
+        self._failed_before = set(failed)
         await self._drive_all(deque(failed), None, concurrency, limit)
         for run_id in self.suspects:
             if len(self.driven) < limit:

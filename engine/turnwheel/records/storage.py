@@ -46,7 +46,8 @@ class Commit:
       set at `seq` 0. Without it, the lease must already be `token`'s, expired or not.
     - `ack` drops the signals up to that number.
     - `release` frees the lease, unless signals are still waiting: the writer then keeps it, so
-      that a signal always meets either an owner who sees it or a free lease.
+      that a signal always meets either an owner who sees it or a free lease. The summary is then
+      stored with `needs_worker` set, in case that writer dies.
     - `checkpoint` is derived data that covers the run up to the end of this commit. Only stores
       with `read_checkpointed` get one. Of two that cover the same snapshots, the first stays.
     """

@@ -95,6 +95,9 @@ BEGIN
     ELSIF take IS NOT NULL THEN
         run.lease_until := turnwheel_now() + take;
     END IF;
+    IF releases AND run.lease_until IS NOT NULL THEN
+        new_phase := new_phase | 1;  -- If the writer dies, a worker must take in the signals.
+    END IF;
     IF (run.phase, run.wake_at_ms) IS DISTINCT FROM (new_phase, new_wake) THEN
         PERFORM turnwheel_untag(run);
         run.phase := new_phase;

@@ -89,14 +89,19 @@ local function append(c, parts)
     create(c)
   end
 
+  if c.ack > 0 then acknowledge(c.ack) end
+  local is_kept = c.release and call('LLEN', signals) > 0
+  if is_kept then  -- If the writer dies, a worker must take in the signals.
+    summary = summary:gsub('"needs_worker":false', '"needs_worker":true', 1)
+    c.phase, c.wake = tostring(c.phase - c.phase % 2 + 1), false
+  end
   call('HSET', run, 'summary', summary, 'token', c.token)
   for index = 2, c.count + 1 do length = call('RPUSH', snapshots, parts[index]) end
   if checkpoint and call('ZADD', covered, length, length) == 1 then
     call('RPUSH', checkpoints, checkpoint)
   end
   if phase ~= c.phase or wake ~= c.wake then move_in_index(c.phase, c.wake) end
-  if c.ack > 0 then acknowledge(c.ack) end
-  if c.release and call('LLEN', signals) == 0 then
+  if c.release and not is_kept then
     call('HDEL', run, 'lease_until')
   elseif takes then
     call('HSET', run, 'lease_until', now() + c.take)

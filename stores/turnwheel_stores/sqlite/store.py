@@ -176,7 +176,7 @@ def _apply(db: Connection, commit: Commit) -> Sequence[Signal]:
     lease_until = head.lease_until if commit.take is None else now + commit.take
     if commit.release and acked == head.signals_sent:
         lease_until = None
-    run = commit.summary
+    run = _rules.summary_after(commit, acked < head.signals_sent)
     db.execute(
         """UPDATE runs SET (phase, wake_at_ms, token, lease_until, signals_acked) = (?, ?, ?, ?, ?)
         WHERE number = ?""",

@@ -203,6 +203,16 @@ class Writes(Kit):
         assert writer.append(b"2", release=True, ack=1) == []
         assert not writer.rival().is_refused(take=LONG)
 
+    def test_a_run_whose_release_was_stopped_is_due_if_its_writer_dies(self, store: Store) -> None:
+        writer = start(store, lease=BRIEF)
+        store.signal("run", b"go on")
+        writer.fields = {"status": RunStatus.COMPLETED, "needs_worker": False}
+        writer.append(b"1", release=True)
+        outlast_brief_leases()
+        assert [run.needs_worker for run in self._list(store, due=True)] == [True]
+        writer.rival().append(take=LONG, release=True, ack=1)
+        assert self._list(store, due=True) == []
+
     def test_a_signal_on_a_free_run_goes_to_the_next_owner(self, store: Store) -> None:
         writer = start(store)
         releasing = writer.commit(b"1", release=True)
