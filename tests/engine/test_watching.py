@@ -15,6 +15,7 @@ from turnwheel import (
     InvalidValue,
     ModelDelta,
     ModelError,
+    RunNotFound,
     Tool,
     create_agent,
     open_runs,
@@ -72,6 +73,22 @@ def test_stored_events_are_the_live_ones_and_resume_from_any_position(store_url)
             assert list(runs.watch(paused, after=event.position)) == live[index + 1 :]
         with pytest.raises(InvalidValue, match="position"):
             next(runs.watch(paused, after="3"))
+
+
+@pytest.mark.parametrize("turns", [0, 3])
+def test_a_watcher_never_follows_a_new_run_with_the_same_id(turns):
+    agent = kit.make(lambda _: "Private.")
+    agent.run("Hello", run_id="run")
+    agent.runs.send("run", "Go on")
+    watch = agent.runs.watch("run")
+    next(watch)
+    agent.runs.delete("run")
+    agent.submit("Another person's", run_id="run")
+    for _ in range(turns):
+        agent.runs.send("run", "More")
+        agent.recover()
+    with pytest.raises(RunNotFound, match="was deleted"):
+        list(watch)
 
 
 def test_a_long_history_is_watched_whole():

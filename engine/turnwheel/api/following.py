@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 from turnwheel.core.changes import Change
 from turnwheel.core.snapshots import follow
 from turnwheel.core.state.run import RunState
+from turnwheel.errors import RunNotFound
 from turnwheel.records.runs import AWAITING_MODEL
 from turnwheel.runtime.channels import Channel, Delta, channels, run_topic
 from turnwheel.runtime.host import Host
@@ -39,6 +40,8 @@ class Follower(ABC, Generic[T]):
         self._bell, self._channel = io.bell(), Channel("")
         self._news, self._progress_seen, self._has_more = -1, 0, False
         self._read_at, self._poll_seconds = 0.0, _POLL_SECONDS
+        self._last_hash: int | None = None
+        self._check_at = 0.0
 
     @abstractmethod
     def after_change(self, change: Change) -> Iterable[T]: ...
@@ -78,14 +81,26 @@ class Follower(ABC, Generic[T]):
         return self._read_at + seconds - time.monotonic()
 
     async def _next_snapshots(self) -> Sequence[bytes]:
-        state, self._news, began = self.state, self._channel.news, time.monotonic()
-        bounds = state.seq + 1, state.seq + 1 + _SNAPSHOTS_AT_ONCE
-        snapshots: Sequence[bytes]
-        snapshots = await self.io.offload(on_store, self.host.store.read, state.id, *bounds)
+        """Read from the last known snapshot, which shows that the id still names the same run."""
+        state, began = self.state, time.monotonic()
+        is_poll, self._news = self._channel.news == self._news, self._channel.news
+        # That snapshot may be large, so most polls first ask whether anything follows it.
+        is_idle = is_poll and began < self._check_at and not await self._read(state.seq + 1, 1)
+        snapshots: list[bytes] = []
+        if not is_idle:
+            known, *snapshots = await self._read(state.seq, 1 + _SNAPSHOTS_AT_ONCE) or [b""]
+            if not known or self._last_hash not in (None, hash(known)):
+                raise RunNotFound(f"Run {state.id!r} was deleted, and another now has its id.")
+            self._last_hash = hash(snapshots[-1] if snapshots else known)
+            self._check_at = began + _LONGEST_POLL_SECONDS
         self._read_at, self._has_more = time.monotonic(), len(snapshots) == _SNAPSHOTS_AT_ONCE
         rest = (self._read_at - began) * _REST_PER_READ
         self._poll_seconds = min(max(rest, _POLL_SECONDS), _LONGEST_POLL_SECONDS)
         return snapshots
+
+    async def _read(self, start: int, count: int) -> Sequence[bytes]:
+        read = self.host.store.read
+        return await self.io.offload(on_store, read, self.state.id, start, start + count)
 
     def new_deltas(self) -> Iterable[Delta]:
         """What has been added to the reply that the run, as far as it has been read, waits for."""
