@@ -13,6 +13,7 @@ import redis
 
 from tests.stores.commits import commit, in_processes
 from tests.stores.proxy import Proxy
+from tests.support import kit
 from tests.support.servers import Redis, free_port
 from turnwheel import AgentError, ConfigError, Query, Signal, StoreError, open_store
 from turnwheel.testing import StoreContract
@@ -314,3 +315,29 @@ def test_only_a_direct_connection_notifies(postgres_url, pgbouncer_url):
     with closing(open_store(postgres_url)) as direct, closing(open_store(pgbouncer_url)) as pooled:
         assert (direct.notifies, pooled.notifies) == (True, False)
         StoreContract().test_subscribers_get_what_is_published_to_their_topic(direct)
+
+
+def test_postgres_leaves_connections_that_became_read_only(postgres_server, postgres_url):
+    database = postgres_url.rpartition("/")[2]
+    with kit.make(["Done."], store=postgres_url) as agent:
+        postgres_server.execute(f"ALTER DATABASE {database} SET default_transaction_read_only = on")
+        assert agent.runs.list() == []  # The connection that this opens stays read-only.
+        postgres_server.execute(f"ALTER DATABASE {database} RESET ALL")
+        assert agent.run("Go.").output == "Done."
+
+
+def test_a_full_redis_can_be_pruned(redis_url):
+    with kit.make(lambda _: "Done.", store=redis_url) as agent, redis.from_url(redis_url) as client:
+        agent.run("Go.", run_id="old")
+        client.config_set("maxmemory", 1)
+        try:
+            with pytest.raises(StoreError, match="maxmemory"):
+                agent.run("Go.")
+            assert agent.runs.prune(0) == ["old"]
+        finally:
+            client.config_set("maxmemory", 0)
+
+
+def test_a_redis_url_that_decodes_replies_for_its_app_works(redis_url):
+    with kit.make(["Prêt."], store=f"{redis_url}?decode_responses=True&encoding=ascii") as agent:
+        assert agent.runs.get(agent.run("Go.", run_id="é")).output == "Prêt."

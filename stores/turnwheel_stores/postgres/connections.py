@@ -42,10 +42,15 @@ class Connections:
         except queue.Empty:
             raise psycopg.OperationalError("every connection is busy") from None
         try:
-            kept = self._take()
+            is_old, kept = bool(self._idle), self._take()
             try:
                 cursor = kept if reuse_cursor else kept.connection.cursor()
                 return cursor.execute(statement, values, binary=True, prepare=prepare).fetchall()
+            except psycopg.errors.ReadOnlySqlTransaction as error:
+                # After a failover, a new connection finds the primary at the same name.
+                kept.connection.close()
+                self._close_idle()
+                raise psycopg.OperationalError(*error.args) if is_old else error from None
             finally:
                 self._put_back(kept)
         finally:

@@ -119,6 +119,8 @@ def _split_url(url: str) -> tuple[str, bool]:
     if not re.fullmatch(r"/?[0-9]*", parts.path):  # Otherwise redis-py would use database 0.
         raise _remote.bad_url()
     options = dict(parse_qsl(parts.query))
+    for name in ("decode_responses", "encoding"):  # An app's URL may set these for its own use.
+        options.pop(name, None)
     accepts_loss = options.pop("accept_loss", "").lower() in ("true", "yes", "1")
     return f"{url.partition('?')[0]}?{urlencode(options)}", accepts_loss
 

@@ -89,6 +89,8 @@ local function append(c, parts)
     create(c)
   end
 
+  -- A full server runs a script whose first write frees memory. So prune can still take its leases.
+  if takes and c.count == 0 then call('HDEL', run, 'lease_until') end
   if c.ack > 0 then acknowledge(c.ack) end
   local is_kept = c.release and call('LLEN', signals) > 0
   if is_kept then  -- If the writer dies, a worker must take in the signals.
