@@ -66,13 +66,17 @@ def random_life(seed):
     def note(input, ctx):
         ctx.update_context(notes=lambda notes: [*(notes or []), ctx.step_index])
 
+    def helper(request):
+        return reply(call("nap") if chance.random() < 0.4 else "Helped.", tokens=2)
+
+    nap = Tool("nap", "", ANY_OBJECT, lambda input, ctx: Sleep(5, "Rested."))
     agent = kit.make(
         model,
         Tool("note", "", ANY_OBJECT, note),
         Tool("pay", "", ANY_OBJECT, lambda input, ctx: 1, require_approval=True, expires_after=9),
-        Tool("nap", "", ANY_OBJECT, lambda input, ctx: Sleep(5, "Rested.")),
+        nap,
         Tool("scan", "", ANY_OBJECT, lambda input, ctx: ["x" * 900, PDF]),
-        kit.make(lambda _: reply("Helped.", tokens=2), id="help").as_tool(),
+        kit.make(helper, nap, id="help").as_tool(),
         store=store,
         setup={"clock": lambda: now[0]},
         human_review=lambda ctx: "Check" in ctx.response.message.content,
@@ -106,6 +110,7 @@ def test_a_run_from_its_checkpoints_equals_the_full_fold_at_every_snapshot(often
         if change.seq % 2 == seed % 2:
             opened = load(store, "r", change.seq)
             assert whole(opened) == whole(folded)
+            assert (opened.calls, opened.review) == (folded.calls, folded.review)
     assert opened.checkpointed.seq > 0
     assert agent.replay("r").divergence is None
 

@@ -10,7 +10,7 @@ from itertools import count
 import pytest
 
 from tests.support.kit import call, make, recorder, tool
-from turnwheel import Image, InvalidValue, Message, define_tool, window
+from turnwheel import Image, InvalidValue, Message, Sleep, define_tool, window
 from turnwheel.core.context_edits import apply_edits, edits_for, is_same
 from turnwheel.core.state import attachments
 from turnwheel.debug.diffs import diff
@@ -130,6 +130,21 @@ def test_an_imported_history_is_packed_at_the_next_turn():
     last = agent.follow_up("r", "Again.")
     assert sum(map(len, agent.runs.store.read_checkpointed("r")[1])) < 2000
     assert agent.runs.get("r") == last
+
+
+def test_a_parent_opens_from_a_checkpoint_while_its_sub_agent_sleeps_in_a_loop():
+    now = [10**12]
+    poller = looping(60, tool("look", lambda input, ctx: Sleep(1)), id="poller").as_tool()
+    script = [[call("note", "c0"), call("poller", input="Poll."), call("note", "c2")], "Over."]
+    agent = make(script, poller, recorder("note", []), setup={"clock": lambda: now[0]})
+    agent.run("Go.", run_id="r")
+    for _ in range(60):
+        assert len(agent.runs.store.read_checkpointed("r")[1]) < 70
+        now[0] += 1000
+        agent.recover()
+    result = agent.runs.get("r")
+    assert [message.tool_call_id for message in result.messages[2:5]] == ["c0", "c1", "c2"]
+    assert result.output == "Over." and agent.replay("r").result == result
 
 
 def test_a_turn_decodes_only_the_attachments_that_it_needs(monkeypatch):

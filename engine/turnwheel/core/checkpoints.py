@@ -20,7 +20,7 @@ from turnwheel.core.state.attachments import Attachments
 from turnwheel.core.state.logs import Block, Names, PackedLog
 from turnwheel.core.state.run import Checkpointed, RunState
 from turnwheel.records.model import Message
-from turnwheel.records.runs import RunStep
+from turnwheel.records.runs import PAUSED, RunStep
 
 T = TypeVar("T")
 # Raise this whenever the state's records change. Older checkpoints are then passed over.
@@ -53,14 +53,14 @@ _decode = msgspec.msgpack.Decoder(Checkpoint).decode
 
 
 def is_due(state: RunState) -> bool:
-    """Only a run with nothing open is packed, because its messages can no longer move."""
+    """A run is packed between two steps, or at a pause, which any number of snapshots can pass."""
     last = state.checkpointed
-    if last is None or state.calls or state.review:
+    if last is None or (state.calls and state.status is not PAUSED):
         return False
     if state.driving.drives <= 1 and state.seq < _SNAPSHOTS_IN_ONE_DRIVE:
         return False
     # One snapshot can bring in a whole history, whose messages each cost as much to read.
-    count = max(state.seq - last.seq, len(state.conversation.messages) - last.messages)
+    count = max(state.seq - last.seq, _settled(state).messages - last.messages)
     # Attachments stay in their snapshots, so they add nothing to the copy.
     copied = last.bytes_since - (state.attachments.new_bytes - last.attachment_bytes)
     is_worth_it = count >= _SNAPSHOTS_BETWEEN and copied <= count * _LARGE_SNAPSHOT_BYTES
@@ -80,9 +80,14 @@ def pack(state: RunState) -> tuple[bytes, Checkpointed]:
         parts = (items[at : at + _BLOCK_ITEMS] for at in range(0, len(items), _BLOCK_ITEMS))
         return [(len(part), compress([*map(unstructure, part)])) for part in parts]
 
-    # A step whose requests all failed is replaced by the next try, so it stays in the head.
-    steps, failed = conversation.steps, conversation.steps[conversation.step_count :]
-    bare = evolve(conversation, messages=[], steps=failed, call_ids=Names(), keys=Names())
+    messages, steps, settled = conversation.messages, conversation.steps, _settled(state)
+    bare = evolve(
+        conversation,
+        messages=messages[settled.messages :],
+        steps=steps[settled.steps :],
+        call_ids=Names(),
+        keys=Names(),
+    )
     head = compress(
         {
             "state": converter.unstructure(evolve(state, conversation=bare, checkpointed=None)),
@@ -94,8 +99,8 @@ def pack(state: RunState) -> tuple[bytes, Checkpointed]:
         last.seq,
         state.seq,
         head,
-        blocks(conversation.messages[last.messages :], Message),
-        blocks(steps[last.steps : conversation.step_count], RunStep),
+        blocks(messages[last.messages : settled.messages], Message),
+        blocks(steps[last.steps : settled.steps], RunStep),
         conversation.call_ids.pack_from(last.call_ids),
         conversation.keys.pack_from(last.keys),
         dict(islice(state.attachments.first_seen.items(), last.attachments, None)),
@@ -114,20 +119,39 @@ def unpack(stored: Sequence[bytes], read_snapshot: Callable[[int], bytes]) -> Ru
     attachments, head = Attachments(first_seen, snapshots), chain[-1].head
     plain = _decompress(attachments, head)
     state = converter.structure(plain["state"], RunState)
-    conversation, failed = state.conversation, state.conversation.steps
+    conversation = state.conversation
+    open_messages, open_steps = conversation.messages, conversation.steps
     conversation.messages = PackedLog(
         [block for each in chain for block in each.messages], partial(_items, Message, attachments)
     )
     conversation.steps = PackedLog(
         [block for each in chain for block in each.steps], partial(_items, RunStep, attachments)
     )
-    conversation.steps += failed
+    conversation.messages += open_messages
+    conversation.steps += open_steps
     call_id_count, key_count = plain["name_counts"]
     conversation.call_ids = Names("".join([each.call_ids for each in chain]), call_id_count)
     conversation.keys = Names("".join([each.keys for each in chain]), key_count)
     state.attachments = attachments
     state.checkpointed = _checkpointed(state, len(head))
     return state
+
+
+class _Settled(NamedTuple):
+    messages: int
+    steps: int
+
+
+def _settled(state: RunState) -> _Settled:
+    """How many messages and steps can no longer change. The rest stay in the head.
+
+    Results go in among those of the open reply, and a sub-agent's usage is added to its step. A
+    step whose requests all failed is replaced by the next try.
+    """
+    talk = state.conversation
+    if not (state.calls or state.review):
+        return _Settled(len(talk.messages), talk.step_count)
+    return _Settled(len(talk.messages) - len(talk.closed_positions) - 1, talk.step_count - 1)
 
 
 def _chain(stored: Sequence[bytes]) -> list[Checkpoint]:
@@ -145,7 +169,7 @@ def _chain(stored: Sequence[bytes]) -> list[Checkpoint]:
 
 def _checkpointed(state: RunState, head_bytes: int) -> Checkpointed:
     talk, files = state.conversation, state.attachments
-    counts = len(talk.messages), talk.step_count, len(talk.call_ids), len(talk.keys)
+    counts = *_settled(state), len(talk.call_ids), len(talk.keys)
     return Checkpointed(state.seq, *counts, len(files.first_seen), files.new_bytes, head_bytes)
 
 
