@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.clients.server import respond
 
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "ollama-native-client"
@@ -23,6 +25,7 @@ sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "--import-mode=importlib",
 """
 
 
+@pytest.mark.slow
 def test_the_plugin_installs_runs_an_agent_and_passes_the_contract(server, tmp_path):
     install = ["install", "-q", "--no-deps", "--no-index", "--no-build-isolation", "--target"]
     subprocess.run([sys.executable, "-m", "pip", *install, tmp_path, EXAMPLE], check=True)

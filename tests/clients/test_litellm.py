@@ -3,6 +3,7 @@
 import json
 import socket
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import pytest
 from cryptography.hazmat.primitives import serialization
@@ -21,7 +22,11 @@ from turnwheel import (
 )
 from turnwheel_clients.litellm import LiteLLMClient
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*ReadOnly")  # from LiteLLM's own types
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not find_spec("litellm"), reason="install the extra litellm"),
+    pytest.mark.filterwarnings("ignore:.*ReadOnly"),  # from LiteLLM's own types
+]
 MODELS = {
     "bedrock": "litellm:bedrock/us.anthropic.claude-sonnet-4-5-20250929-v1:0",
     "vertex": "litellm:vertex_ai/gemini-2.5-pro",

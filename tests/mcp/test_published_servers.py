@@ -14,6 +14,8 @@ from tests.support.kit import call, make, pending, results
 from turnwheel.declared import load_agent
 from turnwheel.integrations.mcp import MCPServer
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 from turnwheel import ToolCall
 

@@ -29,6 +29,7 @@ def steps_of(page):
                 yield f"__import__('subprocess').run({checked!r}, shell=True, check=True)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if any(steps_of(page))], ids=lambda p: p.name
 )

@@ -4,6 +4,8 @@ import pytest
 
 from tests.soak import batch, kills, web
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_few_dozen_random_kills(sqlite_url, tmp_path):
     figures = kills.soak(sqlite_url, tmp_path, kills=36)

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "folder-store"
 
 
@@ -17,6 +19,7 @@ def python(*arguments, **options):
     return ended.stdout
 
 
+@pytest.mark.slow
 def test_the_installed_example_keeps_the_contract(tmp_path):
     site = tmp_path / "site"
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check"]

@@ -46,6 +46,7 @@ def test_forked_children_race_on_an_inherited_store(store_url):
         assert len(store.read("run")) - 1 == wins.value == 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("patched", ["early", "late"])
 def test_a_forked_gevent_worker_uses_a_preloaded_store(store_url, patched):
     if not find_spec("gevent"):

@@ -10,6 +10,8 @@ from tests.support.kit import ANY_OBJECT, by_step, call, make, recorder, reply, 
 from turnwheel import File, HumanReviewRequest, Image, Message, Tool
 from turnwheel.ui import lists
 
+pytestmark = pytest.mark.slow
+
 on_both_stores = pytest.mark.parametrize("store", ["sqlite", "postgres"], indirect=True)
 SQUARE = b'<svg xmlns="http://www.w3.org/2000/svg" width="7" height="7"/>'
 

@@ -14,6 +14,8 @@ from turnwheel import AgentDefinition, ToolCall, create_agent, define_tool
 from turnwheel.web import chat_run_id
 from turnwheel_clients import ScriptedClient
 
+pytestmark = pytest.mark.slow
+
 JS = Path(__file__).with_name("js")
 
 

@@ -12,6 +12,8 @@ import pytest
 from tests.web.processes import ROOT, Web, Worker
 from turnwheel import open_runs
 
+pytestmark = pytest.mark.slow
+
 ADA = {"x-user": "ada"}
 
 
