@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, Unpack
 from attrs import evolve
 
 from turnwheel.api.answers import answers_of, outputs_of
+from turnwheel.api.conflicts import check_nothing_is_dropped, what_was_asked
 from turnwheel.api.debugging import Debugging
 from turnwheel.api.inputs import checked_history, context_keys, user_turn
 from turnwheel.api.options import (
@@ -28,7 +29,6 @@ from turnwheel.api.streams import async_stream, sync_stream
 from turnwheel.api.twins import awaitable, blocking, keywords_of
 from turnwheel.api.working import Working
 from turnwheel.core.answers import check_in_time
-from turnwheel.core.context_edits import edits_for
 from turnwheel.core.reports import result_of
 from turnwheel.core.state.calls import Answers
 from turnwheel.core.state.run import NO_OVERRIDES, RunState
@@ -38,7 +38,7 @@ from turnwheel.definition.agent import AgentDefinition
 from turnwheel.definition.tools import Gate, Tool
 from turnwheel.errors import AgentError, ConfigError, ModelError, RunConflict
 from turnwheel.records.model import ModelClient
-from turnwheel.records.runs import COMPLETED, FINISHED, PAUSED, AgentEvent, Output, RunResult
+from turnwheel.records.runs import FINISHED, PAUSED, AgentEvent, Output, RunResult
 from turnwheel.records.storage import RunSummary, Store
 from turnwheel.records.times import check_moment, unix_ms
 from turnwheel.records.values import check_labels, check_name, copy_json, to_json
@@ -110,11 +110,11 @@ class Agent(Debugging, Working, Generic[Output]):
         journal = await self._create(io, input, options, None, start_at_ms=start_ms)
         # A start that counts from now, or that has passed, is another moment at each resend.
         is_fixed = isinstance(start_at, datetime) and (start_ms or 0) > host.clock()
-        state, asked = journal.state, _what_was_asked(journal.state, is_fixed)
+        state, asked = journal.state, what_was_asked(journal.state, is_fixed)
         try:
             await commit_and_release(io, journal)
         except RunConflict:
-            held = _what_was_asked(await io.offload(load, host.store, state.id, 0), is_fixed)
+            held = what_was_asked(await io.offload(load, host.store, state.id, 0), is_fixed)
             if different := [name for name in asked if asked[name] != held[name]]:
                 raise RunConflict(
                     f"Run {state.id!r} exists with another {different[0]}. Use another id."
@@ -141,7 +141,7 @@ class Agent(Debugging, Working, Generic[Output]):
         elif state.is_cancelled:
             raise RunConflict(f"Run {state.id!r} was cancelled. Follow it up, or fork it.")
         elif not (state.is_due(now_ms) or state.has_stopped or has_news):
-            _check_nothing_is_dropped(state, inputs)
+            check_nothing_is_dropped(state, inputs)
             return self._result(state)
         return await self._drive(io, journal, inputs, options)
 
@@ -391,31 +391,6 @@ def _inputs(
         context=context_keys(state, context),
         deps=options.get("deps"),
     )
-
-
-def _check_nothing_is_dropped(state: RunState, inputs: Inputs) -> None:
-    """A run that is not driven cannot take the settings that came for it."""
-    changes_context = inputs.context and edits_for(state.context, inputs.context)
-    if state.status is COMPLETED and changes_context:
-        raise RunConflict(f"Run {state.id!r} has completed. Give the context to follow_up.")
-    if state.status is not COMPLETED and (changes_context or inputs.overrides):
-        raise RunConflict(
-            f"Run {state.id!r} has not started, so nothing was set. Use runs.send for its "
-            "context, or cancel it and submit another."
-        )
-
-
-def _what_was_asked(new: RunState, has_fixed_start: bool) -> dict[str, object]:
-    """What must match for a second `submit` to be the same request."""
-    start_ms = new.driving.start_at_ms
-    return {
-        "agent": new.origin.agent_id,
-        "input or history": list(new.conversation.messages),
-        "set of labels": new.origin.labels,
-        "context": new.context,
-        "model, max_steps or budget": new.driving.overrides,
-        "start_at": start_ms if has_fixed_start else start_ms is not None,
-    }
 
 
 def create_agent(
