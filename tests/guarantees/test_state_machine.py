@@ -168,6 +168,7 @@ class Runs(RuleBasedStateMachine):
 
     @rule(how=conditions, key=st.sampled_from([None, "c", "d"]))
     def send(self, how, key):
+        self.cancelled.pop(self.id, None)  # A message after a cancel begins a new turn.
         self.attempt(how, lambda agent: agent.runs.send(self.id, f"Note {key}.", key=key))
 
     @rule(how=conditions)
@@ -192,7 +193,11 @@ class Runs(RuleBasedStateMachine):
                 list(itertools.islice(stream, events))
                 if then == "leave":
                     return
-                self.runs.cancel(self.id) if then == "cancel" else self.runs.send(self.id, "And.")
+                if then == "cancel":
+                    self.runs.cancel(self.id)
+                else:
+                    self.cancelled.pop(self.id, None)
+                    self.runs.send(self.id, "And.")
                 list(stream)
 
         if self.runs.get(self.id).run.status == "completed":
