@@ -210,7 +210,9 @@ class Runs(RuleBasedStateMachine):
         source, before = self.runs, self.runs.get(self.id)
         self.use(open_store("memory:"))
         assert not source.copy_to(self.store).skipped
-        assert self.runs.get(self.id).messages[: len(before.messages)] == before.messages
+        # A waiting cancel may close calls, whose results then go among those that were there.
+        after = iter(self.runs.get(self.id).messages)
+        assert all(message in after for message in before.messages)
         self.earlier_answers.clear()
 
     @rule(how=conditions, back=numbers, message=st.sampled_from([None, "What if?"]))
