@@ -8,7 +8,6 @@ from typing import Any
 
 from attrs import Factory, define
 
-from turnwheel.api.batches import read_ahead
 from turnwheel.api.search import find
 from turnwheel.debug.differences import check_kinds
 from turnwheel.debug.replay import Divergence, Replay, ReplayOptions, ReplayReport, check_all_ran
@@ -62,8 +61,8 @@ def replay_stored(
     agent: AgentParts, host: Host, options: ReplayOptions, filters: Mapping[str, Any]
 ) -> ReplaySummary:
     def reports() -> Iterator[tuple[str, ReplayReport | AgentError]]:
-        runs = (found.run for found in find(host, own_runs(agent, filters)))
-        for run, read in read_ahead(host.store, runs):
+        for run, read, _ in find(host, own_runs(agent, filters), with_readers=True):
+            assert read
             try:
                 yield run.id, Replay(agent, run.id, read, options).report()
             except (StoreError, ConfigError) as error:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from attrs import evolve, fields_dict
 
-from turnwheel.api.batches import read_ahead
+from turnwheel.api.batches import Reader, read_ahead
 from turnwheel.api.filters import SearchFilters, query_of
 from turnwheel.api.upkeep import scan
 from turnwheel.core.snapshots import parse
@@ -26,11 +27,17 @@ class Found(NamedTuple):
     """A run that matched. What the filters did not need to read is `None`."""
 
     run: RunSummary
-    snapshots: Sequence[bytes] | None = None
+    read: Reader | None = None
     digest: Digest | None = None
 
 
-def find(host: Host, filters: Mapping[str, Any], *, with_digests: bool = False) -> Iterator[Found]:
+def find(
+    host: Host,
+    filters: Mapping[str, Any],
+    *,
+    with_digests: bool = False,
+    with_readers: bool = False,
+) -> Iterator[Found]:
     """The matching runs, as they are found. The filters are checked at once."""
     query, now_ms = query_of(filters, SearchFilters), host.clock()
     for name in ("text", "tool", "stop_reason", "version"):
@@ -48,7 +55,7 @@ def find(host: Host, filters: Mapping[str, Any], *, with_digests: bool = False) 
     criteria = Criteria(**{name: filters.get(name) for name in fields_dict(Criteria)})
     needs_digests = with_digests or criteria != Criteria()
     if not (phrase or needs_digests):
-        return map(Found, runs)
+        return starmap(Found, read_ahead(host.store, runs)) if with_readers else map(Found, runs)
     return _matching(host, runs, phrase, criteria if needs_digests else None)
 
 
@@ -69,4 +76,4 @@ def _matching(
             log.error("Run %r is left out. %s", run.id, error)
             continue
         if not (criteria and digest) or criteria.admit(digest):
-            yield Found(run, snapshots, digest)
+            yield Found(run, read, digest)
