@@ -151,7 +151,7 @@ def _settled(state: RunState) -> _Settled:
     talk = state.conversation
     if not (state.calls or state.review):
         return _Settled(len(talk.messages), talk.step_count)
-    return _Settled(len(talk.messages) - len(talk.closed_positions) - 1, talk.step_count - 1)
+    return _Settled(talk.open_reply_index, talk.step_count - 1)
 
 
 def _chain(stored: Sequence[bytes]) -> list[Checkpoint]:

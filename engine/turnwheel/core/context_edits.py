@@ -75,18 +75,16 @@ def _text_edit(path: _Path, old: str, new: str) -> ContextEdit:
         return ContextEdit(path, [0, 0, new.removesuffix(old)], "splice")
     # Whole lines are replaced, so that search and redaction never meet half of a word.
     was, now = old.splitlines(keepends=True), new.splitlines(keepends=True)
-    start = _shared_length(was, now)
-    shared_end = _shared_length(was[start:][::-1], now[start:][::-1])
+    start, shared_end = _shared_ends(was, now)
     begin, end = (sum(map(len, was[:lines])) for lines in (start, len(was) - shared_end))
     return ContextEdit(path, [begin, end, "".join(now[start : len(now) - shared_end])], "splice")
 
 
 def _list_edits(path: _Path, old: list[Any], new: list[Any]) -> list[ContextEdit]:
     was, now = [*map(encode, old)], [*map(encode, new)]
-    start = _shared_length(was, now)
+    start, shared_end = _shared_ends(was, now)
     if start == len(old):
         return [ContextEdit(path, new[start:], "extend")]
-    shared_end = _shared_length(was[start:][::-1], now[start:][::-1])
     old_stop, new_stop = len(old) - shared_end, len(new) - shared_end
     was, now = was[start:old_stop], now[start:new_stop]
 
@@ -107,6 +105,12 @@ def _list_edits(path: _Path, old: list[Any], new: list[Any]) -> list[ContextEdit
     by_item.append(splice(paired, old_stop, new[paired:new_stop]))
     at_once = [splice(start, old_stop, new[start:new_stop])]
     return min(at_once, by_item, key=lambda edits: len(encode(edits)))
+
+
+def _shared_ends(one: Sequence[object], other: Sequence[object]) -> tuple[int, int]:
+    """How many items the two share at their start, and how many of the rest at their end."""
+    start = _shared_length(one, other)
+    return start, _shared_length(one[start:][::-1], other[start:][::-1])
 
 
 def _shared_length(one: Sequence[object], other: Sequence[object]) -> int:

@@ -47,7 +47,7 @@ def report(call: OpenCall, child: RunState) -> Sequence[Change]:
 
 
 def report_failure(
-    call: OpenCall, child: RunState, in_doubt: Sequence[str], done: Sequence[str]
+    call: OpenCall, child: RunState, *, in_doubt: Sequence[str] = (), done: Sequence[str] = ()
 ) -> Sequence[Change]:
     """The changes for a child that failed for good, given the tools that may have run, and did."""
     assert child.stop

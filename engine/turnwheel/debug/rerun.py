@@ -22,6 +22,7 @@ from turnwheel.core.state.calls import OpenCall
 from turnwheel.core.state.run import Overrides, RunState
 from turnwheel.core.state.stops import Stop
 from turnwheel.core.timers import wake
+from turnwheel.core.turns import next_turn
 from turnwheel.debug.digests import RERUN_OF
 from turnwheel.debug.live_tools import resolved, run_live
 from turnwheel.debug.matching import Matcher
@@ -154,8 +155,7 @@ class Player:
         if state.status in FINISHED:
             if not upcoming:
                 return None
-            unstarted = close_unstarted(state, "a new turn began")
-            journal.record(changes.FollowedUp(upcoming[0].message, None, unstarted))
+            journal.record(next_turn(state, upcoming[0].message))
             _repeat_cancel(journal, upcoming[0], steps=0)
             return upcoming[0].context
         steps = state.conversation.step_count - (

@@ -143,10 +143,11 @@ async def catch_up_with_parent(child: Drive) -> bool:
 
 def _wind_up(host: Host, call: OpenCall, child: RunState) -> Sequence[Change]:
     """Report a child that has failed for good."""
-    in_doubt, done = [*_tools_in_doubt(host.store, child)], [*_tools_that_ran(host.store, child)]
-    if not in_doubt:  # Nobody can resume it, so its own sub-agents must not wait for ever.
-        cancel_children(host, child)
-    return sub_agents.report_failure(call, child, in_doubt, done)
+    if in_doubt := [*_tools_in_doubt(host.store, child)]:
+        return sub_agents.report_failure(call, child, in_doubt=in_doubt)
+    done = [*_tools_that_ran(host.store, child)]
+    cancel_children(host, child)  # Nobody can resume it, so they must not wait for ever.
+    return sub_agents.report_failure(call, child, done=done)
 
 
 def _tools_in_doubt(store: Store, state: RunState) -> Iterator[str]:

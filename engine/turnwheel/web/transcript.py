@@ -135,8 +135,7 @@ class Transcript:
     def _call(self, call: ToolCall, result: Message | None) -> Call:
         shown = partial(Call, call.id, call.name, call.input)
         if result is None:  # A cancel leaves a sub-agent's call open until the next turn.
-            is_cancelled = self.state.stop and self.state.stop.kind == "cancelled"
-            return shown("failed" if is_cancelled else "called")
+            return shown("failed" if self.state.is_cancelled else "called")
         if result.is_error:
             is_rejected = result.content.startswith(_REJECTION)
             return shown("rejected" if is_rejected else "failed")

@@ -70,6 +70,11 @@ class Conversation:
         """The waiting messages, without any note that sends a draft back."""
         return [message for message in self.waiting if not message.hidden]
 
+    @property
+    def open_reply_index(self) -> int:
+        """Where the reply with open calls or a review stands. Only its results come after it."""
+        return len(self.messages) - len(self.closed_positions) - 1
+
     def begin_turn(self) -> None:
         self.turn = Turn(self.turn.number, self.step_count)
 

@@ -214,9 +214,8 @@ class RunState:
     def end_review(self, is_accepted: bool) -> None:
         """A draft is shown to the user only once it has been accepted."""
         if self.review and is_accepted and not self.review.is_invalid:
-            messages = self.conversation.messages
             # A fork may have supplied results, which stand after the draft.
-            at = len(messages) - len(self.conversation.closed_positions) - 1
+            messages, at = self.conversation.messages, self.conversation.open_reply_index
             messages[at] = evolve(messages[at], hidden=False)
         if self.review:
             self.review = self.pause_id = None
