@@ -5,13 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from turnwheel.api.agent import Agent, create_agent
 from turnwheel.api.runs import Runs, open_runs
-from turnwheel.debug.history import Interval, Transition
-from turnwheel.definition.agent import AgentDefinition
-from turnwheel.definition.compaction import Compaction
+from turnwheel.definition.agent import AgentDefinition, Compaction, window
 from turnwheel.definition.contexts import HumanReviewContext, RuntimeContext, RunView
 from turnwheel.definition.functions import define_tool
 from turnwheel.definition.tools import Tool
-from turnwheel.definition.window import window
 from turnwheel.errors import (
     AgentError,
     Blocked,
@@ -28,7 +25,7 @@ from turnwheel.errors import (
     RunNotFound,
     StoreError,
 )
-from turnwheel.records.budget import Budget, Price
+from turnwheel.history.history import Interval, Transition
 from turnwheel.records.model import (
     Citation,
     File,
@@ -46,31 +43,34 @@ from turnwheel.records.model import (
 )
 from turnwheel.records.runs import (
     AgentEvent,
+    Budget,
     ForkOrigin,
     HumanPause,
     HumanReviewRequest,
     PendingToolCall,
+    Price,
     RunError,
     RunRecord,
     RunResult,
     RunStatus,
     RunStep,
+    Sleep,
     ToolDecision,
     ToolOutput,
 )
 from turnwheel.records.secrets import scrub
-from turnwheel.records.storage import Commit, Page, Query, RunSummary, Signal, Store
-from turnwheel.records.times import Sleep
+from turnwheel.records.store import Commit, Page, Query, RunSummary, Signal, Store
 from turnwheel.records.values import MAX_VALUE_BYTES
 from turnwheel.runtime.plugins import open_store
+from turnwheel.runtime.process import after_fork
 
 if TYPE_CHECKING:
-    from turnwheel.api.replays import ReplaySummary
-    from turnwheel.api.reruns import Rerun
-    from turnwheel.debug.digests import Digest
-    from turnwheel.debug.redaction import stand_ins
-    from turnwheel.debug.replay import Divergence, Replay, ReplayReport
-    from turnwheel.debug.stats import Stats
+    from turnwheel.history.digests import Digest
+    from turnwheel.history.redaction import stand_ins
+    from turnwheel.history.replay import Divergence, Replay, ReplayReport
+    from turnwheel.history.replays import ReplaySummary
+    from turnwheel.history.reruns import Rerun
+    from turnwheel.history.stats import Stats
 
 __all__ = [
     "MAX_VALUE_BYTES",
@@ -139,6 +139,7 @@ __all__ = [
     "ToolSpec",
     "Transition",
     "UsageSummary",
+    "after_fork",
     "create_agent",
     "define_tool",
     "open_runs",
@@ -150,12 +151,12 @@ __all__ = [
 
 # A process that only drives runs starts sooner without these, so they load on first use.
 _DEBUGGING = {
-    **dict.fromkeys(("Divergence", "Replay", "ReplayReport"), "debug.replay"),
-    "Digest": "debug.digests",
-    "ReplaySummary": "api.replays",
-    "Rerun": "api.reruns",
-    "Stats": "debug.stats",
-    "stand_ins": "debug.redaction",
+    **dict.fromkeys(("Divergence", "Replay", "ReplayReport"), "history.replay"),
+    "Digest": "history.digests",
+    "ReplaySummary": "history.replays",
+    "Rerun": "history.reruns",
+    "Stats": "history.stats",
+    "stand_ins": "history.redaction",
 }
 
 if not TYPE_CHECKING:  # A type checker would take any misspelt name for one of these.

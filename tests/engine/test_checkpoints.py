@@ -22,10 +22,10 @@ from turnwheel import (
     window,
 )
 from turnwheel.cli import main
-from turnwheel.core import checkpoints
-from turnwheel.core.snapshots import converter, follow
-from turnwheel.core.state.run import RunState
-from turnwheel.definition.compaction import Compaction
+from turnwheel.definition.agent import Compaction
+from turnwheel.features import checkpoints
+from turnwheel.kernel.codec import converter, follow
+from turnwheel.kernel.state import RunState
 from turnwheel.records.values import to_json
 from turnwheel.runtime.reading import load, read
 

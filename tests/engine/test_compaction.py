@@ -6,8 +6,8 @@ import pytest
 from tests.support import kit
 from tests.support.kit import call, recorder, reply
 from turnwheel import Budget, ConfigError, Message, ModelError, Sleep, window
-from turnwheel.core.requests import unpaired
-from turnwheel.definition.compaction import Compaction
+from turnwheel.definition.agent import Compaction
+from turnwheel.kernel.requests import unpaired
 
 FACT = re.compile(r"fact-\d+")
 

@@ -11,12 +11,12 @@ import pytest
 
 from tests.support.kit import call, make, recorder, tool
 from turnwheel import Image, InvalidValue, Message, Sleep, define_tool, window
-from turnwheel.core.context_edits import apply_edits, edits_for, is_same
-from turnwheel.core.state import attachments
-from turnwheel.debug.diffs import diff
-from turnwheel.definition import problems
+from turnwheel.features.context_edits import apply_edits, edits_for, is_same
+from turnwheel.history.diffs import diff
+from turnwheel.records import packed as attachments
 from turnwheel.records import values
 from turnwheel.runtime.reading import load
+from turnwheel.schema import problems
 
 
 def calls_made_by(work):

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from turnwheel import IllegalTransition, RunStatus
-from turnwheel.core.machine import CALL_TABLE, RUN_TABLE, Phase
-from turnwheel.core.snapshots import CHANGES
+from turnwheel.kernel.codec import CHANGES
+from turnwheel.kernel.machine import CALL_TABLE, RUN_TABLE, Phase
 
 TABLES = {"run": (RUN_TABLE, RunStatus), "call": (CALL_TABLE, Phase)}
 

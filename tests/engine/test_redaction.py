@@ -28,8 +28,8 @@ from turnwheel import (
     define_tool,
     stand_ins,
 )
-from turnwheel.debug.redaction import fixed_texts
-from turnwheel.debug.texts import Rewriter
+from turnwheel.history.redaction import fixed_texts
+from turnwheel.history.texts import Rewriter
 
 SECRET = "Zqxjkv"
 ID = "0f8fad5b-d9cb-469f-a165-70867728950e"

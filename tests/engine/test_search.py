@@ -20,7 +20,7 @@ from turnwheel import (
     UsageSummary,
     open_store,
 )
-from turnwheel.debug.dates import bound_ms
+from turnwheel.history.dates import bound_ms
 
 
 def ms(*parts):

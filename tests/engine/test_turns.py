@@ -24,7 +24,7 @@ from turnwheel import (
     create_agent,
     window,
 )
-from turnwheel.core.context_edits import apply_edits, edits_for
+from turnwheel.features.context_edits import apply_edits, edits_for
 from turnwheel_clients import ScriptedClient
 
 NUMBERS = itertools.count()

@@ -10,7 +10,7 @@ from tests.guarantees.crashes import FORK, exit_code, running, wait_for
 from tests.support import kit
 from tests.support.kit import ANY_OBJECT, by_step, call
 from turnwheel import ConfigError, Sleep, Tool
-from turnwheel.api import worker
+from turnwheel.services import worker
 
 
 def script(request):

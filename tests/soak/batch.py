@@ -12,7 +12,7 @@ from tests.guarantees.desk import Ledger, audit, faults, see_through
 from tests.soak import harness
 from tests.support.kit import by_step, call, reply
 from turnwheel import AgentDefinition, ModelError, create_agent, open_store
-from turnwheel.core.state.run import RunState
+from turnwheel.kernel.state import RunState
 
 CONCURRENCY, LEASE_SECONDS = 16, 1
 DOCUMENT = "All work and no play. " * 1000  # so that a sweep which kept its runs would show

@@ -23,8 +23,8 @@ from turnwheel import (
     open_runs,
 )
 from turnwheel.cli import shop, showcase
-from turnwheel.core.machine import RUN_TABLE
 from turnwheel.declared import load_agent
+from turnwheel.kernel.machine import RUN_TABLE
 from turnwheel.runtime.reading import load
 from turnwheel.ui import conversation, display, lists, questions, site, timeline
 

@@ -7,11 +7,9 @@ from typing import Any, Generic, Self, Unpack
 
 from attrs import evolve
 
-from turnwheel.api.answers import answers_of, outputs_of
 from turnwheel.api.conflicts import check_nothing_is_dropped, what_was_asked
 from turnwheel.api.debugging import Debugging
-from turnwheel.api.inputs import checked_history, context_keys, user_turn
-from turnwheel.api.options import (
+from turnwheel.api.inputs import (
     ContinueOptions,
     DriveOptions,
     FollowUpOptions,
@@ -20,30 +18,37 @@ from turnwheel.api.options import (
     RunOptions,
     StreamOptions,
     SubmitOptions,
+    answers_of,
     check_keywords,
+    checked_history,
+    context_keys,
+    outputs_of,
     overrides_of,
+    user_turn,
 )
-from turnwheel.api.recovery import Sweep
 from turnwheel.api.runs import RunRef, Runs, announce, id_of, load_root
-from turnwheel.api.streams import async_stream, sync_stream
-from turnwheel.api.twins import awaitable, blocking, keywords_of
+from turnwheel.api.twins import async_stream, awaitable, blocking, keywords_of, sync_stream
 from turnwheel.api.working import Working
-from turnwheel.core.answers import check_in_time
-from turnwheel.core.reports import result_of
-from turnwheel.core.state.calls import Answers
-from turnwheel.core.state.run import NO_OVERRIDES, RunState
-from turnwheel.core.state.stops import HOOK_ERROR
-from turnwheel.core.turns import next_turn
 from turnwheel.definition.agent import AgentDefinition
 from turnwheel.definition.tools import Gate, Tool
 from turnwheel.errors import AgentError, ConfigError, ModelError, RunConflict
+from turnwheel.kernel.answers import check_in_time
+from turnwheel.kernel.results import result_of
+from turnwheel.kernel.state import HOOK_ERROR, NO_OVERRIDES, Answers, RunState
+from turnwheel.kernel.turns import next_turn
 from turnwheel.records.model import ModelClient
-from turnwheel.records.runs import FINISHED, PAUSED, AgentEvent, Output, RunResult
-from turnwheel.records.storage import RunSummary, Store
-from turnwheel.records.times import check_moment, unix_ms
+from turnwheel.records.runs import (
+    FINISHED,
+    PAUSED,
+    AgentEvent,
+    Output,
+    RunResult,
+    check_moment,
+    unix_ms,
+)
+from turnwheel.records.store import RunSummary, Store
 from turnwheel.records.values import check_labels, check_name, copy_json, to_json
 from turnwheel.runtime.children import check_forwarded
-from turnwheel.runtime.clock import Clock, now_ms, random_id
 from turnwheel.runtime.drive import Drive, Inputs
 from turnwheel.runtime.driver import drive_run
 from turnwheel.runtime.forks import fork_journal
@@ -59,8 +64,10 @@ from turnwheel.runtime.parts import (
     check_live_tools,
 )
 from turnwheel.runtime.plugins import default_store, open_store
+from turnwheel.runtime.process import Clock, now_ms, random_id
 from turnwheel.runtime.reading import load
 from turnwheel.runtime.signals import commit_and_release
+from turnwheel.services.recovery import Sweep
 
 _NO_INPUT: Any = object()
 _TASK = {

@@ -1,8 +1,8 @@
 """Finds what a request asks for that the stored run would silently not get."""
 
-from turnwheel.core.context_edits import edits_for
-from turnwheel.core.state.run import RunState
 from turnwheel.errors import RunConflict
+from turnwheel.features.context_edits import edits_for
+from turnwheel.kernel.state import RunState
 from turnwheel.records.runs import COMPLETED
 from turnwheel.runtime.drive import Inputs
 

@@ -9,16 +9,16 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
-from turnwheel.api.filters import SearchFilters
-from turnwheel.api.options import RerunOptions, check_keywords
+from turnwheel.api.inputs import RerunOptions, check_keywords
 from turnwheel.api.runs import RunRef, Runs, id_of
 from turnwheel.runtime.parts import AgentParts
 from turnwheel.runtime.reading import read
+from turnwheel.services.upkeep import SearchFilters
 
 if TYPE_CHECKING:
-    from turnwheel.api.replays import ReplaySummary
-    from turnwheel.api.reruns import Rerun
-    from turnwheel.debug.replay import Replay, ReplayReport
+    from turnwheel.history.replay import Replay, ReplayReport
+    from turnwheel.history.replays import ReplaySummary
+    from turnwheel.history.reruns import Rerun
 
 
 class Debugging:
@@ -53,8 +53,8 @@ class Debugging:
         deps: Any = None,
     ) -> Replay:
         """`replay` as an iterator of transitions."""
-        from turnwheel.api.replays import options_for
-        from turnwheel.debug.replay import Replay
+        from turnwheel.history.replay import Replay
+        from turnwheel.history.replays import options_for
 
         options = options_for(self._parts, live_tools, ignore, deps)
         return Replay(self._parts, id_of(run), partial(read, self.runs.store), options)
@@ -68,7 +68,7 @@ class Debugging:
         **filters: Unpack[SearchFilters],
     ) -> ReplaySummary:
         """Replay each of this agent's runs that matches, and group them by what changed."""
-        from turnwheel.api.replays import options_for, replay_stored
+        from turnwheel.history.replays import options_for, replay_stored
 
         options = options_for(self._parts, live_tools, ignore, deps)
         return replay_stored(self._parts, self.runs.host, options, filters)
@@ -88,7 +88,7 @@ class Debugging:
 
         What `into` already holds of the same reruns is not asked again.
         """
-        from turnwheel.api.reruns import rerun_all
+        from turnwheel.history.reruns import rerun_all
 
         check_keywords("rerun", options, RerunOptions.__annotations__)
         return rerun_all(self._parts, self.runs.host, map(id_of, runs), concurrency, options)

@@ -1,19 +1,105 @@
-"""Turns a caller's messages and context into what a run stores."""
+"""The options of the calls that make and drive runs, and what a run stores of them."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, TypedDict
 
 from attrs import evolve
 
-from turnwheel.core.admission import admit
-from turnwheel.core.requests import unpaired
-from turnwheel.core.state.run import RunState
-from turnwheel.errors import InvalidValue, ModelError
-from turnwheel.records.attachments import checked_attachments
+from turnwheel.definition.agent import check_model, clamp_steps
+from turnwheel.errors import ConfigError, InvalidAnswer, InvalidValue, ModelError
+from turnwheel.kernel.admission import admit
+from turnwheel.kernel.requests import unpaired
+from turnwheel.kernel.state import Answers, Overrides, RunState, SuppliedOutput
 from turnwheel.records.model import Message, ModelResponse, ToolCall
-from turnwheel.records.values import to_json, to_text
+from turnwheel.records.runs import Budget, Moment, RunResult, ToolDecision, ToolOutput
+from turnwheel.records.store import Store
+from turnwheel.records.values import checked_attachments, set_attachments_apart, to_json, to_text
+from turnwheel.runtime.observers import OnEvent
+
+
+class OverrideOptions(TypedDict, total=False):
+    """These take the place of the definition's for the rest of the run."""
+
+    model: str | None
+    max_steps: int | None
+    budget: Budget | None
+
+
+class DriveOptions(OverrideOptions, total=False):
+    deps: Any
+    on_event: OnEvent | None
+
+
+class NewRunOptions(OverrideOptions, total=False):
+    context: Any
+    run_id: str | None
+    labels: Mapping[str, str] | None
+    history: Sequence[Message] | None
+
+
+class AnswerOptions(TypedDict, total=False):
+    human_input: str | None
+    accept: bool
+    approvals: Iterable[str | ToolDecision]
+    rejections: Iterable[str | ToolDecision]
+    tool_outputs: Iterable[ToolOutput]
+    pause_id: str | None
+
+
+class RunOptions(NewRunOptions, DriveOptions, total=False): ...
+
+
+class SubmitOptions(NewRunOptions, total=False):
+    start_at: Moment | None
+
+
+class ContinueOptions(AnswerOptions, DriveOptions, total=False):
+    context: Any
+
+
+class FollowUpOptions(DriveOptions, total=False):
+    key: str | None
+    context: Any
+
+
+class ForkOptions(DriveOptions, total=False):
+    tool_outputs: Iterable[ToolOutput]
+    message: Any
+    live_tools: Collection[str]
+    run_id: str | None
+
+
+class StreamOptions(RunOptions, ContinueOptions, FollowUpOptions, total=False): ...
+
+
+class RerunOptions(TypedDict, total=False):
+    """`into` is a store's URL or a store, by default in memory. `score` rates a `RunResult`."""
+
+    into: str | Store | None
+    model: str | None
+    live_tools: Collection[str]
+    score: Callable[[RunResult[Any]], float | Awaitable[float | None] | None] | None
+    max_cost: float | None
+    deps: Any
+
+
+def check_keywords(name: str, given: Collection[str], known: Collection[str]) -> None:
+    for keyword in given:
+        if keyword not in known:
+            raise TypeError(f"{name}() has no argument {keyword!r}. It takes {', '.join(known)}.")
+
+
+def overrides_of(options: OverrideOptions) -> Overrides | None:
+    model, max_steps, budget = options.get("model"), options.get("max_steps"), options.get("budget")
+    if model is None and max_steps is None and budget is None:
+        return None
+    if not isinstance(budget, Budget | None):
+        raise ConfigError(f"budget must be a Budget, not {type(budget).__name__}.")
+    return Overrides(
+        None if model is None else check_model(model),
+        None if max_steps is None else clamp_steps(max_steps),
+        budget,
+    )
 
 
 def user_turn(input: Any) -> tuple[Message, tuple[Any, ...]]:
@@ -95,3 +181,60 @@ def context_keys(state: RunState, context: Any) -> dict[str, Any] | None:
             "run's context a dict or None."
         )
     return to_json(context, "The context")  # type: ignore[no-any-return]
+
+
+def answers_of(run: object, options: AnswerOptions) -> Answers:
+    """A `RunResult` names the pause that it shows."""
+    human_input, accept = options.get("human_input"), options.get("accept", False)
+    pause_id = options.get("pause_id")
+    if human_input is not None and not (isinstance(human_input, str) and human_input.strip()):
+        raise InvalidAnswer("human_input must be text that is not blank.")
+    if not isinstance(accept, bool):
+        raise InvalidAnswer(f"accept must be True or False, not {accept!r}.")
+    if pause_id is None and isinstance(run, RunResult):
+        pause_id = run.run.pause.id if run.run.pause else f"none at snapshot {run.seq}"
+    try:
+        return Answers(
+            tuple(map(_decision, _listed(options.get("approvals", ()), "approvals"))),
+            tuple(map(_decision, _listed(options.get("rejections", ()), "rejections"))),
+            outputs_of(options.get("tool_outputs", ())),
+            human_input and to_text(human_input, "human_input"),
+            accept,
+            pause_id,
+        )
+    except InvalidValue as error:
+        raise InvalidAnswer(error.message) from None
+
+
+def outputs_of(tool_outputs: Iterable[ToolOutput]) -> tuple[SuppliedOutput, ...]:
+    try:
+        return tuple(map(_output, _listed(tool_outputs, "tool_outputs")))
+    except InvalidValue as error:
+        raise InvalidAnswer(error.message) from None
+
+
+def _listed(items: Iterable[Any], name: str) -> Iterable[Any]:
+    if isinstance(items, str | dict) or not isinstance(items, Iterable):
+        raise InvalidAnswer(f"{name} must be a list, not {type(items).__name__}.")
+    return items
+
+
+def _decision(item: object) -> ToolDecision:
+    if isinstance(item, str):
+        return ToolDecision(item)
+    if not isinstance(item, ToolDecision) or not isinstance(item.tool_call_id, str):
+        raise InvalidAnswer(f"A decision is a call's id or a ToolDecision(id), not {item!r:.80}.")
+    if not isinstance(item.reason, str | None) or not isinstance(item.by, str | None):
+        raise InvalidAnswer(
+            "A ToolDecision's reason and by must be text. Edited arguments go in input=, and a "
+            "refusal in rejections=."
+        )
+    reason, by = (None if x is None else to_text(x, "A decision") for x in (item.reason, item.by))
+    return ToolDecision(item.tool_call_id, reason, to_json(item.input, "An edited input"), by)
+
+
+def _output(item: object) -> SuppliedOutput:
+    if not isinstance(item, ToolOutput) or not isinstance(item.tool_call_id, str):
+        raise InvalidAnswer(f"An output is a ToolOutput(tool_call_id, output), not {item!r:.80}.")
+    output, images, files = set_attachments_apart(item.output)
+    return SuppliedOutput(item.tool_call_id, to_json(output, "A tool output"), images, files)

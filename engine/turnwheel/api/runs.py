@@ -10,23 +10,17 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from attrs import evolve
 
-from turnwheel.api import copying, upkeep, watching
-from turnwheel.api.answers import answers_of
-from turnwheel.api.copying import Copied
-from turnwheel.api.filters import Filters, SearchFilters, Statuses, query_of
-from turnwheel.api.inputs import context_keys, user_turn
-from turnwheel.api.options import AnswerOptions, check_keywords
-from turnwheel.api.upkeep import Progress
-from turnwheel.core.answers import answer, check_in_time
-from turnwheel.core.reports import result_of, summary_of
-from turnwheel.core.snapshots import fold
-from turnwheel.core.state.run import RunState
-from turnwheel.debug import history
-from turnwheel.debug.history import Interval, Transition
+from turnwheel.api.inputs import AnswerOptions, answers_of, check_keywords, context_keys, user_turn
 from turnwheel.errors import ConfigError, InvalidAnswer, InvalidValue, RunConflict, RunNotFound
+from turnwheel.history import history
+from turnwheel.history.history import Interval, Transition
+from turnwheel.kernel.answers import answer, check_in_time
+from turnwheel.kernel.codec import fold
+from turnwheel.kernel.results import result_of, summary_of
+from turnwheel.kernel.state import RunState
 from turnwheel.records.model import Message, ModelRequest
 from turnwheel.records.runs import FINISHED, AgentEvent, RunResult
-from turnwheel.records.storage import Page, RunSummary, Store
+from turnwheel.records.store import Page, RunSummary, Store
 from turnwheel.records.values import check_name
 from turnwheel.runtime import signals
 from turnwheel.runtime.children import check_forwarded
@@ -36,11 +30,13 @@ from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.parts import AgentParts
 from turnwheel.runtime.plugins import open_store
 from turnwheel.runtime.reading import load, on_store, read
+from turnwheel.services import upkeep, watching
+from turnwheel.services.upkeep import Copied, Filters, Progress, SearchFilters, Statuses, query_of
 
 if TYPE_CHECKING:
-    from turnwheel.debug.digests import Digest
-    from turnwheel.debug.redaction import Redact
-    from turnwheel.debug.stats import Stats
+    from turnwheel.history.digests import Digest
+    from turnwheel.history.redaction import Redact
+    from turnwheel.history.stats import Stats
 
 RunRef = str | RunResult[Any] | RunSummary
 
@@ -93,19 +89,19 @@ class Runs:
 
     def search(self, **filters: Unpack[SearchFilters]) -> Iterator[RunSummary]:
         """`scan`, with filters on what a run holds. Summaries come as they are found."""
-        from turnwheel.api.search import find
+        from turnwheel.history.finding import find
 
         return (found.run for found in find(self.host, filters))
 
     def digests(self, **filters: Unpack[SearchFilters]) -> Iterator[Digest]:
         """`search`, with each run's request, stop reason, calls and model requests."""
-        from turnwheel.api.search import find
+        from turnwheel.history.finding import find
 
         return (each.digest for each in find(self.host, filters, with_digests=True) if each.digest)
 
     def digest(self, run: RunRef) -> Digest:
         """The digest of one run."""
-        from turnwheel.debug.digests import digest_of
+        from turnwheel.history.digests import digest_of
 
         snapshots = read(self.store, id_of(run))
         summary = run if isinstance(run, RunSummary) else summary_of(fold(id_of(run), snapshots))
@@ -113,7 +109,7 @@ class Runs:
 
     def stats(self, by: str = "agent", **filters: Unpack[SearchFilters]) -> builtins.list[Stats]:
         """Statistics by `tool`, `model`, `agent`, `day`, `version` or `label:NAME`."""
-        from turnwheel.debug.stats import stats_of
+        from turnwheel.history.stats import stats_of
 
         return stats_of(self.digests(**filters), by)
 
@@ -152,7 +148,7 @@ class Runs:
 
     def diff(self, before: RunRef, after: RunRef, *, ids: bool = False) -> str:
         """A unified diff of two runs, or of two snapshots from `get`. `ids` adds ids and times."""
-        from turnwheel.debug.diffs import diff, without_ids
+        from turnwheel.history.diffs import diff, without_ids
 
         a, b = (run if isinstance(run, RunResult) else self.get(run) for run in (before, after))
         names = f"{a.run.id}@{a.seq}", f"{b.run.id}@{b.seq}"
@@ -225,8 +221,8 @@ class Runs:
 
         `redact` maps each piece of text to its replacement. Attachments are then dropped.
         """
-        from turnwheel.debug.exports import write_export
-        from turnwheel.debug.redaction import redacted
+        from turnwheel.history.exports import write_export
+        from turnwheel.history.redaction import redacted
 
         ids = [load(self.store, id_of(run)).id]
         ids += [child.id for child in upkeep.descendants(self.host, ids[0])]
@@ -235,10 +231,10 @@ class Runs:
 
     def load(self, text: str | bytes) -> RunResult[Any]:
         """Bring in an export, or the crate's `RunResult`. Unspent approvals are dropped."""
-        from turnwheel.debug.exports import read_export
+        from turnwheel.history.exports import read_export
 
         histories = read_export(text)
-        copying.bring_in(self.host, histories)
+        upkeep.bring_in(self.host, histories)
         return announce(self, load(self.store, next(iter(histories))))
 
     def copy_to(self, target: str | Store | Runs, *, progress: Progress = iter) -> Copied:
@@ -250,7 +246,7 @@ class Runs:
             raise ConfigError("copy_to needs a target: a store or its URL.")
         store = open_store(target.store if isinstance(target, Runs) else target)
         with closing(store) if isinstance(target, str) else nullcontext():
-            return copying.copy_all(self.host, Host(store, self.host.clock), progress)
+            return upkeep.copy_all(self.host, Host(store, self.host.clock), progress)
 
     def delete(self, run: RunRef) -> builtins.list[str]:
         """Delete a run, open or not, with its sub-agents' runs, and return their ids."""

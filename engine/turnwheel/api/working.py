@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Protocol, TypedDict, Unpack
 
-from turnwheel.api.options import check_keywords
+from turnwheel.api.inputs import check_keywords
 from turnwheel.api.runs import Runs
 from turnwheel.errors import ConfigError
 from turnwheel.records.values import check_labels
@@ -41,7 +41,7 @@ class Working:
         """
         import asyncio
 
-        from turnwheel.api.worker import until_signalled
+        from turnwheel.services.worker import until_signalled
 
         with suppress(RuntimeError):
             asyncio.get_running_loop()
@@ -50,7 +50,7 @@ class Working:
 
     async def awork(self, **options: Unpack[WorkOptions]) -> None:
         """The async twin of `work`. Cancelling its task stops it as SIGTERM does."""
-        from turnwheel.api.worker import Worker
+        from turnwheel.services.worker import Worker
 
         check_keywords("work", options, WorkOptions.__annotations__)
         concurrency, grace_seconds = (

@@ -22,7 +22,7 @@ from turnwheel.cli import views
 from turnwheel.cli.options import EXIT_CODES, json_object
 from turnwheel.cli.screen import Screen
 from turnwheel.cli.words import plain
-from turnwheel.debug.formatting import brief
+from turnwheel.records.wording import brief
 
 Result = RunResult[Any]
 _CHOICES = {

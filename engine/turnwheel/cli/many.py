@@ -16,7 +16,7 @@ from turnwheel.cli import options, views
 from turnwheel.cli.options import runs_in
 from turnwheel.cli.screen import Screen, Span
 from turnwheel.cli.words import labels
-from turnwheel.debug.formatting import brief, count, dollars, duration, moment, percent
+from turnwheel.records.wording import brief, count, dollars, duration, moment, percent
 from turnwheel.runtime.reading import read
 
 _RUN_COLUMNS = ("run", "agent", "status", ">steps", ">tokens", ">cost", "updated")
@@ -164,7 +164,7 @@ def dump(screen: Screen, store: str, file: str, **filters: Any) -> None:
 
     A second dump to the same file writes only what changed, and drops what was deleted.
     """
-    from turnwheel.debug.dump import dump as write
+    from turnwheel.history.dump import dump as write
 
     runs = runs_in(store)
     found = runs.search(**filters, progress=partial(screen.counting, "Read"))

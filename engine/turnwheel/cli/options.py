@@ -12,9 +12,9 @@ import click
 
 from turnwheel import Agent, Budget, Runs, RunStatus, ToolOutput, open_runs
 from turnwheel.cli.screen import Screen
-from turnwheel.debug.dates import age_seconds, bound_ms
+from turnwheel.history.dates import age_seconds, bound_ms
 from turnwheel.records.values import MAX_VALUE_BYTES
-from turnwheel.runtime.clock import now_ms
+from turnwheel.runtime.process import now_ms
 
 F = TypeVar("F", bound=Callable[..., Any])
 

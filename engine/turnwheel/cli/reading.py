@@ -14,7 +14,7 @@ from turnwheel.cli.options import DIFFERENT, agent_in, runs_in
 from turnwheel.cli.screen import Screen
 from turnwheel.cli.upkeep import is_file, read_export
 from turnwheel.cli.words import plain
-from turnwheel.core.machine import CALL_TABLE, RUN_TABLE, Table
+from turnwheel.kernel.machine import CALL_TABLE, RUN_TABLE, Table
 from turnwheel.runtime.plugins import CLIENTS, STORES, installed
 
 

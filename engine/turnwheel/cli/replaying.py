@@ -13,13 +13,13 @@ from typing import Any
 import click
 
 from turnwheel import Agent, DefinitionMismatch, InvalidValue, Replay, ReplaySummary
-from turnwheel.api.replays import export_files, options_for, replay_export, replay_files
 from turnwheel.cli import options, views
 from turnwheel.cli.options import DIFFERENT, agent_in
 from turnwheel.cli.screen import Screen
 from turnwheel.cli.upkeep import export_bytes, is_file, read_export
-from turnwheel.debug.differences import KINDS
-from turnwheel.debug.formatting import count
+from turnwheel.history.differences import KINDS
+from turnwheel.history.replays import export_files, options_for, replay_export, replay_files
+from turnwheel.records.wording import count
 
 _LIVE = options.live("Run this tool for real, and compare its results. Repeatable.")
 _NAMED_RUNS = 3
@@ -139,8 +139,8 @@ def rerecord(
 
     No model is asked. Any other export is left as it is, and the exit code is then 5.
     """
-    from turnwheel.debug.replay import check_all_ran
-    from turnwheel.debug.rerecording import rerecord as rerecord_one
+    from turnwheel.history.replay import check_all_ran
+    from turnwheel.history.rerecording import rerecord as rerecord_one
 
     agent: Agent[Any] = agent_in("memory:", target, create=True)
     checked, rows = options_for(agent._parts, live_tools, accept, None), []

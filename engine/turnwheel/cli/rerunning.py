@@ -15,7 +15,7 @@ from turnwheel import ConfigError, Rerun, RunNotFound, Store
 from turnwheel.cli import options
 from turnwheel.cli.options import DIFFERENT, agent_in
 from turnwheel.cli.screen import Screen, Span
-from turnwheel.debug.formatting import brief, count, dollars
+from turnwheel.records.wording import brief, count, dollars
 
 _FOLDER = Path(".turnwheel")
 _NOT_FINISHED = {"failed", "unfinished"}

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 import click
 import msgspec
 
-from turnwheel.debug.formatting import PART_OF_PROSE, reveal
+from turnwheel.records.wording import PART_OF_PROSE, reveal
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -27,7 +27,7 @@ from turnwheel import (
     define_tool,
 )
 from turnwheel.cli import shop
-from turnwheel.runtime.clock import now_ms
+from turnwheel.runtime.process import now_ms
 
 _DAY_MS = 86_400_000
 _REQUESTS = (

@@ -15,8 +15,8 @@ from turnwheel import InvalidValue
 from turnwheel.cli import options, views
 from turnwheel.cli.options import parsed, runs_in
 from turnwheel.cli.screen import Screen, safe
-from turnwheel.debug.formatting import count, reveal
-from turnwheel.debug.redaction import Redact, fixed_texts, stand_ins
+from turnwheel.history.redaction import Redact, fixed_texts, stand_ins
+from turnwheel.records.wording import count, reveal
 
 
 def is_file(name: str) -> bool:
@@ -25,7 +25,7 @@ def is_file(name: str) -> bool:
 
 
 def read_export(file: str) -> bytes:
-    from turnwheel.debug.exports import MAX_EXPORT_BYTES, read_file
+    from turnwheel.history.exports import MAX_EXPORT_BYTES, read_file
 
     return sys.stdin.buffer.read(MAX_EXPORT_BYTES + 1) if file == "-" else read_file(file)
 
@@ -97,7 +97,7 @@ def import_(screen: Screen, store: str, file: str) -> None:
     A FILE of - is read from standard input. Unspent approvals are dropped, and a different run
     with the same id is never overwritten.
     """
-    from turnwheel.debug import exports
+    from turnwheel.history import exports
 
     data = read_export(file)
     exports.read_export(data)  # A file that is refused must leave no new store behind.

@@ -24,9 +24,9 @@ from turnwheel import (
 )
 from turnwheel.cli.screen import Screen, Span
 from turnwheel.cli.words import labels, plain, spent, told
-from turnwheel.core.snapshots import converter
-from turnwheel.debug.formatting import brief, dollars, duration, moment
+from turnwheel.kernel.codec import converter
 from turnwheel.records.runs import ACTIVE
+from turnwheel.records.wording import brief, dollars, duration, moment
 
 _COLOURS = {RunStatus.COMPLETED: "green", RunStatus.FAILED: "red", RunStatus.PAUSED: "yellow"}
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 
 from turnwheel import Transition, UsageSummary
-from turnwheel.core.snapshots import converter
-from turnwheel.core.state.stops import Stop
-from turnwheel.debug.formatting import count as count
-from turnwheel.debug.formatting import dollars, duration, moment
+from turnwheel.kernel.codec import converter
+from turnwheel.kernel.state import Stop
+from turnwheel.records.wording import count as count
+from turnwheel.records.wording import dollars, duration, moment
 
 
 def plain(value: Any, indent: int | None = None) -> str:

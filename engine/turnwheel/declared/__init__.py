@@ -15,7 +15,7 @@ from turnwheel.declared.folders import import_from
 from turnwheel.declared.imports import import_named
 from turnwheel.definition.agent import AgentDefinition
 from turnwheel.errors import ConfigError
-from turnwheel.records.storage import Store
+from turnwheel.records.store import Store
 from turnwheel.runtime.plugins import open_store
 
 __all__ = ["load_agent", "load_definition"]

@@ -14,13 +14,12 @@ import msgspec
 from turnwheel.api.agent import Agent, create_agent
 from turnwheel.declared.folders import Folder
 from turnwheel.declared.imports import import_named, nearest
-from turnwheel.definition.agent import AgentDefinition
-from turnwheel.definition.compaction import Compaction
+from turnwheel.definition.agent import AgentDefinition, Compaction
 from turnwheel.definition.functions import define_tool
 from turnwheel.definition.tools import Tool
 from turnwheel.errors import AgentError, ConfigError
-from turnwheel.records.budget import Budget, Price
 from turnwheel.records.model import ModelSettings
+from turnwheel.records.runs import Budget, Price
 
 MAX_FILE_BYTES = 2**20
 Table = dict[str, Any]

@@ -22,18 +22,12 @@ from typing import (
 
 from attrs import evolve
 
-from turnwheel.definition.annotations import shape_of, shape_of_parameters, unresolved
 from turnwheel.definition.contexts import RuntimeContext
-from turnwheel.definition.docstrings import split_docstring
-from turnwheel.definition.fields import (
-    Field,
-    is_alias,
-    is_model,
-    value_of_alias,
-    with_pydantic_field,
-)
 from turnwheel.definition.tools import Tool, ToolOptions
 from turnwheel.errors import ConfigError
+from turnwheel.schema.annotations import shape_of, shape_of_parameters, unresolved
+from turnwheel.schema.docstrings import split_docstring
+from turnwheel.schema.fields import Field, is_alias, is_model, value_of_alias, with_pydantic_field
 
 # From Python 3.14, an annotation may name what does not exist yet, or only for type checkers.
 if sys.version_info >= (3, 14):

@@ -9,12 +9,11 @@ from typing import Any, TypedDict
 from attrs import field, frozen
 
 from turnwheel.definition.contexts import RuntimeContext
-from turnwheel.definition.schemas import Shape
 from turnwheel.errors import ConfigError
 from turnwheel.records.model import ToolSpec
-from turnwheel.records.runs import HumanReviewRequest
-from turnwheel.records.times import Duration, optional_seconds
+from turnwheel.records.runs import Duration, HumanReviewRequest, optional_seconds
 from turnwheel.records.values import clean_text
+from turnwheel.schema.schemas import Shape
 
 Verdict = bool | HumanReviewRequest | None
 Gate = bool | Callable[[Any, RuntimeContext], Verdict | Awaitable[Verdict]]
@@ -114,3 +113,10 @@ class Tool:
             require_approval=require_approval,
             expires_after=expires_after,
         )
+
+
+class Delegate:
+    """The `execute` of a sub-agent's tool. The driver runs the agent as a child run instead."""
+
+    def __call__(self, input: Any, ctx: RuntimeContext) -> Any:
+        raise ConfigError("A sub-agent's tool runs only within a run. Call the agent's run().")

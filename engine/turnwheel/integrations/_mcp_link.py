@@ -21,8 +21,7 @@ from turnwheel.integrations._mcp_results import parts_of, text_of
 from turnwheel.records.model import ToolSpec
 from turnwheel.records.secrets import describe, scrub
 from turnwheel.records.values import MAX_VALUE_BYTES
-from turnwheel.runtime.loops import on_loop
-from turnwheel.runtime.threads import after_fork, in_thread
+from turnwheel.runtime.process import after_fork, in_thread, on_loop
 
 if TYPE_CHECKING:
     from mcp import Client

@@ -22,7 +22,7 @@ from turnwheel.integrations import _mcp_link
 from turnwheel.integrations._mcp_link import Link, Listing, Transport
 from turnwheel.integrations._mcp_schemas import usable
 from turnwheel.records.model import ToolSpec
-from turnwheel.runtime.loops import on_loop
+from turnwheel.runtime.process import on_loop
 
 if TYPE_CHECKING:
     import httpx

@@ -3,14 +3,65 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import Any, Generic, Literal
 
 from attrs import Factory, field, frozen
 from typing_extensions import TypeVar
 
+from turnwheel.errors import ConfigError
 from turnwheel.records.model import NO_USAGE, Message, ToolCall, UsageSummary, as_tuple
-from turnwheel.records.times import optional_seconds
+
+Duration = float | timedelta
+Moment = datetime | Duration
+_MAX_SECONDS = 1000 * 365 * 86_400
+
+
+def _seconds(duration: object) -> float | None:
+    """A length of time in seconds, or `None` if this is not one."""
+    if isinstance(duration, timedelta):
+        duration = duration.total_seconds()
+    if isinstance(duration, bool) or not isinstance(duration, int | float):
+        return None
+    return float(duration) if abs(duration) < _MAX_SECONDS else None
+
+
+def optional_seconds(duration: Duration | None) -> float | None:
+    seconds = _seconds(duration)
+    if duration is not None and (seconds is None or seconds <= 0):
+        raise ConfigError(f"expires_after takes seconds above 0 or a timedelta, not {duration!r}.")
+    return seconds
+
+
+def check_moment(moment: Moment) -> Moment:
+    if isinstance(moment, datetime):
+        if moment.utcoffset() is None:
+            raise ConfigError(f"{moment!r} has no time zone. Give it one, such as tzinfo=UTC.")
+    elif _seconds(moment) is None:
+        raise ConfigError(
+            f"A time is an aware datetime, a timedelta or seconds from now, not {moment!r}."
+        )
+    return moment
+
+
+def unix_ms(moment: Moment, now_ms: int) -> int:
+    """A moment in Unix milliseconds, from now up to a thousand years on."""
+    if isinstance(moment, datetime):
+        return min(max(round(moment.timestamp() * 1000), now_ms), now_ms + _MAX_SECONDS * 1000)
+    return now_ms + max(round((_seconds(moment) or 0) * 1000), 0)
+
+
+@frozen
+class Sleep:
+    """Returned by a tool, to pause the run with no worker. The model then gets `output`.
+
+    `until` is an aware `datetime`, a `timedelta` or seconds from now.
+    """
+
+    until: Moment = field(converter=check_moment)
+    output: Any = None
+
 
 Output = TypeVar("Output", default=Any)
 PendingKind = Literal["approval", "external_output", "interrupted", "timer"]
@@ -213,3 +264,59 @@ class AgentEvent:
     details: dict[str, Any]
     seq: int
     position: int | None = None
+
+
+def _not_negative(record: object, attribute: object, value: Any) -> None:
+    if value is not None and not (isinstance(value, int | float) and 0 <= value < float("inf")):
+        raise ConfigError(f"A {type(record).__name__} takes numbers from 0 up, not {value!r}.")
+
+
+@frozen
+class Price:
+    """Dollars per million tokens. Reasoning costs what other output does.
+
+    `cached` defaults to the input price. `cache_write` defaults to 1.25 times the input price,
+    which is what Anthropic and OpenAI charge for the cache writes that they report.
+    """
+
+    input: float = field(validator=_not_negative)
+    output: float = field(validator=_not_negative)
+    cached: float | None = field(default=None, validator=_not_negative)
+    cache_write: float | None = field(default=None, validator=_not_negative)
+
+    def of(self, usage: UsageSummary) -> float:
+        cached = self.input if self.cached is None else self.cached
+        written = 1.25 * self.input if self.cache_write is None else self.cache_write
+        fresh = max(usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens, 0)
+        dollars = fresh * self.input + usage.cached_tokens * cached
+        dollars += usage.cache_write_tokens * written
+        return (dollars + usage.output_tokens * self.output) / 1e6
+
+
+def _priced(record: object, attribute: object, prices: Any) -> None:
+    if not isinstance(prices, dict) or not all(isinstance(p, Price) for p in prices.values()):
+        raise ConfigError("prices must map each model to a Price, as in {model: Price(2, 8)}.")
+
+
+@frozen(kw_only=True)
+class Budget:
+    """Limits for a whole run, sub-agents included: total tokens, dollars and active seconds.
+
+    `prices` maps a model string to its `Price`, for models that report no cost.
+    """
+
+    tokens: int | None = field(default=None, validator=_not_negative)
+    cost: float | None = field(default=None, validator=_not_negative)
+    seconds: float | None = field(default=None, validator=_not_negative)
+    prices: dict[str, Price] = field(factory=dict, validator=_priced)
+
+    def __or__(self, other: Budget | None) -> Budget:
+        """This budget with the limits that `other` sets."""
+        if other is None:
+            return self
+        return Budget(
+            tokens=self.tokens if other.tokens is None else other.tokens,
+            cost=self.cost if other.cost is None else other.cost,
+            seconds=self.seconds if other.seconds is None else other.seconds,
+            prices={**self.prices, **other.prices},
+        )

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 from turnwheel.records.model import ModelClient, ModelRequest, ModelResponse
 from turnwheel.records.runs import AgentEvent
-from turnwheel.records.storage import Commit, Signal
+from turnwheel.records.store import Commit, Signal
 from turnwheel.runtime.group_commit import GroupCommit
 from turnwheel.runtime.io import Bell, Consumer, Group, Interrupt, Operation, Parts, SyncParts
+from turnwheel.runtime.process import in_thread, in_thread_or_here
 from turnwheel.runtime.reading import on_store
-from turnwheel.runtime.threads import in_thread, in_thread_or_here
 from turnwheel.runtime.user_code import UserCall, exited, was_cancelled
 
 T = TypeVar("T")

@@ -6,17 +6,16 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from turnwheel.core import sub_agents
-from turnwheel.core.answers import answer
-from turnwheel.core.changes import CallFinished, CancelReceived, Change
-from turnwheel.core.results import TURN_WAS_OVER, failure, may_have_had_effect
-from turnwheel.core.state.calls import Answers, OpenCall, Promise
-from turnwheel.core.state.run import NO_OVERRIDES, Overrides, RunState
 from turnwheel.definition.tools import Tool
 from turnwheel.errors import Blocked, RunConflict, RunNotFound, StoreError
-from turnwheel.records.budget import Budget
+from turnwheel.kernel import sub_agents
+from turnwheel.kernel.answers import answer
+from turnwheel.kernel.changes import CallFinished, CancelReceived, Change
+from turnwheel.kernel.state import NO_OVERRIDES, Answers, OpenCall, Overrides, Promise, RunState
+from turnwheel.kernel.tool_results import TURN_WAS_OVER, failure, may_have_had_effect
 from turnwheel.records.model import Message
-from turnwheel.records.storage import Store
+from turnwheel.records.runs import Budget
+from turnwheel.records.store import Store
 from turnwheel.records.values import to_text
 from turnwheel.runtime.drive import Drive, Inputs
 from turnwheel.runtime.host import Host

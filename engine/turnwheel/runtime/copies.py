@@ -8,9 +8,9 @@ from itertools import accumulate
 import msgspec
 from attrs import evolve
 
-from turnwheel.core.reports import summary_of
-from turnwheel.core.snapshots import fold, parse
-from turnwheel.core.state.run import Checkpointed
+from turnwheel.kernel.codec import fold, parse
+from turnwheel.kernel.results import summary_of
+from turnwheel.kernel.state import Checkpointed
 from turnwheel.records.values import MAX_VALUE_BYTES
 from turnwheel.runtime.host import Host
 from turnwheel.runtime.io import IO

@@ -7,11 +7,9 @@ from typing import Any
 
 from attrs import Factory, define, field, frozen
 
-from turnwheel.core.facts import Facts
-from turnwheel.core.limits import check_budget
-from turnwheel.core.state.calls import Answers
-from turnwheel.core.state.run import Overrides, RunState
-from turnwheel.core.state.spending import Spending
+from turnwheel.kernel.limits import check_budget
+from turnwheel.kernel.plan import Facts
+from turnwheel.kernel.state import Answers, Overrides, RunState, Spending
 from turnwheel.runtime.io import IO
 from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.observers import Audience, Tracer

@@ -5,17 +5,17 @@ from __future__ import annotations
 import time
 from functools import partial
 
-from turnwheel.core.answers import answer, check_in_time
-from turnwheel.core.changes import Driven, Suspended
-from turnwheel.core.context_edits import edits_for
-from turnwheel.core.decide import decide
-from turnwheel.core.effects import AskModel
-from turnwheel.core.events import ending_of
-from turnwheel.core.reports import result_of
-from turnwheel.core.screening import check_approvals
-from turnwheel.core.state.calls import Answers
-from turnwheel.core.timers import wake
 from turnwheel.errors import AgentError, StoreError
+from turnwheel.features.context_edits import edits_for
+from turnwheel.kernel.answers import answer, check_in_time
+from turnwheel.kernel.changes import Driven, Suspended
+from turnwheel.kernel.decide import decide
+from turnwheel.kernel.events import ending_of
+from turnwheel.kernel.plan import AskModel
+from turnwheel.kernel.results import result_of
+from turnwheel.kernel.screening import check_approvals
+from turnwheel.kernel.state import Answers
+from turnwheel.kernel.timers import wake
 from turnwheel.records.runs import ACTIVE
 from turnwheel.runtime import children, signals
 from turnwheel.runtime.drive import Drive, Inputs

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from turnwheel.core.changes import Forked
-from turnwheel.core.results import tool_message
-from turnwheel.core.state.calls import SuppliedOutput
 from turnwheel.errors import InvalidAnswer
+from turnwheel.kernel.changes import Forked
+from turnwheel.kernel.state import SuppliedOutput
+from turnwheel.kernel.tool_results import tool_message
 from turnwheel.records.model import Message
 from turnwheel.records.runs import ForkOrigin
 from turnwheel.runtime.copies import CopyJournal

@@ -9,9 +9,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from turnwheel.errors import StoreError
-from turnwheel.records.storage import Commit, Signal, Store
+from turnwheel.records.store import Commit, Signal, Store
+from turnwheel.runtime.process import in_thread_or_here
 from turnwheel.runtime.reading import on_store
-from turnwheel.runtime.threads import in_thread_or_here
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from attrs import Factory, field, frozen
 
 from turnwheel.errors import ConfigError
-from turnwheel.records.storage import Store
-from turnwheel.runtime.clock import Clock, now_ms, random_id
+from turnwheel.records.store import Store
+from turnwheel.runtime.channels import Relay
 from turnwheel.runtime.group_commit import GroupCommit
-from turnwheel.runtime.relay import Relay
+from turnwheel.runtime.process import Clock, now_ms, random_id
 
 DEFAULT_LEASE_SECONDS = 30
 

@@ -16,14 +16,13 @@ from typing import Any, Protocol, TypeVar
 
 from attrs import Factory, define
 
-from turnwheel.core.effects import CallHook, Deciding
+from turnwheel.kernel.plan import CallHook, Deciding
 from turnwheel.records.model import ModelClient, ModelRequest, ModelResponse
 from turnwheel.records.runs import AgentEvent
-from turnwheel.records.storage import Commit, Signal
+from turnwheel.records.store import Commit, Signal
 from turnwheel.runtime.group_commit import GroupCommit
-from turnwheel.runtime.loops import user_loops
+from turnwheel.runtime.process import in_thread, user_loops
 from turnwheel.runtime.reading import on_store
-from turnwheel.runtime.threads import in_thread
 from turnwheel.runtime.user_code import UserCall, was_cancelled
 
 T = TypeVar("T")

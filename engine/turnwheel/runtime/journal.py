@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from turnwheel.core import checkpoints
-from turnwheel.core.changes import Change
-from turnwheel.core.events import events_of
-from turnwheel.core.reports import summary_of
-from turnwheel.core.snapshots import encode
-from turnwheel.core.state.run import Checkpointed, RunState
+from turnwheel.features import checkpoints
+from turnwheel.kernel.changes import Change
+from turnwheel.kernel.codec import encode
+from turnwheel.kernel.events import events_of
+from turnwheel.kernel.results import summary_of
+from turnwheel.kernel.state import Checkpointed, RunState
 from turnwheel.records.runs import AgentEvent
-from turnwheel.records.storage import Commit, RunSummary
-from turnwheel.runtime.channels import channels, work_topic
-from turnwheel.runtime.clock import random_id, steady
-from turnwheel.runtime.feed import Feed
+from turnwheel.records.store import Commit, RunSummary
+from turnwheel.runtime.channels import Feed, channels, work_topic
 from turnwheel.runtime.host import Host
 from turnwheel.runtime.io import IO
 from turnwheel.runtime.leases import Lease
+from turnwheel.runtime.process import random_id, steady
 from turnwheel.runtime.reading import has_checkpoints, on_store
 
 

@@ -12,8 +12,8 @@ from attrs import define
 
 from turnwheel.errors import RunConflict, RunNotFound
 from turnwheel.records.secrets import describe
-from turnwheel.records.storage import Signal, Store
-from turnwheel.runtime.threads import PerProcess, in_thread_or_here, start_thread
+from turnwheel.records.store import Signal, Store
+from turnwheel.runtime.process import PerProcess, in_thread_or_here, start_thread
 
 log = logging.getLogger("turnwheel")
 _MAX_BATCH = 1000

@@ -8,13 +8,13 @@ from typing import Any
 
 from attrs import evolve
 
-from turnwheel.core import replies
-from turnwheel.core.admission import admit
-from turnwheel.core.changes import ReplyCut, Retried
-from turnwheel.core.events import event
-from turnwheel.core.reports import request_of
-from turnwheel.core.state.run import RunState
 from turnwheel.errors import ModelError
+from turnwheel.kernel import replies
+from turnwheel.kernel.admission import admit
+from turnwheel.kernel.changes import ReplyCut, Retried
+from turnwheel.kernel.events import event
+from turnwheel.kernel.results import request_of
+from turnwheel.kernel.state import RunState
 from turnwheel.records.model import ModelClient, ModelDelta, ModelRequest
 from turnwheel.records.runs import AgentEvent
 from turnwheel.records.secrets import scrub

@@ -9,14 +9,14 @@ from typing import Any
 
 from attrs import Factory, define, evolve, field
 
-from turnwheel.core.changes import Created
-from turnwheel.core.facts import Facts
-from turnwheel.core.guards import check_input
-from turnwheel.core.reports import record_of
-from turnwheel.core.state.run import Overrides, RunState
 from turnwheel.definition.agent import AgentDefinition
-from turnwheel.definition.delegates import Delegate
+from turnwheel.definition.tools import Delegate
 from turnwheel.errors import ConfigError, DefinitionMismatch
+from turnwheel.features.guards import check_input
+from turnwheel.kernel.changes import Created
+from turnwheel.kernel.plan import Facts
+from turnwheel.kernel.results import record_of
+from turnwheel.kernel.state import Overrides, RunState
 from turnwheel.records.model import Message, ModelClient, split_model
 from turnwheel.records.runs import RunRecord
 from turnwheel.runtime.host import Host

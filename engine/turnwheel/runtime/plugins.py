@@ -11,7 +11,7 @@ from typing import Any
 
 from turnwheel.errors import ConfigError
 from turnwheel.records.model import ModelClient, split_model
-from turnwheel.records.storage import Store
+from turnwheel.records.store import Store
 
 STORES, CLIENTS = "turnwheel.stores", "turnwheel.clients"
 _DEFAULT_FOLDER = Path(".turnwheel")

@@ -6,12 +6,12 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from turnwheel.core import checkpoints
-from turnwheel.core.snapshots import follow
-from turnwheel.core.state.run import Checkpointed, RunState
 from turnwheel.errors import AgentError, RunNotFound, StoreError
+from turnwheel.features import checkpoints
+from turnwheel.kernel.codec import follow
+from turnwheel.kernel.state import Checkpointed, RunState
 from turnwheel.records.secrets import describe
-from turnwheel.records.storage import Store
+from turnwheel.records.store import Store
 from turnwheel.records.values import check_name
 
 T = TypeVar("T")

@@ -4,10 +4,10 @@ from contextlib import suppress
 
 from attrs import evolve
 
-from turnwheel.core.changes import CallWithdrawn, Suspended
-from turnwheel.core.snapshots import fold
-from turnwheel.core.state.calls import IN_FLIGHT
 from turnwheel.errors import AgentError, RunConflict, RunNotFound, StoreError
+from turnwheel.kernel.changes import CallWithdrawn, Suspended
+from turnwheel.kernel.codec import fold
+from turnwheel.kernel.state import IN_FLIGHT
 from turnwheel.records.runs import ACTIVE
 from turnwheel.runtime.drive import Drive
 from turnwheel.runtime.io import BLOCKING, BlockingIO, finish

@@ -9,14 +9,14 @@ from typing import Any
 import msgspec
 from attrs import evolve, frozen
 
-from turnwheel.core.changes import CancelReceived, FollowedUp, Received
-from turnwheel.core.context_edits import edits_for
-from turnwheel.core.limits import cancellation
-from turnwheel.core.state.run import RunState
-from turnwheel.core.turns import next_turn
 from turnwheel.errors import RunConflict, RunNotFound
+from turnwheel.features.context_edits import edits_for
+from turnwheel.kernel.changes import CancelReceived, FollowedUp, Received
+from turnwheel.kernel.limits import cancellation
+from turnwheel.kernel.state import RunState
+from turnwheel.kernel.turns import next_turn
 from turnwheel.records.model import File, Image, Message
-from turnwheel.records.storage import Signal
+from turnwheel.records.store import Signal
 from turnwheel.runtime.host import Host
 from turnwheel.runtime.io import BLOCKING, IO, finish
 from turnwheel.runtime.journal import Journal

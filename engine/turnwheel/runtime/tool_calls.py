@@ -8,13 +8,13 @@ from functools import partial
 
 from attrs import define
 
-from turnwheel.core import outcomes
-from turnwheel.core.changes import CallFinished, CallSlept, CallWithdrawn, Change
-from turnwheel.core.effects import CallEffect, Reconcile, RunSubAgent, RunTool
-from turnwheel.core.events import event
-from turnwheel.core.state.calls import IN_FLIGHT, OpenCall
 from turnwheel.definition.contexts import RuntimeContext
 from turnwheel.errors import AgentError, StoreError
+from turnwheel.kernel import outcomes
+from turnwheel.kernel.changes import CallFinished, CallSlept, CallWithdrawn, Change
+from turnwheel.kernel.events import event
+from turnwheel.kernel.plan import CallEffect, Reconcile, RunSubAgent, RunTool
+from turnwheel.kernel.state import IN_FLIGHT, OpenCall
 from turnwheel.records.values import copy_json
 from turnwheel.runtime.children import DriveRun, run_child
 from turnwheel.runtime.drive import Drive

@@ -7,10 +7,10 @@ from typing import Any
 from attrs import field, frozen
 
 from turnwheel.api.agent import Agent, create_agent
-from turnwheel.api.replays import options_for, replay_export
-from turnwheel.debug.exports import read_file
-from turnwheel.debug.replay import check_all_ran
 from turnwheel.definition.agent import AgentDefinition
+from turnwheel.history.exports import read_file
+from turnwheel.history.replay import check_all_ran
+from turnwheel.history.replays import options_for, replay_export
 
 
 @frozen(eq=False)

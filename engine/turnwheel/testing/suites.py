@@ -7,9 +7,9 @@ from typing import Any
 
 import pytest
 
-from turnwheel.api.replays import export_files
-from turnwheel.debug.replay import check_all_ran
 from turnwheel.errors import ConfigError
+from turnwheel.history.replay import check_all_ran
+from turnwheel.history.replays import export_files
 from turnwheel.testing.replays import ReplaySuite
 
 

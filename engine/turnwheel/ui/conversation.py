@@ -9,7 +9,7 @@ from typing import Any
 from attrs import Factory, define, evolve
 
 from turnwheel import Message, RunNotFound, Store, ToolCall
-from turnwheel.core.state.run import RunState
+from turnwheel.kernel.state import RunState
 from turnwheel.runtime.reading import load
 from turnwheel.ui.looking_back import latest_request, transitions_before
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import cmath
 
 from turnwheel import RunStatus
-from turnwheel.core.machine import RUN_TABLE
+from turnwheel.kernel.machine import RUN_TABLE
 
 _RADIUS = complex(130, 108)
 _CLEARANCE = complex(58, 17)  # This is half a state's box, plus a margin.

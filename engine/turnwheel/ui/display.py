@@ -14,8 +14,9 @@ import msgspec
 from markupsafe import Markup
 
 from turnwheel import InvalidValue
-from turnwheel.core.snapshots import converter
-from turnwheel.debug.formatting import (
+from turnwheel.kernel.codec import converter
+from turnwheel.records.values import to_json
+from turnwheel.records.wording import (
     PART_OF_PROSE,
     brief,
     count,
@@ -25,8 +26,7 @@ from turnwheel.debug.formatting import (
     percent,
     reveal,
 )
-from turnwheel.records.values import to_json
-from turnwheel.runtime.clock import now_ms
+from turnwheel.runtime.process import now_ms
 
 _FOREIGN = re.compile(r"[^\n -~]+(?: +[^\n -~]+)*")
 _PIECE = re.compile(r".{1,5000}(?:\n|\Z)|[ -~]{5000,}\n?|.{1,5000}", re.DOTALL)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from turnwheel import ModelRequest, RunNotFound, Store, Transition
-from turnwheel.core.reports import request_of
-from turnwheel.core.state.run import RunState
-from turnwheel.debug.history import transition
+from turnwheel.history.history import transition
+from turnwheel.kernel.results import request_of
+from turnwheel.kernel.state import RunState
 from turnwheel.runtime.reading import load, on_store
 
 SNAPSHOTS_PER_READ = 64

@@ -9,7 +9,7 @@ from typing import Any
 from attrs import frozen
 
 from turnwheel import Message, PendingToolCall, RunNotFound, Runs, RunStatus, ToolCall
-from turnwheel.core.state.run import RunState
+from turnwheel.kernel.state import RunState
 from turnwheel.runtime.reading import load
 from turnwheel.ui.display import digest
 

@@ -14,9 +14,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from turnwheel import File, Image, InvalidValue, Message, RunNotFound
-from turnwheel.core.reports import record_of
-from turnwheel.core.snapshots import converter
-from turnwheel.core.state.run import RunState
+from turnwheel.kernel.codec import converter
+from turnwheel.kernel.results import record_of
+from turnwheel.kernel.state import RunState
 from turnwheel.runtime.reading import load
 from turnwheel.ui import conversation, replays, timeline
 from turnwheel.ui.conversation import ROWS_PER_PAGE, annotated, excerpt, page_of

@@ -23,7 +23,7 @@ from turnwheel import (
     Store,
     StoreError,
 )
-from turnwheel.core.state.run import RunState
+from turnwheel.kernel.state import RunState
 from turnwheel.runtime.reading import load
 from turnwheel.ui import diagram, display
 

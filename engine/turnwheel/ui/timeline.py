@@ -9,10 +9,10 @@ from itertools import accumulate, pairwise
 from attrs import define
 
 from turnwheel import Interval, Store
-from turnwheel.core.changes import Change
-from turnwheel.core.snapshots import follow
-from turnwheel.core.state.run import RunState
-from turnwheel.debug.history import Timeline
+from turnwheel.history.history import Timeline
+from turnwheel.kernel.changes import Change
+from turnwheel.kernel.codec import follow
+from turnwheel.kernel.state import RunState
 from turnwheel.runtime.reading import load, on_store
 
 SNAPSHOTS_PER_PAGE = 100

@@ -11,9 +11,9 @@ from starlette.exceptions import HTTPException
 from turnwheel.api.agent import Agent
 from turnwheel.api.inputs import context_keys, user_turn
 from turnwheel.api.runs import announce
-from turnwheel.core.changes import Driven, Suspended
-from turnwheel.core.state.run import RunState
 from turnwheel.errors import InvalidAnswer, RunConflict, RunNotFound
+from turnwheel.kernel.changes import Driven, Suspended
+from turnwheel.kernel.state import RunState
 from turnwheel.records.model import Message
 from turnwheel.records.runs import ToolDecision
 from turnwheel.records.values import check_name

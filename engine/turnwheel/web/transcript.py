@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from attrs import evolve, frozen
 
-from turnwheel.core.reports import pause_of
-from turnwheel.core.state.run import RunState
+from turnwheel.kernel.results import pause_of
+from turnwheel.kernel.state import RunState
 from turnwheel.records.model import File, Image, Message, ToolCall
 from turnwheel.records.runs import COMPLETED, PAUSED, PendingToolCall
 

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from turnwheel.errors import AgentError, StoreError
-from turnwheel.records.storage import Query, Store
+from turnwheel.records.store import Query, Store
 from turnwheel.testing.store_contract.kit import LONG, Writer, start
 
 

@@ -11,7 +11,7 @@ from attrs import Factory, define, evolve
 
 from turnwheel.errors import RunConflict
 from turnwheel.records.runs import RunStatus
-from turnwheel.records.storage import Commit, Query, RunSummary, Signal, Store
+from turnwheel.records.store import Commit, Query, RunSummary, Signal, Store
 
 LONG = 600.0  # A lease of this many seconds outlasts any test.
 BRIEF = 0.01

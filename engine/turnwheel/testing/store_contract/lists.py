@@ -6,7 +6,7 @@ import random
 from typing import Any
 
 from turnwheel.records.runs import ACTIVE, RunStatus
-from turnwheel.records.storage import Query, Store
+from turnwheel.records.store import Query, Store
 from turnwheel.testing.store_contract.kit import (
     BRIEF,
     EPOCH_MS,

@@ -11,7 +11,7 @@ import pytest
 
 from turnwheel.errors import RunConflict, RunNotFound, StoreError
 from turnwheel.records.runs import RunStatus
-from turnwheel.records.storage import Signal, Store
+from turnwheel.records.store import Signal, Store
 from turnwheel.testing.store_contract.kit import (
     BRIEF,
     EPOCH_MS,

@@ -15,7 +15,7 @@ import pytest
 from attrs import evolve
 
 from turnwheel.errors import RunConflict
-from turnwheel.records.storage import Signal, Store
+from turnwheel.records.store import Signal, Store
 from turnwheel.testing.store_contract.kit import BRIEF, LONG, Kit, Writer, start, wins
 
 PROCESSES = 4

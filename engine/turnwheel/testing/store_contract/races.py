@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from turnwheel.errors import RunConflict, RunNotFound
-from turnwheel.records.storage import Commit, Store
+from turnwheel.records.store import Commit, Store
 from turnwheel.testing.store_contract.kit import (
     BRIEF,
     LONG,

@@ -11,7 +11,7 @@ from attrs import evolve
 
 from turnwheel.errors import RunConflict, RunNotFound
 from turnwheel.records.runs import RunStatus
-from turnwheel.records.storage import Signal, Store
+from turnwheel.records.store import Signal, Store
 from turnwheel.testing.store_contract.kit import (
     BRIEF,
     LONG,

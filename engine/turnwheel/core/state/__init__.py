@@ -1,1 +1,0 @@
-"""A run in memory: the sum of its snapshots. Only changes write to it."""

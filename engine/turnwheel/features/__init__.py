@@ -1,0 +1,1 @@
+"""One file for each feature: its changes, decisions, events and wording."""

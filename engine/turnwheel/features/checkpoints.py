@@ -1,0 +1,181 @@
+"""Checkpoints let a long run open without going through all of its snapshots.
+
+One holds the run's small state whole, and the messages and steps added since the one before, in
+compressed blocks. They are derived data: a run opens without them, and replay never reads them.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+from attrs import evolve
+
+from turnwheel.kernel.codec import converter
+from turnwheel.kernel.state import Checkpointed, RunState
+from turnwheel.records.model import Message
+from turnwheel.records.packed import Attachments, Block, Names, PackedLog
+from turnwheel.records.runs import PAUSED, RunStep
+
+T = TypeVar("T")
+# Raise this whenever the state's records change. Older checkpoints are then passed over.
+LAYOUT = 2
+_SNAPSHOTS_BETWEEN = 64
+_BLOCK_ITEMS = 64
+# Most runs end within one drive and are never opened again, so they do without until this length.
+_SNAPSHOTS_IN_ONE_DRIVE = 1024
+# Heads make up at most this share of a run's bytes, so that a large context keeps its size linear.
+_HEAD_SHARE = 1 / 8
+# Where snapshots are larger than this, reading them is the cost, and a second copy would not help.
+_LARGE_SNAPSHOT_BYTES = 8192
+
+
+class Checkpoint(NamedTuple):
+    """It follows the one of snapshot `after`, or nothing if that is -1."""
+
+    layout: int
+    after: int
+    seq: int
+    head: bytes
+    messages: list[Block]
+    steps: list[Block]
+    call_ids: str
+    keys: str
+    attachments: dict[str, int]
+
+
+_decode = msgspec.msgpack.Decoder(Checkpoint).decode
+
+
+def is_due(state: RunState) -> bool:
+    """A run is packed between two steps, or at a pause, which any number of snapshots can pass."""
+    last = state.checkpointed
+    if last is None or (state.calls and state.status is not PAUSED):
+        return False
+    if state.driving.drives <= 1 and state.seq < _SNAPSHOTS_IN_ONE_DRIVE:
+        return False
+    # One snapshot can bring in a whole history, whose messages each cost as much to read.
+    count = max(state.seq - last.seq, _settled(state).messages - last.messages)
+    # Attachments stay in their snapshots, so they add nothing to the copy.
+    copied = last.bytes_since - (state.attachments.new_bytes - last.attachment_bytes)
+    is_worth_it = count >= _SNAPSHOTS_BETWEEN and copied <= count * _LARGE_SNAPSHOT_BYTES
+    return is_worth_it and last.head_bytes <= last.bytes_since * _HEAD_SHARE
+
+
+def pack(state: RunState) -> tuple[bytes, Checkpointed]:
+    """The next checkpoint, and what `state.checkpointed` becomes once that is saved."""
+    last, conversation = state.checkpointed, state.conversation
+    assert last
+
+    def compress(plain: Any) -> bytes:
+        return zlib.compress(state.attachments.shrink(msgspec.json.encode(plain), None), 1)
+
+    def blocks(items: Sequence[T], kind: type[T]) -> list[Block]:
+        unstructure = converter.get_unstructure_hook(kind)
+        parts = (items[at : at + _BLOCK_ITEMS] for at in range(0, len(items), _BLOCK_ITEMS))
+        return [(len(part), compress([*map(unstructure, part)])) for part in parts]
+
+    messages, steps, settled = conversation.messages, conversation.steps, _settled(state)
+    bare = evolve(
+        conversation,
+        messages=messages[settled.messages :],
+        steps=steps[settled.steps :],
+        call_ids=Names(),
+        keys=Names(),
+    )
+    head = compress(
+        {
+            "state": converter.unstructure(evolve(state, conversation=bare, checkpointed=None)),
+            "name_counts": [len(conversation.call_ids), len(conversation.keys)],
+        }
+    )
+    checkpoint = Checkpoint(
+        LAYOUT,
+        last.seq,
+        state.seq,
+        head,
+        blocks(messages[last.messages : settled.messages], Message),
+        blocks(steps[last.steps : settled.steps], RunStep),
+        conversation.call_ids.pack_from(last.call_ids),
+        conversation.keys.pack_from(last.keys),
+        dict(islice(state.attachments.first_seen.items(), last.attachments, None)),
+    )
+    return msgspec.msgpack.encode(checkpoint), _checkpointed(state, len(head))
+
+
+def unpack(stored: Sequence[bytes], read_snapshot: Callable[[int], bytes]) -> RunState:
+    """The run as of the last checkpoint. Raises `ValueError` if they do not add up to one.
+
+    Attachments are kept only in their snapshots, which are read now.
+    """
+    chain = _chain(stored)
+    first_seen = {digest: seq for each in chain for digest, seq in each.attachments.items()}
+    snapshots = {seq: read_snapshot(seq) for seq in {*first_seen.values()}}
+    attachments, head = Attachments(first_seen, snapshots), chain[-1].head
+    plain = _decompress(attachments, head)
+    state = converter.structure(plain["state"], RunState)
+    conversation = state.conversation
+    open_messages, open_steps = conversation.messages, conversation.steps
+    conversation.messages = PackedLog(
+        [block for each in chain for block in each.messages], partial(_items, Message, attachments)
+    )
+    conversation.steps = PackedLog(
+        [block for each in chain for block in each.steps], partial(_items, RunStep, attachments)
+    )
+    conversation.messages += open_messages
+    conversation.steps += open_steps
+    call_id_count, key_count = plain["name_counts"]
+    conversation.call_ids = Names("".join([each.call_ids for each in chain]), call_id_count)
+    conversation.keys = Names("".join([each.keys for each in chain]), key_count)
+    state.attachments = attachments
+    state.checkpointed = _checkpointed(state, len(head))
+    return state
+
+
+class _Settled(NamedTuple):
+    messages: int
+    steps: int
+
+
+def _settled(state: RunState) -> _Settled:
+    """How many messages and steps can no longer change. The rest stay in the head.
+
+    Results go in among those of the open reply, and a sub-agent's usage is added to its step. A
+    step whose requests all failed is replaced by the next try.
+    """
+    talk = state.conversation
+    if not (state.calls or state.review):
+        return _Settled(len(talk.messages), talk.step_count)
+    return _Settled(talk.open_reply_index, talk.step_count - 1)
+
+
+def _chain(stored: Sequence[bytes]) -> list[Checkpoint]:
+    """The last checkpoint with those that it builds on, oldest first."""
+    chain: list[Checkpoint] = []
+    for data in reversed(stored):
+        checkpoint = _decode(data)
+        if checkpoint.layout != LAYOUT or (chain and chain[-1].after != checkpoint.seq):
+            break
+        chain.append(checkpoint)
+        if checkpoint.after == -1:
+            return chain[::-1]
+    raise ValueError("A checkpoint is missing, or has another layout.")
+
+
+def _checkpointed(state: RunState, head_bytes: int) -> Checkpointed:
+    talk, files = state.conversation, state.attachments
+    counts = *_settled(state), len(talk.call_ids), len(talk.keys)
+    return Checkpointed(state.seq, *counts, len(files.first_seen), files.new_bytes, head_bytes)
+
+
+def _decompress(attachments: Attachments, data: bytes) -> Any:
+    return msgspec.json.decode(attachments.expand(zlib.decompress(data), None))
+
+
+def _items(kind: type[T], attachments: Attachments, block: bytes) -> list[T]:
+    structure = converter.get_structure_hook(kind)
+    return [structure(item, kind) for item in _decompress(attachments, block)]

@@ -1,0 +1,154 @@
+"""Runs as one JSON file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from pkgutil import get_data
+from typing import Any
+
+import msgspec
+
+from turnwheel.errors import InvalidValue, RunNotFound, StoreError
+from turnwheel.features.old_formats import upgrade_format_1
+from turnwheel.history.crate import from_crate
+from turnwheel.kernel.codec import FORMAT, fold, parse
+from turnwheel.kernel.requests import unpaired
+from turnwheel.records.model import Message
+from turnwheel.records.values import MAX_DEPTH, check_labels, check_name
+from turnwheel.schema.schemas import Shape
+
+MAX_EXPORT_BYTES = 2**30
+Histories = Mapping[str, Sequence[bytes]]  # These are snapshots by run id, with the root first.
+
+
+def portable(run_id: str, snapshots: Sequence[bytes]) -> list[dict[str, Any]]:
+    """The snapshots as JSON, without what only concerns the store that they came from."""
+    parsed = [parse(run_id, seq, snapshot) for seq, snapshot in enumerate(snapshots)]
+    parsed[0].pop("copied_through", None)
+    return parsed
+
+
+def write_export(histories: Histories) -> str:
+    """One snapshot a line, so that the file diffs well under version control."""
+    runs = [
+        b'{"id":%s,"seq":%d,"snapshots":[\n%s\n]}'
+        % (
+            msgspec.json.encode(run_id),
+            len(snapshots) - 1,
+            b",\n".join(map(msgspec.json.encode, portable(run_id, snapshots))),
+        )
+        for run_id, snapshots in histories.items()
+    ]
+    return (b'{"turnwheel":%d,"runs":[\n%s\n]}\n' % (FORMAT, b",\n".join(runs))).decode()
+
+
+def read_export(text: str | bytes) -> Histories:
+    """The runs of an export, or of the crate's `RunResult`, once they prove consistent."""
+    document = _parse(text)
+    if isinstance(document, dict) and "turnwheel" not in document and "run" in document:
+        histories = from_crate(document)
+    else:
+        histories = _histories(document)
+    try:
+        _check(histories)
+    except StoreError as error:
+        raise InvalidValue(f"The file is inconsistent. {error.message}") from None
+    return histories
+
+
+def read_file(path: str | Path) -> bytes:
+    if Path(path).stat().st_size > MAX_EXPORT_BYTES:
+        raise InvalidValue(f"{path} is past the limit of {MAX_EXPORT_BYTES:,} bytes.")
+    with open(path, "rb") as stream:
+        return stream.read(MAX_EXPORT_BYTES + 1)
+
+
+def reader_of(histories: Histories) -> Callable[[str], Sequence[bytes]]:
+    """Reads runs from `histories`, as from a store."""
+
+    def read(run_id: str) -> Sequence[bytes]:
+        if run_id not in histories:
+            raise RunNotFound(f"The file has no run {run_id!r}.")
+        return histories[run_id]
+
+    return read
+
+
+def _parse(text: str | bytes) -> Any:
+    if not isinstance(text, str | bytes):
+        raise InvalidValue(f"load takes a file's text or bytes, not {type(text).__name__}.")
+    if len(text) > MAX_EXPORT_BYTES:
+        raise InvalidValue(f"The file is past the limit of {MAX_EXPORT_BYTES:,} bytes.")
+    try:
+        data = text.encode() if isinstance(text, str) else text
+        document = json.loads(data, parse_constant=_refuse_constant)
+        # The json module lets lone surrogates by, and msgspec does not.
+        return msgspec.json.decode(msgspec.json.encode(document))
+    except RecursionError:
+        raise InvalidValue(f"The file nests far past the limit of {MAX_DEPTH} levels.") from None
+    except ValueError as error:
+        raise InvalidValue(f"The file is not valid JSON: {error}. Export the run again.") from None
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"it holds {name}, which JSON does not have")
+
+
+@cache
+def _schema() -> Shape:
+    return Shape(json.loads(get_data("turnwheel_specs", "snapshot.schema.json") or b""), "It")
+
+
+def _histories(document: Any) -> Histories:
+    if not isinstance(document, dict) or "turnwheel" not in document:
+        raise InvalidValue(
+            "The file is neither a Turnwheel export nor a RunResult of phaseo-agent. "
+            "Make one with runs.export() or `turnwheel export`."
+        )
+    if isinstance(found := document["turnwheel"], int) and found > FORMAT:
+        raise InvalidValue(f"The file has format {found}, not {FORMAT}. Upgrade Turnwheel.")
+    if found == 1:
+        _upgrade(document)
+    if problem := _schema().problem(document):
+        raise InvalidValue(f"The file does not match the export schema: {problem}")
+    histories = {}
+    for run in document["runs"]:
+        if run["id"] in histories or run["seq"] != len(run["snapshots"]) - 1:
+            raise InvalidValue(
+                f"The file is inconsistent. It must hold run {run['id']!r} once, with snapshots "
+                f"0 to {run['seq']}, and has {len(run['snapshots'])} of them."
+            )
+        histories[run["id"]] = [msgspec.json.encode(snapshot) for snapshot in run["snapshots"]]
+    return histories
+
+
+def _upgrade(document: dict[str, Any]) -> None:
+    """Whatever cannot be upgraded is left for the schema, which names the fault."""
+    document["turnwheel"] = FORMAT
+    with suppress(KeyError, TypeError):
+        for snapshot in (each for run in document["runs"] for each in run["snapshots"]):
+            with suppress(KeyError, TypeError, AttributeError):
+                if snapshot["v"] == 1:
+                    upgrade_format_1(snapshot)
+
+
+def _check(histories: Histories) -> None:
+    for index, (run_id, snapshots) in enumerate(histories.items()):
+        state = fold(check_name(run_id, "A run id"), snapshots)
+        check_name(state.origin.agent_id, "An agent's id")
+        check_labels(state.origin.labels)
+        waited_on = (id for id, call in state.calls.items() if call.child and call.child.pause_id)
+        open_results = (Message("tool", tool_call_id=id) for id in state.calls)
+        problem = unpaired([*state.conversation.messages, *open_results])
+        if index and state.origin.parent_id not in histories:
+            problem = "it is no sub-agent of the first run"
+        if any(state.child_id(call_id) not in histories for call_id in waited_on):
+            problem = "the run of one of its sub-agents is missing"
+        if state.seq < state.origin.copied_through:
+            problem = "the copying never finished"
+        if problem:
+            raise StoreError(f"In run {run_id!r}, {problem}.")

@@ -1,0 +1,917 @@
+"""One record for each trigger of the run's table."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any, ClassVar, Self
+
+from attrs import Factory, define, evolve, field, fields, frozen
+
+from turnwheel.features.context_edits import ContextEdit, apply_edits
+from turnwheel.kernel.machine import RUN_TABLE, Phase
+from turnwheel.kernel.state import (
+    CHARACTERS_PER_TOKEN,
+    NO_OVERRIDES,
+    Answers,
+    Arguments,
+    Attempts,
+    Child,
+    Conversation,
+    OpenCall,
+    Origin,
+    Overrides,
+    PointInRun,
+    Promise,
+    RequestOptions,
+    Review,
+    RunState,
+    Spending,
+    Stop,
+    Summary,
+    SummaryRequest,
+    ViewPart,
+    characters_of,
+)
+from turnwheel.records.model import Message, ModelResponse, ModelSettings, ToolSpec, UsageSummary
+from turnwheel.records.runs import (
+    ACTIVE,
+    ForkOrigin,
+    HumanReviewRequest,
+    PendingToolCall,
+    RunError,
+    RunStatus,
+    RunStep,
+    ToolDecision,
+)
+
+
+@define
+class Change:
+    """One transition, and the stored form of a snapshot: its difference from the one before.
+
+    A live run and a reloaded one are built by the same `apply`. It never makes up text, so a
+    stored run reads the same in every release.
+    """
+
+    trigger: ClassVar[str]
+    # A driver was at work until this change, so the time before it counts towards a budget.
+    ends_active_time: ClassVar[bool] = False
+
+    seq: int = field(default=0, kw_only=True, eq=False)
+    at: int = field(default=0, kw_only=True, eq=False)
+    status: RunStatus = field(default=RUN_TABLE.initial, kw_only=True, eq=False)
+
+    def apply(self, state: RunState) -> None:
+        """Write the difference into `state`. The table sets the status afterwards."""
+
+    def advance(self, state: RunState) -> None:
+        route, driving = RUN_TABLE.route(state.id, state.status, self.trigger), state.driving
+        state.seq += 1
+        state.updated_at_ms = self.at
+        if self.ends_active_time and self.at > driving.counted_to_ms:
+            driving.active_ms += self.at - driving.counted_to_ms
+            driving.counted_to_ms = self.at
+        self.apply(state)
+        state.status = route.follow(state)
+        if state.status not in ACTIVE:
+            driving.is_owned = False
+
+    def later(self, seconds: float | None) -> int | None:
+        """The moment that comes `seconds` after this change."""
+        return None if seconds is None else self.at + round(seconds * 1000)
+
+
+@define
+class Created(Change):
+    """The run is saved. `input` is left out when it is the message's text.
+
+    `history` is a conversation that came before the run.
+    """
+
+    trigger = "create"
+
+    agent_id: str
+    nonce: str
+    model: str
+    max_steps: int
+    message: Message
+    input: Sequence[Any] = ()  # This holds one value or none, because null is a valid input.
+    context: Any = None
+    labels: dict[str, str] = Factory(dict)
+    overrides: Overrides = NO_OVERRIDES
+    parent_id: str | None = None
+    live_tools: Sequence[str] | None = None
+    copied_through: int = 0
+    history: Sequence[Message] = ()
+    start_at_ms: int | None = None
+    checks_input: bool = False
+
+    def apply(self, state: RunState) -> None:
+        state.origin = Origin(
+            self.agent_id,
+            self.nonce,
+            self.at,
+            self.input[0] if self.input else self.message.content,
+            self.labels,
+            self.parent_id,
+            live_tools=self.live_tools,
+            copied_through=self.copied_through,
+        )
+        driving, conversation = state.driving, state.conversation
+        driving.model, driving.max_steps = self.model, self.max_steps
+        driving.overrides, driving.start_at_ms = self.overrides, self.start_at_ms
+        driving.checks_input, state.context = self.checks_input, self.context
+        for message in self.history:
+            conversation.add(message)
+            for call in message.tool_calls:
+                conversation.call_ids.add(call.id)
+        conversation.begin_turn()
+        conversation.add(self.message)
+
+
+@define
+class Driven(Change):
+    """A driver takes the run, with its definition's version and any new overrides or context."""
+
+    trigger = "drive"
+
+    model: str
+    max_steps: int
+    version: str | None = None
+    overrides: Overrides | None = None
+    own_deps: bool = False
+    trace: str | None = None
+    edits: Sequence[ContextEdit] = ()
+    checks_input: bool = False
+
+    def apply(self, state: RunState) -> None:
+        driving, attempts, lost = state.driving, state.request.attempts, state.calls_in_flight
+        # A sub-agent counts the crashes that happen within it, so its parent does not.
+        was_in_sub_agents = lost and all(call.child for call in lost)
+        driving.crashes = driving.crashes + 1 if driving.is_owned and not was_in_sub_agents else 0
+        state.let_go()
+        if state.has_stopped:
+            state.reopen()
+        attempts.retries = attempts.fallbacks = 0
+        driving.is_owned, driving.start_at_ms, driving.counted_to_ms = True, None, self.at
+        driving.drives += 1
+        driving.model, driving.max_steps, driving.version = self.model, self.max_steps, self.version
+        # A sub-agent has no overrides of its own, and gets its parent's afresh at each drive.
+        kept = NO_OVERRIDES if state.origin.parent_id else driving.overrides
+        driving.overrides = kept | self.overrides
+        driving.checks_input = self.checks_input
+        driving.has_own_deps |= self.own_deps
+        driving.trace = self.trace or driving.trace
+        state.context = apply_edits(state.context, self.edits)
+
+
+@define
+class Suspended(Change):
+    """The driver lets go of a run that has work left."""
+
+    trigger = "suspend"
+    ends_active_time = True
+
+    def apply(self, state: RunState) -> None:
+        state.let_go()
+
+
+@define
+class Received(Change):
+    """A user message arrives from `runs.send`. After a final answer, it begins a turn."""
+
+    trigger = "receive"
+
+    message: Message
+    key: str | None = None
+    edits: Sequence[ContextEdit] = ()
+
+    def apply(self, state: RunState) -> None:
+        conversation = state.conversation
+        state.context = apply_edits(state.context, self.edits)
+        state.has_next_turn = state.is_cancelling
+        if state.has_output:
+            conversation.begin_turn()
+            state.request.invalid_outputs = 0
+        if self.key:
+            conversation.keys.add(self.key)
+        state.add_user_message(self.message)
+
+
+@define
+class CancelReceived(Change):
+    """A cancel arrives. Nothing more starts, not even for a message that came before it."""
+
+    trigger = "cancel"
+
+    def apply(self, state: RunState) -> None:
+        state.is_cancelling, state.has_next_turn = True, False
+
+
+@define
+class Stopped(Change):
+    """A limit, a cancel or a failure ends the run. `results` close calls that never ran.
+
+    With `next_turn`, a cancel ends only the turn, and a message that came after it begins the next.
+    """
+
+    trigger = "stop"
+
+    stop: Stop
+    results: Sequence[Message] = ()
+    next_turn: bool = False
+
+    def apply(self, state: RunState) -> None:
+        was_owned = state.driving.is_owned
+        state.let_go()
+        state.stop, state.is_cancelling, state.has_next_turn = self.stop, False, False
+        state.driving.crashes, state.driving.start_at_ms = 0, None
+        for call in state.calls.values():
+            if call.child:
+                call.child.outage = None
+        if self.next_turn:
+            state.reopen()
+            state.driving.is_owned = was_owned
+            state.conversation.begin_turn()
+        if self.stop.kind == "cancelled":
+            _abandon_turn(state, self.results)
+
+
+@define
+class FollowedUp(Change):
+    """The next user turn begins. `results` close calls that never ran.
+
+    The messages at the indexes `refused` are sent without their attachments from now on.
+    `is_sent` says that the message came by `runs.send`.
+    """
+
+    trigger = "follow_up"
+
+    message: Message
+    key: str | None = None
+    results: Sequence[Message] = ()
+    edits: Sequence[ContextEdit] = ()
+    refused: Sequence[int] = ()
+    is_sent: bool = False
+
+    def apply(self, state: RunState) -> None:
+        conversation = state.conversation
+        conversation.refused.update(self.refused)
+        state.context = apply_edits(state.context, self.edits)
+        state.let_go()
+        state.reopen()
+        state.request.attempts.retries = state.request.attempts.fallbacks = 0
+        conversation.begin_turn()
+        conversation.turn.number += not self.is_sent
+        if self.key:
+            conversation.keys.add(self.key)
+        _abandon_turn(state, self.results)
+        state.add_user_message(self.message)
+
+
+@define
+class Forked(Change):
+    """The history up to here was copied from `origin`. `results` replace or supply tool results."""
+
+    trigger = "fork"
+
+    origin: ForkOrigin
+    nonce: str
+    live_tools: Sequence[str] = ()
+    results: Sequence[Message] = ()
+    message: Message | None = None
+
+    def apply(self, state: RunState) -> None:
+        state.let_go()
+        state.reopen()
+        state.origin = evolve(
+            state.origin,
+            nonce=self.nonce,
+            created_at_ms=self.at,
+            parent_id=None,
+            forked_from=self.origin,
+            live_tools=self.live_tools,
+            inherited=state.spending,
+        )
+        state.is_cancelling = state.has_next_turn = False
+        state.driving.start_at_ms = None
+        self._inherit_calls(state)
+        self._replace_results(state)
+        if self.message:
+            state.conversation.begin_turn()
+            state.add_user_message(self.message)
+        state.deliver_waiting_messages()
+        state.pause_id = None
+        if state.is_waiting:
+            state.name_pause()
+
+    @staticmethod
+    def _inherit_calls(state: RunState) -> None:
+        """A fork has no approvals, and its sub-agents begin afresh."""
+        for call in state.calls.values():
+            if call.phase is Phase.SLEEPING:
+                continue
+            call.child = call.decision = None
+            if call.doubt:
+                call.doubt = evolve(call.doubt, is_inherited=True)
+            else:
+                call.arguments, call.tries = Arguments(call.asked, call.asked), 0
+            call.reset()
+
+    def _replace_results(self, state: RunState) -> None:
+        results = {result.tool_call_id: result for result in self.results}
+        conversation = state.conversation
+        conversation.messages = [results.get(m.tool_call_id, m) for m in conversation.messages]
+        for call_id in results.keys() & state.calls.keys():
+            state.close_call(results[call_id])
+
+
+@define
+class Loaded(Change):
+    """The run came from a file. Its unspent approvals may have been spent elsewhere, so they go.
+
+    An external call spent its approval when it asked for its output. Format 1 `asks_again` there.
+    """
+
+    trigger = "load"
+
+    asks_again: bool = False
+
+    def apply(self, state: RunState) -> None:
+        state.let_go()
+        for call in state.calls.values():
+            is_spent = call.phase is Phase.AWAITING_OUTPUT and not self.asks_again
+            if (approval := call.approval) and not is_spent:
+                call.arguments, call.decision = approval.arguments, None
+                call.ask(approval.question)
+            if call.child and call.child.answers:
+                call.child.answers = call.questions = ()
+
+
+def _abandon_turn(state: RunState, results: Sequence[Message]) -> None:
+    """Forget the questions and answers of a turn. Calls that may have run stay open."""
+    state.review = state.pause_id = None
+    for result in results:
+        state.close_call(result)
+    for call in state.calls.values():
+        call.is_abandoned = True
+        call.reset()
+    state.deliver_waiting_messages()
+
+
+_options_of = attrgetter(*(field.name for field in fields(RequestOptions)))
+
+
+@frozen
+class View:
+    """What the model is shown: the first `keep` messages of the previous request, then `parts`."""
+
+    keep: int
+    parts: Sequence[ViewPart]
+
+    def entries(self, state: RunState) -> list[int | Message]:
+        shown = (state.request.view or [])[: self.keep]
+        for part in self.parts:
+            shown += [part.message] if part.message else range(part.start, part.stop)
+        return shown
+
+
+@define
+class Requested(Change):
+    """The model is about to be asked. Only what differs from the previous request is set."""
+
+    trigger = "request"
+    ends_active_time = True
+
+    model: str | None = None
+    instructions: str | None = None
+    tools: Sequence[ToolSpec] | None = None
+    settings: ModelSettings | None = None
+    output_schema: dict[str, Any] | None = None
+    view: View | None = None
+
+    @classmethod
+    def between(cls, before: RequestOptions, after: RequestOptions) -> Self:
+        was, now = _options_of(before), _options_of(after)
+        if was == now:
+            return cls()
+        return cls(*(None if new == old else new for old, new in zip(was, now, strict=True)))
+
+    def options(self, before: RequestOptions) -> RequestOptions:
+        if (given := _options_of(self)).count(None) == len(given):
+            return before
+        pairs = zip(_options_of(before), given, strict=True)
+        return RequestOptions(*(old if new is None else new for old, new in pairs))
+
+    def apply(self, state: RunState) -> None:
+        request, conversation = state.request, state.conversation
+        request.options = self.options(request.options)
+        if not request.attempts.fallbacks:
+            state.driving.model = request.options.model
+        request.summarising, request.has_overflowed = None, False
+        request.view = self.view.entries(state) if self.view else None
+        request.made_at = PointInRun(
+            len(conversation.messages), conversation.step_count, state.spending.usage, state.context
+        )
+
+
+@define
+class Replied(Change):
+    """The model answered.
+
+    With `error` the reply is unusable and stays out of the conversation. `feedback` tells the
+    model why its output was invalid. `output` holds a typed answer, as one value or none.
+    `replacement` is the text that `check_output` put in the place of the model's.
+    """
+
+    trigger = "reply"
+    ends_active_time = True
+
+    response: ModelResponse
+    final: bool = False
+    output: Sequence[Any] = ()
+    feedback: Message | None = None
+    review: HumanReviewRequest | None = None
+    error: RunError | None = None
+    replacement: str | None = None
+
+    @property
+    def message(self) -> Message:
+        return Message.assistant(self.replacement) if self.replacement else self.response.message
+
+    def apply(self, state: RunState) -> None:
+        self._count_step(state)
+        if self.error:
+            state.stop = Stop.failure(self.error)
+            return
+        conversation, message = state.conversation, self.message
+        conversation.add(evolve(message, hidden=True) if self.review or self.feedback else message)
+        usage = self.response.usage
+        state.request.counted_tokens = usage.input_tokens + usage.output_tokens
+        state.request.counted_messages = len(conversation.messages)
+        for position, call in enumerate(message.tool_calls):
+            arguments = Arguments(call.input, call.input)
+            state.calls[call.id] = OpenCall(call.id, call.name, position, call.input, arguments)
+            conversation.call_ids.add(call.id)
+        state.has_output = self.final
+        state.output = self.output[0] if self.output else message.content
+        state.pause_id = None
+        if self.review:
+            due_at_ms = self.later(self.review.expires_after)
+            state.review = Review(self.review, due_at_ms, is_invalid=self.feedback is not None)
+            state.name_pause()
+        if self.feedback:
+            state.request.invalid_outputs += 1
+            state.add_user_message(evolve(self.feedback, hidden=True))
+
+    def _count_step(self, state: RunState) -> None:
+        response, request, conversation = self.response, state.request, state.conversation
+        conversation.put_step(
+            RunStep(
+                conversation.step_count,
+                "failed" if self.error else "completed",
+                request.attempts.failed + 1,
+                response.message.tool_calls,
+                response.request_id,
+                response.provider,
+                response.model,
+                response.finish_reason,
+                self.error.message if self.error else None,
+                response.usage,
+            )
+        )
+        conversation.step_count += 1
+        request.attempts, state.driving.crashes = Attempts(), 0
+        guess = 0 if response.usage.total_tokens else _guess_tokens(state, response.message)
+        state.spending = state.spending.after(response.usage, request.options.model, guess)
+
+
+def _guess_tokens(state: RunState, reply: Message) -> int:
+    """The size of a request and its reply, for a client that reports no usage."""
+    request, characters = state.request, state.conversation.text_characters
+    if request.view is not None:  # The messages shown are taken to be of average length.
+        characters = characters * len(request.view) // len(state.conversation.messages)
+    characters += len(request.options.instructions) + characters_of(reply)
+    return 1 + characters // CHARACTERS_PER_TOKEN
+
+
+@define
+class ReplyCut(Change):
+    """A cancel stopped the model in mid-reply. `text` is what had been shown of it."""
+
+    trigger = "cut_reply"
+    ends_active_time = True
+
+    text: str
+
+    def apply(self, state: RunState) -> None:
+        message = Message("assistant", self.text, partial=True)
+        guess = state.spending.guessed_tokens + _guess_tokens(state, message)
+        state.spending = evolve(state.spending, guessed_tokens=guess)
+        state.conversation.add(message)
+
+
+@define
+class Retried(Change):
+    """An attempt failed. The same request goes out again after `delay` seconds."""
+
+    trigger = "retry"
+    ends_active_time = True
+
+    error: RunError
+    delay: float
+
+    def apply(self, state: RunState) -> None:
+        attempts = state.request.attempts
+        attempts.failed += 1
+        attempts.retries += 1
+        attempts.delay = self.delay
+
+
+@define
+class FellBack(Change):
+    """A model is out of retries, and the next fallback takes the step."""
+
+    trigger = "fall_back"
+    ends_active_time = True
+
+    error: RunError
+
+    def apply(self, state: RunState) -> None:
+        attempts = state.request.attempts
+        state.request.attempts = Attempts(attempts.failed + 1, 0, attempts.fallbacks + 1)
+
+
+@define
+class GaveUp(Change):
+    """No model answered. The failed step uses no allowance, and a later try replaces it."""
+
+    trigger = "give_up"
+    ends_active_time = True
+
+    error: RunError
+
+    def apply(self, state: RunState) -> None:
+        request, conversation = state.request, state.conversation
+        request.attempts.failed += 1
+        request.fitting_tokens = None  # Shorter requests did not help, so nothing was learned.
+        conversation.put_step(
+            RunStep(
+                conversation.step_count,
+                "failed",
+                request.attempts.failed,
+                request_id=self.error.request_id,
+                model=request.model,
+                error=self.error.message,
+            )
+        )
+        state.stop = Stop.failure(self.error)
+
+
+@define
+class SummaryRequested(Change):
+    """A model is about to summarise the first `through` messages, each clipped to `clip`."""
+
+    trigger = "request_summary"
+    ends_active_time = True
+
+    model: str
+    instructions: str
+    through: int
+    clip: int
+
+    def apply(self, state: RunState) -> None:
+        asked = SummaryRequest(self.model, self.instructions, self.through, self.clip)
+        state.request.summarising = asked
+
+
+@define
+class Compacted(Change):
+    """From here on, `text` stands for the first `through` messages, unless there is an `error`."""
+
+    trigger = "compact"
+    ends_active_time = True
+
+    text: str
+    through: int
+    usage: UsageSummary
+    error: RunError | None = None
+
+    def apply(self, state: RunState) -> None:
+        request, conversation = state.request, state.conversation
+        guess = 0 if self.usage.total_tokens else self._guess_tokens(conversation)
+        state.spending = state.spending.after(self.usage, request.model, guess)
+        request.attempts, request.summarising, state.driving.crashes = Attempts(), None, 0
+        if self.error:
+            state.stop = Stop.failure(self.error)
+            return
+        # A turn can take any number of messages. The summary stands for those in between.
+        requests = [index for index in conversation.turn.requests if index < self.through]
+        # A note that sent a draft back is hidden, and must not push out the user's own words.
+        own = [index for index in requests if not conversation.messages[index].hidden]
+        kept = tuple(sorted({*requests[:1], *own[-1:], *requests[-1:]}))
+        conversation.summary = Summary(self.text, self.through, kept)
+        request.has_overflowed, request.counted_tokens = False, 0
+
+    def _guess_tokens(self, conversation: Conversation) -> int:
+        """The size of the request and its reply, for a client that reports no usage."""
+        start = conversation.summary.through if conversation.summary else 0
+        read = sum(map(characters_of, conversation.messages[start : self.through]))
+        return (read + len(self.text)) // CHARACTERS_PER_TOKEN
+
+
+@define
+class Overflowed(Change):
+    """A request was too long for the model. Later ones are kept within `fitting_tokens`."""
+
+    trigger = "overflow"
+    ends_active_time = True
+
+    error: RunError
+    fitting_tokens: int
+
+    def apply(self, state: RunState) -> None:
+        request = state.request
+        request.attempts.failed += 1
+        request.has_overflowed, request.fitting_tokens = True, self.fitting_tokens
+
+
+def _make_final(call: OpenCall, input: Any) -> None:
+    call.arguments = Arguments(call.arguments.given, input, True, call.arguments.is_edited)
+
+
+@define
+class CallStarted(Change):
+    """A call is about to be dispatched. `input` is set if its final arguments are not those shown.
+
+    Format 1 stored arguments `raw`: before their defaults and validators.
+    """
+
+    trigger = "start_call"
+    ends_active_time = True
+
+    call_id: str
+    idempotent: bool = False
+    child: bool = False
+    read_only: bool = False
+    input: dict[str, Any] | None = None
+    raw: bool = False
+
+    def apply(self, state: RunState) -> None:
+        call = state.calls[self.call_id]
+        if not self.raw:
+            _make_final(call, call.arguments.shown if self.input is None else self.input)
+        if self.child and not call.child:
+            call.child = Child()
+        call.start(Promise.of(self.read_only, self.idempotent))
+        state.conversation.turn.tools.add(call.name)
+
+
+@define
+class CallWithdrawn(Change):
+    """The owner marked a call as started, then stopped before dispatching it."""
+
+    trigger = "withdraw_call"
+
+    call_id: str
+
+    def apply(self, state: RunState) -> None:
+        state.calls[self.call_id].withdraw()
+
+
+@define
+class CallLost(Change):
+    """A try ended with no known outcome, as when it timed out or its connection dropped."""
+
+    trigger = "lose_call"
+    ends_active_time = True
+
+    call_id: str
+    reason: str
+    traceback: str | None = None
+
+    def apply(self, state: RunState) -> None:
+        state.calls[self.call_id].lose(self.reason)
+
+
+@define
+class ReconcileStarted(Change):
+    """The tool's `reconcile` function is about to be asked what became of a call."""
+
+    trigger = "reconcile_call"
+    ends_active_time = True
+
+    call_id: str
+
+    def apply(self, state: RunState) -> None:
+        state.calls[self.call_id].move("reconcile")
+
+
+@define
+class CallRuledOut(Change):
+    """`reconcile` found that the call did not run, and cannot any more."""
+
+    trigger = "rule_out_call"
+    ends_active_time = True
+
+    call_id: str
+
+    def apply(self, state: RunState) -> None:
+        call = state.calls[self.call_id]
+        call.doubt = None
+        call.move("rule_out")
+
+
+@define
+class CallHeld(Change):
+    """A call needs an approval or an output, or a person must say whether it ran.
+
+    With `final`, the question shows the call's final arguments.
+    """
+
+    trigger = "hold_call"
+    ends_active_time = True
+
+    pending: PendingToolCall
+    final: bool = False
+    expires_after: float | None = None
+
+    def apply(self, state: RunState) -> None:
+        call = state.calls[self.pending.call.id]
+        if self.final:
+            _make_final(call, self.pending.call.input)
+        if call.tries or call.decision:
+            state.pause_id = None  # The first answer, sent again, must not fit this question.
+        call.ask(evolve(self.pending, due_at_ms=self.later(self.expires_after)))
+        state.conversation.turn.tools.add(call.name)
+
+
+@define
+class ChildReported(Change):
+    """A sub-agent came back: what it has used in all, and what it waits for, if anything.
+
+    `outage` is a failure of its model, or of its start, that a later try may get past.
+    """
+
+    trigger = "report_child"
+    ends_active_time = True
+
+    call_id: str
+    spending: Spending
+    pending: Sequence[PendingToolCall] = ()
+    pause_id: str | None = None
+    outage: RunError | None = None
+
+    def apply(self, state: RunState) -> None:
+        call, conversation = state.calls[self.call_id], state.conversation
+        before = call.child or Child()
+        spent, step = self.spending - before.spending, conversation.steps[-1]
+        state.spending += spent
+        conversation.put_step(evolve(step, usage=step.usage + spent.usage))
+        if self.pending and self.pause_id != before.pause_id:
+            state.pause_id = None
+        # A child that could not start has not taken its answers. None of them can land twice.
+        answers = before.answers if self.outage else ()
+        call.child = Child(self.spending, self.pause_id, answers, self.outage)
+        if self.pending and self.pending[0].call.id == call.id:
+            call.ask(self.pending[0])
+        else:
+            call.questions, call.approval = self.pending, None
+            call.move("report")
+
+
+@define
+class CallRefused(Change):
+    """A call will not run, and the model is told why."""
+
+    trigger = "refuse_call"
+
+    result: Message
+
+    def apply(self, state: RunState) -> None:
+        state.close_call(self.result)
+
+
+@define
+class CallFinished(Change):
+    """A tool returned or raised. `edits` are what it changed in the context."""
+
+    trigger = "finish_call"
+    ends_active_time = True
+
+    result: Message
+    edits: Sequence[ContextEdit] = ()
+    traceback: str | None = None
+
+    def apply(self, state: RunState) -> None:
+        state.close_call(self.result)
+        state.driving.crashes = 0
+        state.context = apply_edits(state.context, self.edits)
+
+
+@define
+class CallSlept(Change):
+    """A tool returned `Sleep`. Its `result` is held back until `until_ms`."""
+
+    trigger = "sleep_call"
+    ends_active_time = True
+
+    result: Message
+    until_ms: int
+    reason: str
+    edits: Sequence[ContextEdit] = ()
+
+    def apply(self, state: RunState) -> None:
+        call = state.calls[self.result.tool_call_id or ""]
+        call.doubt, call.held_result = None, self.result
+        call.ask(PendingToolCall(call.call, "timer", self.reason, due_at_ms=self.until_ms))
+        state.driving.crashes, state.pause_id = 0, None
+        state.context = apply_edits(state.context, self.edits)
+
+
+@define
+class Paused(Change):
+    """Every open call waits for an answer or for a time."""
+
+    trigger = "pause"
+
+    def apply(self, state: RunState) -> None:
+        state.name_pause()
+
+
+@define
+class Answered(Change):
+    """A person or the application answered some or all of a pause.
+
+    `results` close the calls that were rejected, given an output or overtaken by a review.
+    `forwarded` holds, by the parent's call, the answers that are meant for a sub-agent, and
+    `settled` their ids as the parent showed them.
+    """
+
+    trigger = "answer"
+
+    approvals: Sequence[ToolDecision] = ()
+    rejections: Sequence[ToolDecision] = ()
+    results: Sequence[Message] = ()
+    message: Message | None = None
+    forwarded: dict[str, Answers] = Factory(dict)
+    settled: Sequence[str] = ()
+    key: str | None = None
+
+    def apply(self, state: RunState) -> None:
+        for decision in self.approvals:
+            state.calls[decision.tool_call_id].approve(decision)
+        for call_id, answers in self.forwarded.items():
+            child = state.calls[call_id].child
+            assert child
+            child.answers += (answers,)
+        if self.message:
+            state.conversation.last_human_input = self.message.content
+        if self.key:
+            state.conversation.keys.add(self.key)
+        _settle(state, self.settled, self.results, self.message)
+
+
+@define
+class Woken(Change):
+    """Timers or deadlines came. `ended` has the ids of those calls, or that of a review's pause.
+
+    `results` close the calls, and `message` tells the model of a review that nobody answered.
+    """
+
+    trigger = "wake"
+
+    ended: Sequence[str]
+    results: Sequence[Message] = ()
+    message: Message | None = None
+
+    def apply(self, state: RunState) -> None:
+        for id in self.ended:
+            state.conversation.keys.add(ended_key(id))
+        _settle(state, [id for id in self.ended if "/" in id], self.results, self.message)
+
+
+def ended_key(id: str) -> str:
+    """Remembers a wait that time ended. A caller's key cannot hold a tab."""
+    return f"ended\t{id}"
+
+
+def _settle(
+    state: RunState, in_sub_agents: Sequence[str], results: Sequence[Message], reply: Message | None
+) -> None:
+    state.end_review(is_accepted=reply is None)
+    for call_id in {id.partition("/")[0] for id in in_sub_agents}:
+        call = state.calls[call_id]
+        call.questions = tuple(q for q in call.questions if q.call.id not in in_sub_agents)
+        call.move("resume")
+    for result in results:
+        state.close_call(result)
+    if reply:
+        state.add_user_message(evolve(reply, hidden=True))
+    state.deliver_waiting_messages()
+
+
+@define
+class Proceeded(Change):
+    """The answered calls of a pause go ahead while the rest still wait."""
+
+    trigger = "proceed"

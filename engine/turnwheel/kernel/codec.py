@@ -1,0 +1,178 @@
+"""Snapshots as bytes, and back into a run. This is the stored format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+from typing import Any, get_args, get_origin
+
+import cattrs
+import msgspec
+from cattrs.gen import make_dict_unstructure_fn, override
+
+from turnwheel.errors import StoreError
+from turnwheel.features.old_formats import upgrade_format_1
+from turnwheel.kernel import changes
+from turnwheel.kernel.changes import Change
+from turnwheel.kernel.state import RunState
+from turnwheel.records.model import Message
+from turnwheel.records.packed import Attachments, Names
+from turnwheel.records.runs import RunStatus
+
+FORMAT = 2
+STATUSES = {status.value: status for status in RunStatus}
+CHANGES: dict[str, type[Change]] = {
+    change.trigger: change
+    for change in (
+        changes.Created,
+        changes.Driven,
+        changes.Suspended,
+        changes.Requested,
+        changes.Replied,
+        changes.ReplyCut,
+        changes.Retried,
+        changes.FellBack,
+        changes.GaveUp,
+        changes.SummaryRequested,
+        changes.Compacted,
+        changes.Overflowed,
+        changes.CallStarted,
+        changes.CallWithdrawn,
+        changes.CallLost,
+        changes.ReconcileStarted,
+        changes.CallRuledOut,
+        changes.CallSlept,
+        changes.CallHeld,
+        changes.ChildReported,
+        changes.CallRefused,
+        changes.CallFinished,
+        changes.Paused,
+        changes.Answered,
+        changes.Woken,
+        changes.Proceeded,
+        changes.Received,
+        changes.CancelReceived,
+        changes.Stopped,
+        changes.FollowedUp,
+        changes.Forked,
+        changes.Loaded,
+    )
+}
+
+
+def _is_sequence(annotation: Any) -> bool:
+    return get_origin(annotation) is Sequence
+
+
+def _list_of(sequence: Any) -> Callable[[Sequence[Any]], list[Any]]:
+    item = converter.get_unstructure_hook(get_args(sequence)[0])
+    return lambda items: [*map(item, items)]
+
+
+converter = cattrs.Converter(omit_if_default=True, detailed_validation=False)
+# These fields hold JSON already, so there is nothing to walk.
+converter.register_unstructure_hook_func(lambda t: t in (Any, dict[str, Any]), cattrs.fns.identity)
+
+converter.register_structure_hook_func(
+    lambda t: t == str | None, lambda text, _: text and str(text)
+)
+converter.register_unstructure_hook_factory(_is_sequence, _list_of)
+converter.register_structure_hook(RunStatus, lambda name, _: STATUSES[name])
+converter.register_structure_hook(
+    int | Message,
+    lambda entry, _: converter.structure(entry, Message) if type(entry) is dict else entry,
+)
+# A checkpoint packs these apart from the rest of the state.
+for _packed_apart in (Names, Attachments):
+    converter.register_unstructure_hook(_packed_apart, lambda _: None)
+    converter.register_structure_hook(_packed_apart, lambda _, kind: kind())
+
+_HEADER = {name: override(omit=True) for name in ("seq", "at", "status")}
+_dumps = msgspec.json.Encoder().encode
+_loads = msgspec.json.Decoder(dict[str, Any]).decode
+
+
+@cache
+def _unstructurer(trigger: str) -> Callable[[Change], dict[str, Any]]:
+    options: dict[str, Any] = {"_cattrs_omit_if_default": True, **_HEADER}
+    return make_dict_unstructure_fn(CHANGES[trigger], converter, **options)
+
+
+@cache
+def _structurer(trigger: str) -> Callable[[Any, None], Change]:
+    return converter.get_structure_hook(CHANGES[trigger])
+
+
+def encode(change: Change) -> bytes:
+    return _dumps(
+        {
+            "v": FORMAT,
+            "seq": change.seq,
+            "at": change.at,
+            "trigger": change.trigger,
+            "status": change.status,
+            **_unstructurer(change.trigger)(change),
+        }
+    )
+
+
+def parse(run_id: str, seq: int, snapshot: bytes) -> dict[str, Any]:
+    """A snapshot's JSON, if this release can read it and it stands in its place."""
+    try:
+        data = _loads(snapshot)
+        version, found = data["v"], data["seq"]
+    except (msgspec.DecodeError, KeyError, UnicodeError, RecursionError) as error:
+        cause = (
+            f"it is not snapshot JSON ({error}). If the store is encrypted, open it with its key"
+        )
+        raise _unreadable(run_id, seq, cause) from None
+    if version not in (1, FORMAT):
+        cause = f"it has format {version}, and this release reads up to {FORMAT}. Upgrade Turnwheel"
+        raise _unreadable(run_id, seq, cause)
+    if found != seq:
+        raise _unreadable(run_id, seq, f"snapshot {found} stands in its place")
+    try:
+        return upgrade_format_1(data) if version == 1 else data
+    except (KeyError, TypeError, AttributeError) as error:
+        raise _unreadable(run_id, seq, f"a field is missing or wrong: {error!r}") from error
+
+
+def decode(state: RunState, seq: int, snapshot: bytes) -> Change:
+    """The next change of `state`, whose earlier attachments it may refer to."""
+    run_id = state.id
+    data = parse(run_id, seq, state.attachments.expand(snapshot, seq))
+    try:
+        return _structurer(data["trigger"])(data, None)
+    except Exception as error:
+        raise _unreadable(run_id, seq, f"a field is missing or wrong: {error!r}") from error
+
+
+def restore(state: RunState, change: Change) -> Change:
+    """Apply a stored change, which must lead where it says."""
+    try:
+        change.advance(state)
+    except Exception as error:
+        cause = f"its {change.trigger!r} does not fit the run so far: {error!r}"
+        raise _unreadable(state.id, change.seq, cause) from error
+    if state.status is not change.status:
+        cause = f"it says {change.status}, but its {change.trigger!r} leads to {state.status}"
+        raise _unreadable(state.id, change.seq, cause)
+    return change
+
+
+def follow(state: RunState, snapshots: Iterable[bytes]) -> Iterator[Change]:
+    """Apply the next snapshots to `state`, and yield each change once it is applied."""
+    for seq, snapshot in enumerate(snapshots, state.seq + 1):
+        yield restore(state, decode(state, seq, snapshot))
+
+
+def fold(run_id: str, snapshots: Sequence[bytes]) -> RunState:
+    """The run that these snapshots add up to."""
+    state = RunState(run_id)
+    for seq, snapshot in enumerate(snapshots):
+        restore(state, decode(state, seq, snapshot))
+    return state
+
+
+def _unreadable(run_id: str, seq: int, cause: str) -> StoreError:
+    return StoreError(f"Snapshot {seq} of run {run_id!r} cannot be read: {cause}.")

@@ -1,0 +1,169 @@
+"""A run's state as users, clients and stores see it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+from turnwheel.definition.contexts import Prefix
+from turnwheel.kernel.state import CHARACTERS_PER_TOKEN, RunState, SummaryRequest
+from turnwheel.records.model import Message, ModelRequest
+from turnwheel.records.packed import PackedLog
+from turnwheel.records.runs import (
+    COMPLETED,
+    PAUSED,
+    HumanPause,
+    PauseKind,
+    PendingToolCall,
+    RunRecord,
+    RunResult,
+)
+from turnwheel.records.store import RunSummary
+from turnwheel.records.values import copy_json, to_text
+
+T = TypeVar("T")
+
+
+def shown_messages(state: RunState, view: Sequence[int | Message]) -> list[Message]:
+    messages = state.conversation.messages
+    return [messages[entry] if isinstance(entry, int) else entry for entry in view]
+
+
+def request_of(state: RunState) -> ModelRequest:
+    """The latest model request."""
+    request, options = state.request, state.request.options
+    if asked := request.summarising:
+        transcript = Message.user(_transcript(state, asked))
+        return ModelRequest(
+            state.origin.agent_id,
+            asked.model,
+            asked.instructions,
+            [transcript],
+            context=state.context,
+        )
+    return ModelRequest(
+        state.origin.agent_id,
+        options.model,
+        options.instructions,
+        Prefix(state.conversation.messages, request.made_at.message_count)
+        if request.view is None
+        else shown_messages(state, request.view),
+        options.tools,
+        request.made_at.context,
+        options.settings,
+        options.output_schema or None,
+        state.origin.nonce,
+    )
+
+
+def _transcript(state: RunState, asked: SummaryRequest) -> str:
+    """The messages to summarise as one text, so that the model reads them and does not reply."""
+    summary = state.conversation.summary
+    parts = [f"Summary so far: {summary.text}"] if summary else []
+    for message in state.conversation.messages[summary.through if summary else 0 : asked.through]:
+        speaker = f"Result of {message.name}" if message.role == "tool" else message.role.title()
+        # A user's words are never shown clipped, so the summary gets more of them.
+        most = asked.clip if message.role == "tool" else asked.clip * CHARACTERS_PER_TOKEN
+        said = [message.content[:most], "[clipped]" * (len(message.content) > most)]
+        said += [
+            f"[calls {c.name} with {to_text(c.input, 'It')[:most]}]" for c in message.tool_calls
+        ]
+        said += ["[an image]" for _ in message.images]
+        said += [f"[a file: {file.name or 'unnamed'}]" for file in message.files]
+        parts.append(f"{speaker}: {' '.join(filter(None, said))}")
+    return "\n\n".join(["The conversation:", *parts, "Now write the summary."])
+
+
+def pause_of(state: RunState) -> HumanPause | None:
+    if state.status is not PAUSED or state.pause_id is None:
+        return None
+    fork, waiting = state.origin.forked_from, tuple(state.conversation.waiting_from_user)
+    pending = tuple(state.questions)
+    kind: PauseKind
+    if state.review:
+        reason, payload = state.review.request.reason, state.review.request.payload
+        kind, pending = "human_review", ()
+    else:
+        calls = [{"call": copy_json(p.call), "kind": p.kind, "reason": p.reason} for p in pending]
+        kind, payload = _kind_of(pending), {"tool_calls": calls}
+        reason = "The run sleeps" if kind == "timer" else "Pending tool calls require input"
+    return HumanPause(
+        state.pause_id, reason, payload, kind, pending, waiting, fork, state.due_at_ms
+    )
+
+
+def _kind_of(pending: Sequence[PendingToolCall]) -> PauseKind:
+    kinds = {call.kind for call in pending} - {"timer"}
+    if "interrupted" in kinds:
+        return "interrupted"
+    if len(kinds) > 1:
+        return "tool_input"
+    if pending and not kinds:
+        return "timer"
+    return "tool_approval" if "approval" in kinds else "external_output"
+
+
+def record_of(state: RunState) -> RunRecord:
+    origin, driving, stop = state.origin, state.driving, state.stop
+    return RunRecord(
+        id=state.id,
+        agent_id=origin.agent_id,
+        model=driving.model,
+        max_steps=driving.max_steps,
+        status=state.status,
+        input=copy_json(origin.input),
+        context=copy_json(state.context),
+        step_count=state.conversation.step_count,
+        pause=pause_of(state),
+        stop_reason=stop.reason if stop else None,
+        created_at_ms=origin.created_at_ms,
+        updated_at_ms=state.updated_at_ms,
+        labels=dict(origin.labels),
+        error=stop.error if stop else None,
+        version=driving.version,
+        parent_id=origin.parent_id,
+        forked_from=origin.forked_from,
+        due_at_ms=state.due_at_ms,
+    )
+
+
+def _as_it_stands(log: Sequence[T]) -> list[T]:
+    """A `RunResult` makes a list of a packed log when that is first read."""
+    return cast("list[T]", log.copy()) if isinstance(log, PackedLog) else list(log)
+
+
+def result_of(state: RunState, typed: Callable[[Any], Any] = copy_json) -> RunResult[Any]:
+    """`typed` makes the caller's output from the stored JSON."""
+    conversation = state.conversation
+    return RunResult(
+        run=record_of(state),
+        steps=_as_it_stands(conversation.steps),
+        output=typed(state.output) if state.status is COMPLETED else None,
+        messages=_as_it_stands(conversation.messages),
+        usage=state.spending.usage,
+        seq=state.seq,
+        waiting_messages=conversation.waiting_from_user,
+    )
+
+
+def summary_of(state: RunState) -> RunSummary:
+    """The index fields. A fork counts only what it spent itself, so that totals add up."""
+    origin, has_work = state.origin, state.has_work
+    usage = (state.spending - origin.inherited if origin.inherited else state.spending).usage
+    is_root = origin.parent_id is None
+    return RunSummary(
+        state.id,
+        origin.agent_id,
+        state.status,
+        state.seq,
+        origin.created_at_ms,
+        state.updated_at_ms,
+        is_root and has_work,
+        state.conversation.step_count,
+        usage.total_tokens,
+        usage.cost,
+        origin.labels,
+        origin.parent_id,
+        origin.forked_from.run_id if origin.forked_from else None,
+        state.due_at_ms if is_root and not has_work else None,
+    )

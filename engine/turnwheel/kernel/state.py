@@ -1,0 +1,732 @@
+"""A run in memory: the sum of its snapshots. Only changes write to it."""
+
+from __future__ import annotations
+
+from bisect import bisect
+from collections.abc import MutableSequence, Sequence
+from enum import IntEnum
+from hashlib import sha256
+from operator import attrgetter
+from typing import Any, Literal
+
+import msgspec
+from attrs import Factory, define, evolve, frozen
+
+from turnwheel.kernel.machine import CALL_TABLE, RUN_TABLE, Phase
+from turnwheel.records.model import (
+    DEFAULT_SETTINGS,
+    NO_USAGE,
+    File,
+    Image,
+    Message,
+    ModelSettings,
+    ToolCall,
+    ToolSpec,
+    UsageSummary,
+)
+from turnwheel.records.packed import Attachments, Names
+from turnwheel.records.runs import (
+    ACTIVE,
+    COMPLETED,
+    PAUSED,
+    Budget,
+    ForkOrigin,
+    HumanReviewRequest,
+    PendingToolCall,
+    RunError,
+    RunStatus,
+    RunStep,
+    ToolDecision,
+)
+from turnwheel.records.values import hashable
+
+
+@frozen
+class Spending:
+    """`reported` is what the clients said, and `known_cost` the dollars of the replies with a cost.
+
+    `unpriced` holds the usage of the other replies, by model. `guessed_tokens` stands in for
+    replies that came with no usage at all.
+    """
+
+    reported: UsageSummary = NO_USAGE
+    known_cost: float = 0.0
+    unpriced: dict[str, UsageSummary] = Factory(dict)
+    guessed_tokens: int = 0
+
+    @property
+    def usage(self) -> UsageSummary:
+        """The total. Its cost is unknown if any reply's is."""
+        if self.unpriced and self.reported.cost is not None:
+            return evolve(self.reported, cost=None)
+        return self.reported
+
+    def after(self, usage: UsageSummary, model: str, guessed_tokens: int = 0) -> Spending:
+        """This, with one more reply of `model`."""
+        unpriced = self.unpriced
+        if usage.cost is None and (usage.total_tokens or model not in unpriced):
+            unpriced = {**unpriced, model: unpriced.get(model, NO_USAGE) + usage}
+        return Spending(
+            self.reported + usage,
+            self.known_cost + (usage.cost or 0),
+            unpriced,
+            self.guessed_tokens + guessed_tokens,
+        )
+
+    def __add__(self, other: Spending) -> Spending:
+        more = {m: self.unpriced.get(m, NO_USAGE) + usage for m, usage in other.unpriced.items()}
+        return Spending(
+            self.reported + other.reported,
+            self.known_cost + other.known_cost,
+            self.unpriced | more,
+            self.guessed_tokens + other.guessed_tokens,
+        )
+
+    def __sub__(self, earlier: Spending) -> Spending:
+        """What was used since `earlier`."""
+        if self == earlier:
+            return Spending()
+        before = earlier.unpriced
+        return Spending(
+            self.reported - earlier.reported,
+            self.known_cost - earlier.known_cost,
+            {
+                m: u - before.get(m, NO_USAGE)
+                for m, u in self.unpriced.items()
+                if u != before.get(m)
+            },
+            self.guessed_tokens - earlier.guessed_tokens,
+        )
+
+
+StopKind = Literal[
+    "cancelled",
+    "condition",
+    "error",
+    "max_steps",
+    "max_tokens",
+    "max_cost",
+    "max_seconds",
+    "max_recoveries",
+    "parent_budget",
+]
+HOOK_ERROR = "hook_error"
+
+
+@frozen
+class Stop:
+    """A `condition` has the `text` that its hook gave, and a limit has its number."""
+
+    kind: StopKind
+    limit: float | None = None
+    text: str | None = None
+    error: RunError | None = None
+
+    @classmethod
+    def failure(cls, error: RunError) -> Stop:
+        return cls("error", error=error)
+
+    @property
+    def reason(self) -> str:
+        """The stop as users read it in `stop_reason`. Nothing in the engine reads it back."""
+        if self.error:
+            return self.error.kind
+        return self.text or (self.kind if self.limit is None else f"{self.kind}:{self.limit:.12g}")
+
+
+# The driver decides on a call in the first set, and waits for one in the second.
+UNDECIDED = frozenset({Phase.READY, Phase.APPROVED, Phase.UNCERTAIN})
+IN_FLIGHT = frozenset({Phase.RUNNING, Phase.RECONCILING})
+NO_RESULT = "The call was started and has no result"
+_MOVE_FOR_QUESTION = {
+    "approval": "ask_approval",
+    "external_output": "ask_output",
+    "interrupted": "interrupt",
+    "timer": "sleep",
+}
+
+
+class Promise(IntEnum):
+    """What a tool's author promises about running it again, from the least to the most."""
+
+    NOTHING = 0
+    IDEMPOTENT = 1
+    READ_ONLY = 2
+
+    @classmethod
+    def of(cls, read_only: bool, idempotent: bool) -> Promise:
+        return cls.READ_ONLY if read_only else cls.IDEMPOTENT if idempotent else cls.NOTHING
+
+
+@frozen
+class SuppliedOutput:
+    """A `ToolOutput` as it is stored: JSON, with its attachments set apart."""
+
+    tool_call_id: str
+    output: Any
+    images: Sequence[Image] = ()
+    files: Sequence[File] = ()
+
+
+@frozen
+class Answers:
+    """Answers given together. `key` marks a set that a parent passes on, so that it lands once."""
+
+    approvals: Sequence[ToolDecision] = ()
+    rejections: Sequence[ToolDecision] = ()
+    tool_outputs: Sequence[SuppliedOutput] = ()
+    human_input: str | None = None
+    accept: bool = False
+    pause_id: str | None = None
+    key: str | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.approvals or self.rejections or self.tool_outputs) or self.for_review
+
+    @property
+    def for_review(self) -> bool:
+        return self.accept or self.human_input is not None
+
+
+@define
+class Child:
+    """What a parent knows of the sub-agent run behind one of its calls.
+
+    `answers` wait to be passed on, and `outage` is a failure that a later try may get past.
+    """
+
+    spending: Spending = Factory(Spending)
+    pause_id: str | None = None
+    answers: tuple[Answers, ...] = ()
+    outage: RunError | None = None
+
+
+@define
+class Arguments:
+    """A call's arguments as `given` by the model or a person, and as `shown` to an approver.
+
+    Once `is_final`, `shown` has its defaults and has been through its validators, and is what runs.
+    """
+
+    given: Any
+    shown: Any
+    is_final: bool = False
+    is_edited: bool = False
+
+    def edited(self, edit: Any) -> Arguments:
+        """These arguments after a person changed what was shown into `edit`."""
+        if edit is None or edit == self.shown:
+            return self
+        return Arguments(_carry_over(self.given, self.shown, edit), edit, is_edited=True)
+
+
+def _carry_over(given: Any, shown: Any, edit: Any) -> Any:
+    """`given` with only the parts that the edit changed, so that no validator applies twice."""
+    if edit == shown:
+        return given
+    if type(given) is type(shown) is type(edit) is dict:
+        return {
+            key: _carry_over(given[key], shown[key], value)
+            if key in given and key in shown
+            else value
+            for key, value in edit.items()
+            if key in given or key not in shown or value != shown[key]
+        }
+    if type(given) is type(shown) is type(edit) is list and len(given) == len(shown):
+        first = {hashable(item): at for at, item in reversed([*enumerate(shown)])}
+        if len(edit) != len(shown):
+            found = ((first.get(hashable(item)), item) for item in edit)
+            return [item if at is None else given[at] for at, item in found]
+        # An item that has only moved is compared with what stood in its old place.
+        places = (
+            at if item == shown[at] else first.get(hashable(item), at)
+            for at, item in enumerate(edit)
+        )
+        return [
+            _carry_over(given[at], shown[at], item) for at, item in zip(places, edit, strict=True)
+        ]
+    return edit
+
+
+@frozen
+class Approval:
+    """An approval that no try has spent: the question that it answered, and what that showed."""
+
+    question: PendingToolCall
+    arguments: Arguments
+
+
+@frozen
+class Doubt:
+    """Why an earlier try may have had its effect.
+
+    A call `is_inherited` if that try was made by the run that this one was forked from.
+    """
+
+    reason: str
+    is_inherited: bool = False
+
+
+@define
+class OpenCall:
+    """A call with no result yet. `position` is its place among the calls of its reply."""
+
+    id: str
+    name: str
+    position: int
+    asked: Any
+    arguments: Arguments
+    phase: Phase = CALL_TABLE.initial
+    questions: Sequence[PendingToolCall] = ()
+    approval: Approval | None = None
+    decision: ToolDecision | None = None
+    tries: int = 0
+    promise: Promise = Promise.READ_ONLY  # This is the weakest promise of any try.
+    doubt: Doubt | None = None
+    is_abandoned: bool = False  # The user turn that asked for it is over.
+    child: Child | None = None
+    held_result: Message | None = None  # The model gets this when the call's timer ends.
+
+    @property
+    def call(self) -> ToolCall:
+        return ToolCall(self.id, self.name, self.arguments.shown)
+
+    @property
+    def has_approval(self) -> bool:
+        return self.approval is not None
+
+    @property
+    def has_questions(self) -> bool:
+        return len(self.questions) > 0
+
+    @property
+    def has_sub_agent(self) -> bool:
+        return self.child is not None
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.doubt is not None
+
+    @property
+    def needs_output(self) -> bool:
+        return self.approval is not None and self.approval.question.needs_output
+
+    @property
+    def may_have_run(self) -> bool:
+        """Whether the call's outcome is open, so that nobody may be told that it did not run."""
+        if self.doubt or (self.child and self.tries):
+            return True
+        return self.phase is Phase.RUNNING
+
+    def move(self, trigger: str) -> None:
+        self.phase = CALL_TABLE.route(self.id, self.phase, trigger).follow(self)
+
+    def ask(self, question: PendingToolCall) -> None:
+        if question.kind == "interrupted" and not self.child:
+            self.doubt = self.doubt or Doubt(NO_RESULT)
+        self.questions, self.approval = (question,), None
+        self.move(_MOVE_FOR_QUESTION[question.kind])
+
+    def approve(self, decision: ToolDecision) -> None:
+        (question,) = self.questions
+        self.approval, self.decision = Approval(question, self.arguments), decision
+        self.arguments = self.arguments.edited(decision.input)
+        self.questions = ()
+        if self.child:  # The sub-agent is wanted again, even if its turn is over.
+            self.is_abandoned = False
+        if question.needs_output:
+            self.questions = (evolve(awaiting_output(self.call), due_at_ms=question.due_at_ms),)
+        self.move("approve")
+
+    def start(self, promise: Promise) -> None:
+        self.tries += 1
+        self.promise = min(self.promise, promise)
+        self.move("start")
+
+    def withdraw(self) -> None:
+        self.tries -= self.phase is Phase.RUNNING
+        self.move("withdraw")
+
+    def lose(self, reason: str = NO_RESULT) -> None:
+        """Nobody waits for the try any longer. It has spent its approval."""
+        if self.phase is Phase.RUNNING and not self.child:
+            self.doubt = Doubt(reason)
+        self.approval = None
+        self.move("lose")
+
+    def reset(self) -> None:
+        """Forget the questions, and any answers that have not been acted on."""
+        self.questions, self.approval = (), None
+        if self.child:
+            self.child.answers = ()
+        self.move("reset")
+
+
+def awaiting_output(call: ToolCall) -> PendingToolCall:
+    return PendingToolCall(call, "external_output", "Tool output must be supplied externally")
+
+
+CHARACTERS_PER_TOKEN = 4
+
+
+def characters_of(message: Message) -> int:
+    """About how long a message is, with the arguments of its calls."""
+    calls = message.tool_calls
+    return len(message.content) + (len(msgspec.json.encode(calls)) if calls else 0)
+
+
+@define
+class Turn:
+    """One user turn. `requests` are the indexes of its messages, and `tools` the tools called.
+
+    `number` counts the calls of `follow_up`, so that a cancel left over from before one cannot end
+    its turn. Sent messages are not counted, because they wait in one queue with the cancels.
+    """
+
+    number: int = 0
+    first_step: int = 0
+    requests: list[int] = Factory(list)
+    tools: set[str] = Factory(set)
+
+
+@frozen
+class Summary:
+    """`text` stands for the first `through` messages. Those at `requests` are still shown."""
+
+    text: str
+    through: int
+    requests: Sequence[int] = ()
+
+
+@define
+class Conversation:
+    """`waiting` messages join `messages` once every open call and review is settled.
+
+    `keys` are those of the requests that must land only once. `refused` has the indexes of the
+    messages whose attachments a provider would not take.
+    """
+
+    messages: MutableSequence[Message] = Factory(list)
+    waiting: list[Message] = Factory(list)
+    steps: MutableSequence[RunStep] = Factory(list)
+    call_ids: Names = Factory(Names)
+    keys: Names = Factory(Names)
+    step_count: int = 0
+    text_characters: int = 0
+    turn: Turn = Factory(Turn)
+    closed_positions: list[int] = Factory(list)
+    last_human_input: str | None = None
+    summary: Summary | None = None
+    refused: set[int] = Factory(set)
+
+    @property
+    def waiting_from_user(self) -> list[Message]:
+        """The waiting messages, without any note that sends a draft back."""
+        return [message for message in self.waiting if not message.hidden]
+
+    @property
+    def open_reply_index(self) -> int:
+        """Where the reply with open calls or a review stands. Only its results come after it."""
+        return len(self.messages) - len(self.closed_positions) - 1
+
+    def begin_turn(self) -> None:
+        self.turn = Turn(self.turn.number, self.step_count)
+
+    def add(self, message: Message) -> None:
+        if message.role == "user":
+            self.turn.requests.append(len(self.messages))
+        self.messages.append(message)
+        self.text_characters += characters_of(message)
+        self.closed_positions.clear()
+
+    def add_result(self, result: Message, position: int) -> None:
+        """Results arrive in any order, and stand in the order of their calls."""
+        closed = self.closed_positions
+        rank = bisect(closed, position)
+        self.messages.insert(len(self.messages) - len(closed) + rank, result)
+        self.text_characters += len(result.content)
+        closed.insert(rank, position)
+
+    def put_step(self, step: RunStep) -> None:
+        """Add a step, in place of an earlier record of the same one."""
+        if step.index < len(self.steps):
+            self.steps[step.index] = step
+        else:
+            self.steps.append(step)
+
+
+@define
+class RequestOptions:
+    """The parts of a model request other than its messages. An empty schema means free text."""
+
+    model: str = ""
+    instructions: str = ""
+    tools: Sequence[ToolSpec] = ()
+    settings: ModelSettings = DEFAULT_SETTINGS
+    output_schema: dict[str, Any] = Factory(dict)
+
+
+@frozen
+class ViewPart:
+    """A range of the conversation, or one message that was made for the request."""
+
+    start: int = 0
+    stop: int = 0
+    message: Message | None = None
+
+
+@frozen
+class SummaryRequest:
+    """A request to summarise the first `through` messages, each clipped to `clip` characters."""
+
+    model: str
+    instructions: str
+    through: int
+    clip: int
+
+
+@define
+class PointInRun:
+    """How far the run had come at some point."""
+
+    message_count: int = 0
+    step_index: int = 0
+    usage: UsageSummary = NO_USAGE
+    context: Any = None
+
+
+@define
+class Attempts:
+    """The failures at one step: `failed` in all, `retries` with this model, and `fallbacks`."""
+
+    failed: int = 0
+    retries: int = 0
+    fallbacks: int = 0
+    delay: float = 0.0
+
+
+@define
+class Request:
+    """`view` is what the model is shown, unless that is the whole conversation.
+
+    Each entry of it is the index of a message, or a message that is not in the conversation.
+    """
+
+    options: RequestOptions = Factory(RequestOptions)
+    view: list[int | Message] | None = None
+    made_at: PointInRun = Factory(PointInRun)
+    attempts: Attempts = Factory(Attempts)
+    invalid_outputs: int = 0
+    summarising: SummaryRequest | None = None
+    counted_tokens: int = 0  # The provider counted this many for the first `counted_messages`.
+    counted_messages: int = 0
+    has_overflowed: bool = False
+    fitting_tokens: int | None = None
+
+    @property
+    def model(self) -> str:
+        return self.summarising.model if self.summarising else self.options.model
+
+
+@frozen
+class Overrides:
+    """What one run sets in place of its definition."""
+
+    model: str | None = None
+    max_steps: int | None = None
+    budget: Budget | None = None
+
+    def __or__(self, newer: Overrides | None) -> Overrides:
+        if newer is None:
+            return self
+        return Overrides(
+            newer.model or self.model,
+            newer.max_steps or self.max_steps,
+            self.budget | newer.budget if self.budget else newer.budget,
+        )
+
+
+NO_OVERRIDES = Overrides()
+_questions_of = attrgetter("questions")
+
+
+@define
+class Origin:
+    """Where a run came from. Only a fork changes it."""
+
+    agent_id: str = ""
+    nonce: str = ""  # This tells the run from any other that has had its id.
+    created_at_ms: int = 0
+    input: Any = None
+    labels: dict[str, str] = Factory(dict)
+    parent_id: str | None = None
+    forked_from: ForkOrigin | None = None
+    live_tools: Sequence[str] | None = None  # In a fork, these may run without its question.
+    inherited: Spending | None = None  # A fork's origin paid for this.
+    copied_through: int = 0  # A copied history is unusable until it reaches this snapshot.
+
+
+@define
+class Driving:
+    """What the run's drivers brought to it, and how they fared."""
+
+    model: str = ""
+    max_steps: int = 0
+    version: str | None = None
+    overrides: Overrides = NO_OVERRIDES
+    has_own_deps: bool = False
+    checks_input: bool = False  # The latest definition has a `check_input`.
+    trace: str | None = None
+    start_at_ms: int | None = None
+    drives: int = 0
+    is_owned: bool = False  # A driver began, and has not let go.
+    crashes: int = 0  # This many owners in a row were lost with no progress between them.
+    active_ms: int = 0
+    counted_to_ms: int = 0
+
+
+@frozen
+class Review:
+    """A reply that waits for a person. One that `is_invalid` goes back to the model either way."""
+
+    request: HumanReviewRequest
+    due_at_ms: int | None = None
+    is_invalid: bool = False
+
+
+@define
+class Checkpointed:
+    """How much of each kind the latest checkpoint covers, and the snapshots' bytes since."""
+
+    seq: int = -1
+    messages: int = 0
+    steps: int = 0
+    call_ids: int = 0
+    keys: int = 0
+    attachments: int = 0
+    attachment_bytes: int = 0
+    head_bytes: int = 0
+    bytes_since: int = 0
+
+
+@define(eq=False)
+class RunState:
+    """A run after snapshot `seq`. The properties that `machine.toml` names are its guards."""
+
+    id: str
+    seq: int = -1
+    status: RunStatus = RUN_TABLE.initial
+    updated_at_ms: int = 0
+    origin: Origin = Factory(Origin)
+    driving: Driving = Factory(Driving)
+    conversation: Conversation = Factory(Conversation)
+    request: Request = Factory(Request)
+    spending: Spending = Factory(Spending)
+    context: Any = None
+    calls: dict[str, OpenCall] = Factory(dict)
+    review: Review | None = None
+    pause_id: str | None = None
+    has_output: bool = False
+    output: Any = None
+    is_cancelling: bool = False
+    has_next_turn: bool = False  # A message came after the cancel that is under way.
+    stop: Stop | None = None
+    # These two concern how the run is stored, so no change writes to them.
+    attachments: Attachments = Factory(Attachments)
+    checkpointed: Checkpointed | None = None
+
+    @property
+    def has_stopped(self) -> bool:
+        return self.stop is not None
+
+    @property
+    def has_open_calls(self) -> bool:
+        return len(self.calls) > 0
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.review is not None or any(map(_questions_of, self.calls.values()))
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.stop is not None and self.stop.kind == "cancelled"
+
+    @property
+    def can_be_cancelled(self) -> bool:
+        return self.status is not COMPLETED and not self.is_cancelled
+
+    @property
+    def questions(self) -> list[PendingToolCall]:
+        return [question for call in self.calls.values() for question in call.questions]
+
+    @property
+    def calls_in_flight(self) -> list[OpenCall]:
+        return [call for call in self.calls.values() if call.phase in IN_FLIGHT]
+
+    @property
+    def has_work(self) -> bool:
+        """Whether the run can go on without waiting for an answer or for a time."""
+        if self.is_cancelling:
+            return True
+        if self.status is PAUSED:
+            return not self.review and any(c.phase in UNDECIDED for c in self.calls.values())
+        return self.status in ACTIVE and self.driving.start_at_ms is None
+
+    @property
+    def due_at_ms(self) -> int | None:
+        """When the earliest timer, deadline or later start comes."""
+        if self.status is not PAUSED:
+            return self.driving.start_at_ms
+        waits = [self.review] if self.review else self.questions
+        return min((wait.due_at_ms for wait in waits if wait.due_at_ms is not None), default=None)
+
+    def is_due(self, now_ms: int) -> bool:
+        return self.has_work or (self.due_at_ms is not None and self.due_at_ms <= now_ms)
+
+    def with_context(self, keys: dict[str, Any] | None) -> RunState:
+        """The run as it will be once a request has set these keys. It is only for reading."""
+        return evolve(self, context={**(self.context or {}), **keys}) if keys else self
+
+    def child_id(self, call_id: str) -> str:
+        digest = sha256(f"{self.origin.nonce}/{self.id}/{call_id}".encode()).hexdigest()
+        return f"sub_{digest[:32]}"
+
+    def add_user_message(self, message: Message) -> None:
+        self.conversation.waiting.append(message)
+        self.deliver_waiting_messages()
+
+    def deliver_waiting_messages(self) -> None:
+        """A message joins the conversation once no result or review must come before it."""
+        conversation = self.conversation
+        if conversation.waiting and not (self.calls or self.review or self.is_cancelling):
+            for message in conversation.waiting:
+                conversation.add(message)
+            conversation.waiting.clear()
+            self.has_output = False
+
+    def close_call(self, result: Message) -> None:
+        call = self.calls.pop(result.tool_call_id or "")
+        call.move("close")
+        self.conversation.add_result(result, call.position)
+        self.deliver_waiting_messages()
+
+    def end_review(self, is_accepted: bool) -> None:
+        """A draft is shown to the user only once it has been accepted."""
+        if self.review and is_accepted and not self.review.is_invalid:
+            # A fork may have supplied results, which stand after the draft.
+            messages, at = self.conversation.messages, self.conversation.open_reply_index
+            messages[at] = evolve(messages[at], hidden=False)
+        if self.review:
+            self.review = self.pause_id = None
+
+    def name_pause(self) -> None:
+        self.pause_id = self.pause_id or f"pause_{self.seq}_{self.origin.nonce[:8]}"
+
+    def let_go(self) -> None:
+        """The owner is gone, so nobody waits for the calls in flight."""
+        self.driving.is_owned = False
+        for call in self.calls_in_flight:
+            call.lose()
+
+    def reopen(self) -> None:
+        self.stop, self.request.invalid_outputs = None, 0

@@ -1,0 +1,1 @@
+"""The JSON Schemas of Python types, and the values behind them."""

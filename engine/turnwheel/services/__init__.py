@@ -1,0 +1,1 @@
+"""What works on runs from beside them: watchers, workers and upkeep."""

@@ -1,0 +1,292 @@
+"""Work on many runs: listing, deleting and copying."""
+
+from __future__ import annotations
+
+import json
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import date, timedelta
+from functools import partial
+from typing import Any, TypedDict
+
+from attrs import evolve
+
+from turnwheel.errors import ConfigError, RunConflict, RunNotFound, StoreError
+from turnwheel.kernel.changes import Loaded, Paused, Proceeded
+from turnwheel.kernel.codec import fold
+from turnwheel.kernel.machine import Phase
+from turnwheel.kernel.state import IN_FLIGHT, UNDECIDED
+from turnwheel.records.runs import AWAITING_TOOLS, COMPLETED, FINISHED, PAUSED, RunStatus
+from turnwheel.records.store import Commit, Page, Query, RunSummary, Store
+from turnwheel.records.values import check_labels, check_name
+from turnwheel.runtime.copies import CopyJournal
+from turnwheel.runtime.host import DEFAULT_LEASE_SECONDS, Host
+from turnwheel.runtime.io import BLOCKING, finish
+from turnwheel.runtime.journal import Journal
+from turnwheel.runtime.process import random_id
+from turnwheel.runtime.reading import load, on_store, read
+from turnwheel.runtime.signals import SignalBody, cancel_children, commit_and_release
+
+Statuses = str | Iterable[str] | None
+# Wraps the stream of runs that are looked at, as `tqdm` does.
+StreamProgress = Callable[[Iterable[Any]], Iterable[Any]]
+
+
+class Filters(TypedDict, total=False):
+    """Which runs to list. `due` keeps those that need a worker and have no live owner."""
+
+    status: Statuses
+    agent_id: str | None
+    labels: Mapping[str, str] | None
+    parent_id: str | None
+    forked_from: str | None
+    id_prefix: str | None
+    created_after_ms: int | None
+    updated_before_ms: int | None
+    due: bool
+
+
+class SearchFilters(Filters, total=False):
+    """`since` and `until` are about when a run was created, and include the days that they name."""
+
+    text: str | None
+    tool: str | None
+    errored: bool | None
+    rejected: bool | None
+    stop_reason: str | None
+    version: str | None
+    since: str | date | timedelta | None
+    until: str | date | timedelta | None
+    progress: StreamProgress
+
+
+def query_of(filters: Mapping[str, Any], known: type = Filters) -> Query:
+    if unknown := filters.keys() - known.__annotations__.keys():
+        raise ConfigError(
+            f"No filter is named {min(unknown)!r}. Use {', '.join(known.__annotations__)}."
+        )
+    fields = {
+        name: filters[name] for name in Filters.__annotations__ if filters.get(name) is not None
+    }
+    names = fields.get("status", ())
+    try:
+        fields["status"] = tuple(map(RunStatus, [names] if isinstance(names, str) else names))
+    except ValueError as error:
+        raise ConfigError(f"{error}. The statuses: {', '.join(RunStatus)}.") from None
+    fields["labels"] = check_labels(fields.get("labels", {}))
+    for name in ("agent_id", "parent_id", "forked_from", "id_prefix"):
+        if fields.get(name):
+            check_name(fields[name], name)
+    for name in ("created_after_ms", "updated_before_ms"):
+        if not isinstance(fields.get(name, 0), int | float):
+            raise ConfigError(f"{name} takes Unix milliseconds, not {fields[name]!r:.80}.")
+    return Query(**fields)
+
+
+# Wraps the list of things to work through, as `rich.progress.track` and `tqdm` do.
+Progress = Callable[[Sequence[Any]], Iterable[Any]]
+_PAGE = 500
+
+
+def list_page(host: Host, query: Query) -> Page:
+    """One page of runs: due ones oldest first, and any others newest first."""
+    store = host.store
+    if not query.due:
+        return on_store(store.list, query)
+    if list_due := getattr(store, "list_due", None):
+        return on_store(list_due, query, host.clock())  # type: ignore[no-any-return]
+    # Such a store lists only newest first, so the cursor is the rank of the last run shown.
+    after = tuple(json.loads(query.cursor)) if query.cursor else ()
+    every = _pages(lambda page: on_store(store.list, page), evolve(query, cursor=None))
+    due = sorted((run for run in every if _age(run) > after), key=_age)
+    shown = due[: query.limit]
+    return Page(shown, json.dumps(_age(shown[-1])) if len(due) > len(shown) else None)
+
+
+def _age(run: RunSummary) -> tuple[Any, ...]:
+    return run.created_at_ms, run.id
+
+
+def _pages(fetch: Callable[[Query], Page], query: Query) -> Iterator[RunSummary]:
+    query = evolve(query, limit=_PAGE)
+    while True:
+        page = fetch(query)
+        yield from page
+        if page.cursor is None:
+            return
+        query = evolve(query, cursor=page.cursor)
+
+
+def scan(host: Host, query: Query) -> Iterator[RunSummary]:
+    return _pages(partial(list_page, host), query)
+
+
+def descendants(host: Host, run_id: str) -> Iterator[RunSummary]:
+    for child in reversed(list(scan(host, Query(parent_id=run_id)))):
+        yield child
+        yield from descendants(host, child.id)
+
+
+def _exists(store: Store, run_id: str | None) -> bool:
+    with suppress(RunNotFound):
+        return run_id is not None and bool(on_store(store.read, run_id, 0, 1))
+    return False
+
+
+def delete(host: Host, run_id: str) -> list[str]:
+    parent_id = None
+    try:
+        # Only a run that began as a sub-agent's needs reading whole: it may be a fork of one.
+        if load(host.store, run_id, 0).origin.parent_id:
+            parent_id = load(host.store, run_id).origin.parent_id
+    except StoreError:
+        pass  # A damaged run can still be deleted.
+    except RunNotFound:
+        if not any(descendants(host, run_id)):  # Otherwise an earlier deletion was cut short.
+            raise
+    if _exists(host.store, parent_id):  # The parent would start the sub-agent again.
+        raise RunConflict(f"Run {run_id!r} is a sub-agent's. Delete its parent, {parent_id!r}.")
+    return _delete_tree(host, run_id)
+
+
+def _delete_tree(host: Host, run_id: str) -> list[str]:
+    on_store(host.store.delete, run_id)  # This comes first, so its owner makes no more children.
+    children = [child.id for child in scan(host, Query(parent_id=run_id))]
+    return [run_id, *(id for child in children for id in _delete_tree(host, child))]
+
+
+def erase(host: Host, query: Query, progress: Progress) -> list[str]:
+    """Children and forks inherit labels, so the query finds them all. Parents go first."""
+    erased: dict[str, None] = {}
+    while found := [run.id for run in scan(host, query) if run.id not in erased]:
+        for run_id in progress(found[::-1]):
+            if run_id not in erased:
+                erased.update(dict.fromkeys(_delete_tree(host, run_id)))
+    if purge := getattr(host.store, "purge", None):
+        on_store(purge)
+    return list(erased)
+
+
+def prune(host: Host, query: Query, dry_run: bool, progress: Progress) -> list[str]:
+    pruned: list[str] = []
+    for root in progress(
+        [run for run in scan(host, query) if not _exists(host.store, run.parent_id)]
+    ):
+        family = [root, *descendants(host, root.id)]
+        # Nothing can continue the sub-agents of a completed run, even if they still wait.
+        if root.status != COMPLETED and any(run.status not in FINISHED for run in family):
+            continue
+        if dry_run:
+            pruned += [run.id for run in family]
+            continue
+        # The list may lag. Taking the lease at the listed snapshot proves the run is still over.
+        with suppress(RunConflict, RunNotFound):
+            claim = Commit(root.id, root.seq + 1, (), root, random_id(), DEFAULT_LEASE_SECONDS)
+            signals = on_store(host.store.append, claim)
+            if not any(SignalBody.of(signal).text is not None for signal in signals):
+                pruned += _delete_tree(host, root.id)
+            else:  # A message has just come, and begins the next turn.
+                on_store(host.store.release, root.id, claim.token)
+                finish(commit_and_release(BLOCKING, Journal(host, load(host.store, root.id))))
+    return pruned
+
+
+log = logging.getLogger("turnwheel")
+_POLL_SECONDS = 0.2
+_SPENDING = {*IN_FLIGHT, Phase.AWAITING_OUTPUT}  # A call in these has acted on its approval.
+
+
+class Copied(list[str]):
+    """The ids of the runs that were copied. `skipped` gives the reason for each of the others."""
+
+    def __init__(self) -> None:
+        self.skipped: dict[str, str] = {}
+
+
+def copy_all(source: Host, target: Host, progress: Progress) -> Copied:
+    """A family goes whole or not at all, since a parent would start a missing sub-agent again.
+
+    A run that has an owner is waited for, since a dead owner's lease soon runs out.
+    """
+    copied, deadline = Copied(), time.monotonic() + source.lease_seconds
+    parents = {run.id: run.parent_id for run in scan(source, Query())}
+    for root in progress([id for id in reversed(parents) if parents[id] not in parents]):
+        try:
+            with suppress(RunNotFound):  # It was deleted meanwhile.
+                _take_in_signals(source, root, deadline)
+                # These are listed only now, because the last owner may have made more.
+                children = [child.id for child in descendants(source, root)]
+                for child in children:
+                    _take_in_signals(source, child, deadline)
+                bring_in(target, {id: read(source.store, id) for id in (root, *children)})
+                copied += root, *children
+        except _NotCopyable as reason:
+            copied.skipped[root] = str(reason)
+            log.warning("Run %r was not copied: %s", root, reason)
+    copied.reverse()
+    return copied
+
+
+class _NotCopyable(Exception):
+    """A copy of the run, as it stands, could repeat its effects."""
+
+
+def _take_in_signals(host: Host, run_id: str, deadline: float) -> None:
+    """Make any cancel or message that waits for the run part of its history."""
+    while True:
+        state = fold(run_id, read(host.store, run_id))
+        if state.seq < state.origin.copied_through:
+            raise _NotCopyable("It is a fork or an import whose copying never finished. Delete it.")
+        try:
+            finish(commit_and_release(BLOCKING, Journal(host, state)))
+        except RunConflict:
+            if time.monotonic() > deadline:
+                raise _NotCopyable("It has a live owner. Stop that, then copy again.") from None
+            time.sleep(_POLL_SECONDS)
+        else:
+            if state.is_cancelled:
+                cancel_children(host, state)
+            return
+
+
+def bring_in(host: Host, histories: Mapping[str, Sequence[bytes]]) -> None:
+    """Save the runs that the store lacks, children first."""
+    missing = [id for id, snapshots in histories.items() if not _holds(host.store, id, snapshots)]
+    for run_id in reversed(missing):
+        journal = CopyJournal(host, run_id, histories[run_id])
+        state, calls = journal.state, journal.state.calls.values()
+        if state.due_at_ms is not None:
+            host.check_keeps_time(f"Run {run_id!r} was not saved, because it would never wake.")
+        unspent = (c for c in calls if c.approval and c.phase not in _SPENDING)
+        if any(unspent) or any(call.child and call.child.answers for call in calls):
+            journal.record(Loaded())
+            if state.status is AWAITING_TOOLS and not any(c.phase in UNDECIDED for c in calls):
+                journal.record(Paused())
+            elif state.status is PAUSED and not state.is_waiting:
+                journal.record(Proceeded())  # Its sub-agents will ask their questions again.
+        finish(commit_and_release(BLOCKING, journal))
+
+
+def _holds(store: Store, run_id: str, snapshots: Sequence[bytes]) -> bool:
+    """Whether the store has this history already. Any other run under its id is a conflict."""
+    from turnwheel.history.exports import portable
+
+    try:
+        stored = read(store, run_id)
+    except RunNotFound:
+        return False
+    held, wanted = portable(run_id, stored), portable(run_id, snapshots)
+    if (
+        held == wanted[: len(held)]
+        and len(stored) <= fold(run_id, stored[:1]).origin.copied_through
+    ):
+        on_store(store.delete, run_id)  # An earlier copy was cut short.
+        return False
+    if held[: len(wanted)] != wanted:
+        raise RunConflict(
+            f"The store holds a different history for run {run_id!r}, and keeps it. "
+            "Load into another store, or delete that run first."
+        )
+    return True

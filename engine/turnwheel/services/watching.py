@@ -1,0 +1,212 @@
+"""Keeps up with a run that anyone drives: its snapshots, and what is live between them."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from itertools import groupby
+from typing import Any, Generic, TypeVar
+
+from turnwheel.errors import InvalidValue, RunNotFound
+from turnwheel.kernel import changes
+from turnwheel.kernel.changes import Change
+from turnwheel.kernel.codec import follow
+from turnwheel.kernel.events import POSITIONS_PER_SNAPSHOT, ending_of, event, events_of
+from turnwheel.kernel.state import RunState
+from turnwheel.records.runs import ACTIVE, AWAITING_MODEL, AgentEvent
+from turnwheel.runtime.channels import Channel, Delta, channels, run_topic
+from turnwheel.runtime.host import Host
+from turnwheel.runtime.io import BLOCKING, IO, finish
+from turnwheel.runtime.reading import load, on_store
+
+T = TypeVar("T")
+_POLL_SECONDS = 0.2
+_POLL_SECONDS_WHEN_TOLD = 10.0  # The run's owner is in this process, and announces its commits.
+_REST_PER_READ = 5  # Where reads are slow, polls thin out, so that they do not make things worse.
+_LONGEST_POLL_SECONDS = 2.0
+_SNAPSHOTS_AT_ONCE = 1000
+_DELTAS_BEHIND = 200  # A follower that is further behind gets them joined.
+
+
+class Follower(ABC, Generic[T]):
+    """Holds the run as of the last snapshot that it has read, and its place in the channel.
+
+    A subclass says what items each change, and whatever is live, give rise to.
+    """
+
+    def __init__(self, io: IO, host: Host, state: RunState) -> None:
+        self.io, self.host, self.state = io, host, state
+        self.deltas_seen = 0
+        self._bell, self._channel = io.bell(), Channel("")
+        self._news, self._progress_seen, self._has_more = -1, 0, False
+        self._read_at, self._poll_seconds = 0.0, _POLL_SECONDS
+        self._last_hash: int | None = None
+        self._check_at = 0.0
+
+    @abstractmethod
+    def after_change(self, change: Change) -> Iterable[T]: ...
+
+    @abstractmethod
+    def live_items(self) -> Iterable[T]: ...
+
+    @property
+    @abstractmethod
+    def is_done(self) -> bool: ...
+
+    async def join(self, joined: ExitStack, latest: RunState | None = None) -> None:
+        """Listen on the run's channel until `joined` is closed."""
+        topic = run_topic(latest or self.state)
+        self._channel = joined.enter_context(channels().joined(topic, self._bell.ring))
+        if self.host.relay.is_working:
+            await self.io.offload(self.host.relay.subscribe, self._channel)
+
+    async def next_items(self) -> list[T] | None:
+        """The next items, or none after a short wait. `None` means that no more will come."""
+        self._bell.clear()
+        items = [*self.live_items()]
+        if self._has_more or self._channel.news != self._news or self._seconds_to_poll() <= 0:
+            for change in follow(self.state, await self._next_snapshots()):
+                items += self.after_change(change)
+                self.deltas_seen = 0
+            items += self.live_items()
+        if items or self._has_more:
+            return items
+        if self.is_done:
+            return None
+        await self._bell.wait(min(self._seconds_to_poll(), self._poll_seconds))
+        return []
+
+    def _seconds_to_poll(self) -> float:
+        seconds = _POLL_SECONDS_WHEN_TOLD if self._channel.writers else self._poll_seconds
+        return self._read_at + seconds - time.monotonic()
+
+    async def _next_snapshots(self) -> Sequence[bytes]:
+        """Read from the last known snapshot, which shows that the id still names the same run."""
+        state, began = self.state, time.monotonic()
+        is_poll, self._news = self._channel.news == self._news, self._channel.news
+        # That snapshot may be large, so most polls first ask whether anything follows it.
+        is_idle = is_poll and began < self._check_at and not await self._read(state.seq + 1, 1)
+        snapshots: list[bytes] = []
+        if not is_idle:
+            known, *snapshots = await self._read(state.seq, 1 + _SNAPSHOTS_AT_ONCE) or [b""]
+            if not known or self._last_hash not in (None, hash(known)):
+                raise RunNotFound(f"Run {state.id!r} was deleted, and another now has its id.")
+            self._last_hash = hash(snapshots[-1] if snapshots else known)
+            self._check_at = began + _LONGEST_POLL_SECONDS
+        self._read_at, self._has_more = time.monotonic(), len(snapshots) == _SNAPSHOTS_AT_ONCE
+        rest = (self._read_at - began) * _REST_PER_READ
+        self._poll_seconds = min(max(rest, _POLL_SECONDS), _LONGEST_POLL_SECONDS)
+        return snapshots
+
+    async def _read(self, start: int, count: int) -> Sequence[bytes]:
+        read = self.host.store.read
+        return await self.io.offload(on_store, read, self.state.id, start, start + count)
+
+    def new_deltas(self) -> Iterable[Delta]:
+        """What has been added to the reply that the run, as far as it has been read, waits for."""
+        state, draft = self.state, self._channel.draft
+        if draft.seq != state.seq or state.status is not AWAITING_MODEL:
+            return ()
+        deltas = draft.deltas[self.deltas_seen :]
+        self.deltas_seen += len(deltas)
+        return deltas if len(deltas) <= _DELTAS_BEHIND else _joined(deltas)
+
+    def new_progress(self) -> Iterator[dict[str, Any]]:
+        """A report is held back until the snapshot that started its call has been read."""
+        if self._channel.progress_count == self._progress_seen:
+            return
+        for number, seq, details in list(self._channel.progress):
+            if number > self._progress_seen and seq <= self.state.seq:
+                self._progress_seen = number
+                if details["tool_call_id"] in self.state.calls:
+                    yield details
+
+
+def _joined(deltas: Sequence[Delta]) -> Iterator[Delta]:
+    for (kind, name), run in groupby(deltas, lambda delta: (delta.kind, delta.name)):
+        yield Delta(kind, "".join(delta.text for delta in run), name)
+
+
+def watch(host: Host, run_id: str, after: int | None) -> Generator[AgentEvent, None, None]:
+    with ExitStack() as joined:
+        watcher = finish(Watcher.open(BLOCKING, host, run_id, after, joined))
+        while (events := finish(watcher.next_items())) is not None:
+            yield from events
+
+
+async def awatch(host: Host, run_id: str, after: int | None) -> AsyncGenerator[AgentEvent, None]:
+    from turnwheel.runtime.aio import AsyncIO
+
+    with ExitStack() as joined:
+        watcher = await Watcher.open(AsyncIO(), host, run_id, after, joined)
+        while (events := await watcher.next_items()) is not None:
+            for each in events:
+                yield each
+
+
+class Watcher(Follower[AgentEvent]):
+    """Gives the events that come after the position `after`, until the run pauses or ends."""
+
+    def __init__(self, io: IO, host: Host, state: RunState, after: int) -> None:
+        super().__init__(io, host, state)
+        self._after, self._status, self._text_seen = after, state.status, 0
+
+    @classmethod
+    async def open(
+        cls, io: IO, host: Host, run_id: str, after: int | None, joined: ExitStack
+    ) -> Watcher:
+        if after is not None and (type(after) is not int or after < 0):
+            raise InvalidValue(f"after must be the position of an event, not {after!r:.40}.")
+        seq = max((after or 0) // POSITIONS_PER_SNAPSHOT - 1, 0)
+        state = await io.offload(load, host.store, run_id, seq)
+        watcher = cls(io, host, state, -1 if after is None else after)
+        # A fork takes its nonce, and so its channel, after the history that it copied.
+        if seq <= state.origin.copied_through > 0:
+            state = await io.offload(load, host.store, run_id)
+        await watcher.join(joined, state)
+        return watcher
+
+    @property
+    def is_done(self) -> bool:
+        return not self.state.has_work and self.state.status not in ACTIVE
+
+    def after_change(self, change: changes.Change) -> Iterator[AgentEvent]:
+        state = self.state
+        if self.deltas_seen:
+            yield from self._close_draft(change)
+        events = [*events_of(change, state)]
+        if state.status is not self._status or isinstance(change, changes.Stopped):
+            events += ending_of(state)
+        self._status = state.status
+        yield from (each for each in events if (each.position or 0) > self._after)
+        yield from self._progress()
+
+    def _close_draft(self, change: changes.Change) -> Iterator[AgentEvent]:
+        """Finish the deltas that were shown of a reply, or take them back."""
+        state, seen, self._text_seen = self.state, self._text_seen, 0
+        step = state.conversation.step_count - isinstance(change, changes.Replied)
+        is_kept = isinstance(change, changes.ReplyCut) or (
+            isinstance(change, changes.Replied) and not (change.error or change.replacement)
+        )
+        replies = (m for m in reversed(state.conversation.messages) if m.role == "assistant")
+        reply = next(replies) if is_kept else None
+        if reply is None or reply.hidden:
+            yield self._unsaved("model.deltas.discarded", step_index=step)
+        elif not reply.narration and len(reply.content) > seen:
+            rest = reply.content[seen:]
+            yield self._unsaved("model.text.delta", text=rest, name=None, step_index=step)
+
+    def live_items(self) -> Iterator[AgentEvent]:
+        yield from self._progress()
+        step = self.state.conversation.step_count
+        for kind, text, name in self.new_deltas():
+            self._text_seen += len(text) if kind == "text" else 0
+            yield self._unsaved(f"model.{kind}.delta", text=text, name=name, step_index=step)
+
+    def _progress(self) -> Iterator[AgentEvent]:
+        return (self._unsaved("tool.progress", **details) for details in self.new_progress())
+
+    def _unsaved(self, event_type: str, **details: object) -> AgentEvent:
+        return event(self.state, self.host.clock(), event_type, details)
