@@ -1,21 +1,31 @@
-"""What the stores on a network share: retries, and errors that hold no password."""
+"""What the stores on a network share: retries, errors that hold no password, and listening."""
 
-import os
+from __future__ import annotations
+
+import logging
 import random
+import secrets
+import threading
 import time
 import weakref
-from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Callable, Collection, Iterable
+from contextlib import closing
+from importlib.resources import files
+from typing import Any, Generic, Protocol, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
 
-from turnwheel import AgentError, Commit, ConfigError, StoreError, scrub
+from turnwheel import AgentError, Commit, ConfigError, StoreError, after_fork, scrub
 from turnwheel_stores import _rules
 
 RETRY_SECONDS = 30.0
+# A listener looks this often for what was closed or unsubscribed, and reconnects this often.
+_POLL_SECONDS = 0.2
+# A caller waits this long for a listener while the server does not answer.
+_WAIT_SECONDS = 5.0
 
-Result = TypeVar("Result")
+_log = logging.getLogger("turnwheel")
 
 to_json = msgspec.json.Encoder(enc_hook=dict).encode  # Labels may be any mapping.
 
@@ -24,28 +34,46 @@ class _Closable(Protocol):
     def close(self) -> None: ...
 
 
+Receive = Callable[[bytes], None]
 Resource = TypeVar("Resource", bound=_Closable)
+Result = TypeVar("Result")
+
+
+def script(name: str) -> bytes:
+    """Code that runs on the server."""
+    return files(__package__).joinpath("scripts", name).read_bytes()
 
 
 class PerProcess(Generic[Resource]):
     """Makes a resource on first use in each process. A forked child leaves its parent's alone."""
 
     def __init__(self, make: Callable[[], Resource]) -> None:
-        self._make = make
-        self._by_process: dict[int, Resource] = {}
-        weakref.finalize(self, _close_own, self._by_process)
+        self._make, self._key = make, object()
+        weakref.finalize(self, _close, self._key)
 
     def get(self) -> Resource:
-        pid = os.getpid()
-        return self._by_process.get(pid) or self._by_process.setdefault(pid, self._make())
+        resource: Resource = _own.get(self._key) or _own.setdefault(self._key, self._make())
+        return resource
 
     def close(self) -> None:
-        _close_own(self._by_process)
+        _close(self._key)
 
 
-def _close_own(by_process: dict[int, Resource]) -> None:
-    if own := by_process.pop(os.getpid(), None):
-        own.close()
+_own: dict[object, Any] = {}
+_inherited: list[object] = []  # Collecting these could close connections that the parent uses.
+
+
+def _close(key: object) -> None:
+    if resource := _own.pop(key, None):
+        resource.close()
+
+
+def _disown() -> None:
+    _inherited.extend(_own.values())
+    _own.clear()
+
+
+after_fork(_disown)
 
 
 class Server:
@@ -88,16 +116,6 @@ class Server:
             time.sleep(random.uniform(pause / 2, pause))
             pause = min(pause * 2, 0.5)
 
-    def check_format(self, found: int, known: int) -> None:
-        """Refuse a store that is newer than this code, or that is not there (format 0)."""
-        if found == 0:
-            raise StoreError(f"There is no store at {self.name}. Check the URL, or start a run.")
-        if found > known:
-            raise StoreError(
-                f"{self.name} has the newer format {found}, and this version of Turnwheel reads"
-                f" up to {known}. Upgrade Turnwheel."
-            )
-
 
 def refusal(commit: Commit, length: int) -> AgentError:
     """The error for an append that a server refused, where a length of 0 means no such run."""
@@ -131,3 +149,116 @@ def _without_secrets(url: str) -> str:
 def _first_line(error: Exception) -> str:
     """Later lines can quote a run's data."""
     return scrub(str(error).partition("\n")[0] or type(error).__name__)
+
+
+class Link(Protocol):
+    """A connection that listens. Only the listener's thread uses it."""
+
+    def listen(self, channels: Collection[str]) -> None:
+        """Return once the server has confirmed them."""
+
+    def unlisten(self, channels: Collection[str]) -> None: ...
+
+    def receive(self, timeout: float) -> Iterable[tuple[str, bytes]]:
+        """The next few messages with their channels, or none after `timeout` seconds."""
+
+    def close(self) -> None: ...
+
+
+class Listener:
+    """Delivers messages until it is closed. What is sent while it reconnects is lost.
+
+    `send(channel, data)` publishes from any thread. It is how a subscriber wakes the listener.
+    """
+
+    def __init__(self, connect: Callable[[], Link], send: Callable[[str, bytes], None]) -> None:
+        self._connect, self._send = connect, send
+        self._wake_channel = f"turnwheel:{secrets.token_hex(16)}"
+        self._changed = threading.Condition()
+        self._receivers: dict[str, dict[object, Receive]] = {}
+        self._active: set[str] = set()  # The server has confirmed these channels.
+        self._pending: set[str] = set()  # These channels may need to be added or dropped.
+        self._failures = 0
+        self._closed = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def subscribe(self, channel: str, receive: Receive) -> Callable[[], None]:
+        key = object()
+
+        def unsubscribe() -> None:
+            with self._changed:
+                if self._receivers.get(channel, {}).pop(key, None) is None:
+                    return
+                if not self._receivers[channel]:
+                    del self._receivers[channel]
+                    self._pending.add(channel)
+
+        with self._changed:
+            if self._thread is None:
+                thread = threading.Thread(target=self._run, name="turnwheel-listen", daemon=True)
+                thread.start()
+                self._thread = thread
+            self._receivers.setdefault(channel, {})[key] = receive
+            if channel in self._active:
+                return unsubscribe
+            self._pending.add(channel)
+            failures, connected = self._failures, self._wake_channel in self._active
+        if threading.current_thread() is not self._thread:
+            if connected:
+                self._send(self._wake_channel, b"")
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: channel in self._active or self._failures > failures + 1, _WAIT_SECONDS
+                )
+        return unsubscribe
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join(_WAIT_SECONDS)
+
+    def _run(self) -> None:
+        while not self._closed.is_set():
+            try:
+                with closing(self._connect()) as link:
+                    self._serve(link)
+            except Exception as error:
+                _log.debug("The store's listener will reconnect after %s.", type(error).__name__)
+            with self._changed:
+                self._active.clear()
+                self._failures += 1
+                self._changed.notify_all()
+            self._closed.wait(_POLL_SECONDS)
+
+    def _serve(self, link: Link) -> None:
+        link.listen([self._wake_channel])
+        with self._changed:
+            self._active, self._pending = {self._wake_channel}, set(self._receivers)
+        while not self._closed.is_set():
+            self._update(link)
+            for channel, data in link.receive(_POLL_SECONDS):
+                self._deliver(channel, data)
+
+    def _update(self, link: Link) -> None:
+        """Make the server's channels match the subscriptions."""
+        with self._changed:
+            pending, self._pending = self._pending, set()
+            wanted = {channel for channel in pending if channel in self._receivers}
+            added, dropped = wanted - self._active, (pending - wanted) & self._active
+            self._active -= dropped
+        if dropped:
+            link.unlisten(dropped)
+        if added:
+            link.listen(added)
+            with self._changed:
+                self._active |= added
+                self._changed.notify_all()
+
+    def _deliver(self, channel: str, data: bytes) -> None:
+        with self._changed:
+            receivers = list(self._receivers.get(channel, {}).values())
+        for receive in receivers:
+            try:
+                receive(data)
+            except Exception as error:  # One subscriber's fault must not affect the others.
+                _log.warning("A subscriber to the store raised %s.", type(error).__name__)

@@ -1,11 +1,21 @@
 """The protocol's rules and refusals, worded once for every store."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
 from attrs import evolve
 
-from turnwheel import AgentError, Commit, RunConflict, RunNotFound, RunSummary, Signal, StoreError
+from turnwheel import (
+    AgentError,
+    Commit,
+    ConfigError,
+    RunConflict,
+    RunNotFound,
+    RunSummary,
+    Signal,
+    StoreError,
+)
 
 Lease = tuple[str, str, float]  # It holds a run id, a token and a number of seconds.
 Outcome = Sequence[Signal] | AgentError  # Each append or renewal in a batch has one.
@@ -108,3 +118,27 @@ def lease_lost(run_id: str) -> RunConflict:
 
 def not_found(run_id: str) -> RunNotFound:
     return RunNotFound(f"The store has no run {run_id!r}.")
+
+
+def check_format(name: object, found: int, known: int) -> None:
+    """Refuse a store that is newer than this code."""
+    if found > known:
+        raise StoreError(
+            f"{name} has the newer format {found}, and this version of Turnwheel reads up to"
+            f" {known}. Upgrade Turnwheel."
+        )
+
+
+def no_store(name: object) -> StoreError:
+    return StoreError(f"There is no store at {name}. Check the URL, or start a run.")
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn a missing optional dependency into advice."""
+    try:
+        yield
+    except ImportError as error:
+        raise ConfigError(
+            f"This store needs the {extra!r} extra: pip install 'turnwheel[{extra}]' ({error})"
+        ) from error

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
-from attrs import evolve, frozen
+from attrs import evolve
 
 from turnwheel import Page, Query, RunStatus, RunSummary, StoreError
 from turnwheel_stores import _index
@@ -66,8 +66,7 @@ def page(rows: Iterable[Sequence[Any]], query: Query) -> Page:
     return _index.page([((row[14], row[15]), summary(row)) for row in rows], query.limit)
 
 
-@frozen
-class Dialect:
+class Dialect(NamedTuple):
     """The parts of the list query that differ between databases."""
 
     tags: str  # This names the table of tags.

@@ -13,9 +13,8 @@ from attrs import evolve
 import turnwheel
 from turnwheel import AgentError, Commit, ConfigError, Page, Query, Signal, Store, StoreError
 from turnwheel_stores import _rules
-from turnwheel_stores._extras import needs_extra
 
-with needs_extra("crypto"):
+with _rules.needs_extra("crypto"):
     from cryptography.exceptions import InvalidTag
     from cryptography.hazmat.primitives.ciphers.aead import AESSIV
     from cryptography.hazmat.primitives.hashes import SHA256

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from heapq import merge
 from time import monotonic
 
-from attrs import Factory, define, evolve
+from attrs import evolve
 
-from turnwheel import Commit, ConfigError, Page, Query, RunSummary, Signal, Store
+from turnwheel import Commit, ConfigError, Page, Query, Signal, Store
 from turnwheel_stores import _index, _rules
 
 _Entry = tuple[_index.Rank, str]  # It holds a run's rank and id.
@@ -24,19 +24,17 @@ def open_store(url: str, *, create: bool = True) -> Store:
     return MemoryStore()
 
 
-@define
 class _Run:
-    summary: RunSummary
-    rank: _index.Rank
-    first_token: str
-    token: str
-    lease_until: float | None = None
-    places: set[_index.Place] = Factory(set)
-    snapshots: list[bytes] = Factory(list)
-    # Each checkpoint's key is the number of snapshots that it covers.
-    checkpoints: dict[int, bytes] = Factory(dict)
-    signals: tuple[Signal, ...] = ()
-    signals_sent: int = 0
+    def __init__(self, first: Commit, rank: _index.Rank) -> None:
+        self.summary, self.rank = first.summary, rank
+        self.token = self.first_token = first.token
+        self.lease_until: float | None = None
+        self.places: set[_index.Place] = set()
+        self.snapshots: list[bytes] = []
+        # Each checkpoint's key is the number of snapshots that it covers.
+        self.checkpoints: dict[int, bytes] = {}
+        self.signals: tuple[Signal, ...] = ()
+        self.signals_sent = 0
 
     @property
     def length(self) -> int:
@@ -153,7 +151,7 @@ class MemoryStore:
         if commit.seq or commit.token in self._tombstones:
             raise _rules.not_found(commit.run_id)
         rank = commit.summary.created_at_ms, next(self._arrivals)
-        run = self._runs[commit.run_id] = _Run(commit.summary, rank, commit.token, commit.token)
+        run = self._runs[commit.run_id] = _Run(commit, rank)
         insort(self._sorted_ids, commit.run_id)
         return run
 

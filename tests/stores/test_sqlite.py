@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 
 from tests.stores.commits import FORK, commit, in_processes
-from turnwheel import ConfigError, InvalidValue, Query, RunStatus, StoreError
+from turnwheel import ConfigError, InvalidValue, Query, RunStatus, StoreError, open_runs
 from turnwheel_stores.sqlite import SQLiteStore, open_store
 
 
@@ -223,9 +223,9 @@ def test_purge_leaves_nothing_of_a_deleted_run(store):
     with connect(store.path) as reader:
         reader.execute("BEGIN")
         reader.execute("SELECT * FROM runs").fetchall()
-        with pytest.raises(StoreError, match="still readable"):
-            store.purge()
-    store.purge()
+        with pytest.raises(StoreError, match=r"still readable.*long transaction"):
+            SQLiteStore(store.path, timeout=1).purge()
+    SQLiteStore(store.path).purge()
     assert not readable()
     assert store.read("run") == [b"0"]
 
@@ -269,7 +269,7 @@ def test_purge_wipes_old_copies_of_rows_while_others_write(path):
         assert kept == {number: store.read(f"<{number:04}>") for number in kept}
 
 
-def test_only_the_first_purge_rewrites_a_file_of_format_1(path):
+def test_purge_wipes_what_format_1_freed(path):
     shutil.copy(Path(__file__).parents[1] / "project" / "format-1" / "runs.db", path)
     with connect(path) as old:
         old.execute("PRAGMA secure_delete = OFF")  # the default of many builds
@@ -279,10 +279,23 @@ def test_only_the_first_purge_rewrites_a_file_of_format_1(path):
         assert numbers_on_disk(path) == {1234}
         store.purge()
         assert numbers_on_disk(path) == set()
-        store.append(commit("large", 0, bytes(100_000)))
-        store.delete("large")
-        store.purge()
-        assert execute(store, "PRAGMA freelist_count") > [(20,)]
+
+
+def test_a_file_too_large_to_rewrite_loses_its_runs_and_says_how_to_finish(path):
+    with closing(SQLiteStore(path)) as store:
+        store.append(commit("<1234>", 0, b"<1234>", labels={"customer": "gone"}))
+        store.append_many([commit(f"run {n}", 0, bytes(20_000)) for n in range(500)])
+        with (
+            open_runs(f"sqlite:///{path}?timeout=0.001") as runs,
+            pytest.raises(StoreError, match=r"too large to rewrite.*\?timeout=86400"),
+        ):
+            runs.erase({"customer": "gone"})
+        assert len(store.list(Query(limit=1000))) == 500
+        assert numbers_on_disk(path) == {1234}
+        with open_runs(f"sqlite:///{path}?timeout=86400") as runs:
+            assert runs.erase({"customer": "gone"}) == []
+        assert numbers_on_disk(path) == set()
+        assert execute(store, "PRAGMA integrity_check") == [("ok",)]
 
 
 def test_a_step_writes_one_row_and_little_else(store):

@@ -37,10 +37,18 @@ T = TypeVar("T")
 _IDLE_SECONDS = 30
 
 
-def after_fork(reset: Callable[[], object]) -> None:
-    """Threads do not survive a fork, so whatever counts on them starts afresh in the child."""
+def after_fork(
+    reset: Callable[[], object],
+    *,
+    before: Callable[[], object] = lambda: None,
+    in_parent: Callable[[], object] = lambda: None,
+) -> None:
+    """Call `reset` in the child of each fork, where threads and connections must start afresh.
+
+    The parent calls `before` and `in_parent` on either side of the fork.
+    """
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=reset)
+        os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=reset)
 
 
 class PerProcess(Generic[T]):

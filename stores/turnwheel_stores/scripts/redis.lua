@@ -12,7 +12,7 @@
 --   index:PHASE:TAG  sorted set of rank .. id
 --   tombstones       set of the tokens that created runs since deleted
 
-local DIGITS, ASLEEP = 18, 8  -- These must match store.py and _index.py.
+local DIGITS, ASLEEP = 18, 8  -- These must match redis.py and _index.py.
 
 local call, operations = redis.call, {}
 local function key(name) return 'turnwheel:' .. name end

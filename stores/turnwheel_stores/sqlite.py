@@ -1,22 +1,65 @@
-"""The store protocol in SQLite's SQL. `migrations` describes the tables."""
+"""The default store: one SQLite file, shared safely by threads and processes.
+
+`_sqlite_schema` describes the tables.
+"""
 
 from __future__ import annotations
 
-import json
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+import re
+import sqlite3
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from sqlite3 import Connection
-from time import time
+from time import monotonic, sleep, time
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
-from attrs import frozen
+import msgspec
 
-from turnwheel import Commit, Page, Query, RunSummary, Signal, StoreError
+from turnwheel import (
+    Commit,
+    ConfigError,
+    Page,
+    Query,
+    RunSummary,
+    Signal,
+    Store,
+    StoreError,
+    after_fork,
+)
 from turnwheel_stores import _index, _rules, _sql
-from turnwheel_stores.sqlite.file import File
 
+__all__ = ["SQLiteStore", "open_store"]
+
+FORMAT = 2
+APPLICATION_ID = int.from_bytes(b"Turn")
 LOCK_TIMEOUT = 30.0
+# Only the first quarter or so of a rewrite can be stopped. It gets this share of the lock timeout.
+_REWRITE_SHARE = 0.15
+_READER_WAIT_MS = 250  # A purge keeps writers waiting this long for a reader to finish.
+
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
+
+_BAD_VALUES = (
+    sqlite3.DataError,
+    sqlite3.IntegrityError,
+    sqlite3.ProgrammingError,
+    OverflowError,
+    UnicodeError,
+)
+_REMEDIES = {
+    sqlite3.SQLITE_BUSY: "Another process holds its lock. End that, or raise '?timeout=SECONDS'.",
+    sqlite3.SQLITE_FULL: "Free some space, then continue the run.",
+    sqlite3.SQLITE_READONLY: "Make the file and its folder writable.",
+    sqlite3.SQLITE_CANTOPEN: "Check the path, and the permissions of the file and its folder.",
+    sqlite3.SQLITE_IOERR: "Check the disk and its free space.",
+    sqlite3.SQLITE_NOTADB: "Check the path.",
+    sqlite3.SQLITE_CORRUPT: "Restore it from a backup.",
+}
 
 # Each run has this many positions in `appends`, `checkpoints` and `signals`.
 _SPAN = 1 << 32
@@ -38,6 +81,20 @@ _STEP = f"""
     ), 0), ?6, ?7, ?8, ?9, ?10, ?11, ?12)"""
 
 
+def open_store(url: str, *, create: bool = True) -> Store:
+    """Open `sqlite:///relative.db` or `sqlite:////absolute.db`. The path is taken as written."""
+    found = re.fullmatch(
+        r"sqlite:///(?P<path>[^?]+)(\?timeout=(?P<timeout>[0-9]{1,6}(\.[0-9]+)?))?", url, re.I
+    )
+    if not found or found["path"] == ":memory:":
+        raise ConfigError(
+            "A SQLite URL is 'sqlite:///relative.db' or 'sqlite:////absolute.db', optionally with"
+            " '?timeout=SECONDS'. For a store in memory, use 'memory:'."
+        )
+    timeout = float(found["timeout"] or LOCK_TIMEOUT)
+    return SQLiteStore(found["path"], create=create, timeout=timeout)
+
+
 class SQLiteStore:
     """Keeps runs in the file at `path`. A write waits `timeout` seconds for other processes."""
 
@@ -45,7 +102,8 @@ class SQLiteStore:
         self, path: str | os.PathLike[str], *, create: bool = True, timeout: float = LOCK_TIMEOUT
     ) -> None:
         self.path = Path(os.path.expanduser(path)).absolute()
-        self._file = File(self.path, create=create, timeout=timeout)
+        self._file = _File(self.path, create=create, timeout=timeout)
+        self._timeout = timeout
 
     def append(self, commit: Commit, /) -> Sequence[Signal]:
         return self._file.run(_append, commit)
@@ -88,19 +146,29 @@ class SQLiteStore:
         self._file.run(_delete, run_id)
 
     def purge(self) -> None:
-        """Wipe the file's unused space and empty its log, so that nothing deleted can be read."""
-        if not self._file.purge():
+        """Rewrite the file and empty its log, so that nothing deleted can be read."""
+        # Deleting zeroes a row, but not the old copies that SQLite leaves when it moves rows.
+        unfinished = f"The runs are deleted, but parts of them are still readable in {self.path}"
+        if not self._file.run(_rewrite, self._timeout * _REWRITE_SHARE):
             raise StoreError(
-                f"Deleted runs are still readable in {self.path}, because another process is"
-                " in a long transaction. End that, then purge again."
+                f"{unfinished}, which is too large to rewrite within its lock timeout of"
+                f" {self._timeout:g} seconds. To finish the wipe, stop the other writers and erase"
+                " again with '?timeout=86400' at the end of the store's URL."
             )
+        deadline = monotonic() + self._timeout
+        while not self._file.run(_empty_log):
+            if monotonic() >= deadline:
+                raise StoreError(
+                    f"{unfinished}, because another process is in a long transaction, as a backup"
+                    " or a replicator is. To finish the wipe, stop that and erase again."
+                )
+            sleep(_READER_WAIT_MS / 1000)
 
     def close(self) -> None:
         self._file.close()
 
 
-@frozen
-class _Head:
+class _Head(NamedTuple):
     number: int
     length: int
     phase: int
@@ -192,7 +260,7 @@ def _create(db: Connection, commit: Commit) -> _Head:
     if commit.seq or db.execute(deleted, (commit.token,)).fetchone():
         raise _rules.not_found(commit.run_id)
     run, phase = commit.summary, _index.phase_of(commit.summary)
-    labels = json.dumps(dict(run.labels), ensure_ascii=False)
+    labels = msgspec.json.encode(dict(run.labels)).decode()
     fixed = commit.run_id, run.agent_id, run.created_at_ms, labels, run.parent_id, run.forked_from
     number = db.execute(
         """INSERT INTO runs (id, agent_id, created_at_ms, labels, parent_id, forked_from, phase,
@@ -320,3 +388,173 @@ def _delete(db: Connection, run_id: str) -> None:
         "DELETE FROM runs WHERE number = ?1",
     ):
         db.execute(statement, (head.number,))
+
+
+def _rewrite(db: Connection, seconds: float) -> bool:
+    """Build the file again from its live rows. Give up if collecting them takes over `seconds`."""
+    db.execute("BEGIN IMMEDIATE")  # The time starts once other writers have had their turn.
+    db.rollback()
+    deadline = monotonic() + seconds
+    db.set_progress_handler(lambda: monotonic() > deadline, 200)
+    try:
+        db.execute("VACUUM")
+    except sqlite3.OperationalError as error:
+        if _code(error) != sqlite3.SQLITE_INTERRUPT:
+            raise
+        return False
+    finally:
+        db.set_progress_handler(None, 0)
+    return True
+
+
+def _empty_log(db: Connection) -> bool:
+    """Move the log into the file, and cut it to nothing. A reader can prevent that."""
+    [(usual_wait,)] = db.execute("PRAGMA busy_timeout")
+    db.execute(f"PRAGMA busy_timeout = {_READER_WAIT_MS}")
+    try:
+        [(is_blocked, _, _)] = db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    finally:
+        db.execute(f"PRAGMA busy_timeout = {usual_wait}")
+    return not is_blocked
+
+
+class _File:
+    """One connection, used by one thread at a time and opened again after `close`."""
+
+    def __init__(self, path: Path, *, create: bool, timeout: float) -> None:
+        self.path = path
+        self._timeout = timeout
+        self._lock = threading.Lock()
+        self._connection: Connection | None = None
+        # Closing any descriptor drops all of the process's locks on that file, so no other
+        # thread may connect between the creation of the file and the closing of that descriptor.
+        with _files_lock:
+            _files.add(self)
+            try:
+                if create:
+                    _create_privately(path)
+            except (OSError, ValueError) as error:
+                raise self._failure(error) from error
+        with self._lock:
+            self._connection = self._connect(create)
+
+    def run(
+        self, work: Callable[[Connection, *Arguments], Result], *arguments: *Arguments
+    ) -> Result:
+        """Call `work` with the connection. A transaction that it begins ends with it."""
+        with self._lock:
+            connection = self._connection = self._connection or self._connect(create=False)
+            try:
+                with connection:
+                    return work(connection, *arguments)
+            except (sqlite3.Error, OverflowError, UnicodeError) as error:
+                raise self._failure(error) from error
+
+    def close(self) -> None:
+        with self._lock:
+            self._disconnect()
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
+
+    def _connect(self, create: bool) -> Connection:
+        try:
+            if not self.path.exists():
+                raise _rules.no_store(self.path)
+            with ExitStack() as on_failure:
+                connection = sqlite3.connect(
+                    f"{self.path.as_uri()}?mode=rw",
+                    uri=True,
+                    timeout=self._timeout,
+                    isolation_level=None,
+                    check_same_thread=False,
+                )
+                on_failure.callback(connection.close)
+                self._prepare(connection, create)
+                on_failure.pop_all()
+        except (sqlite3.Error, OSError) as error:
+            raise self._failure(error) from error
+        return connection
+
+    def _prepare(self, connection: Connection, create: bool) -> None:
+        version = self._format(connection)
+        if version == 0 and not create:
+            raise _rules.no_store(self.path)
+        connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("PRAGMA fullfsync = ON")  # On macOS, a plain sync stops at the cache.
+        connection.execute("PRAGMA secure_delete = ON")
+        self._enter_wal_mode(connection)
+        if version < FORMAT:
+            from turnwheel_stores._sqlite_schema import migrate
+
+            with connection:
+                connection.execute("BEGIN IMMEDIATE")
+                if self._format(connection) < FORMAT:
+                    migrate(connection)
+                    connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+                    connection.execute(f"PRAGMA user_version = {FORMAT}")
+
+    def _format(self, connection: Connection) -> int:
+        """The file's format; 0 if it is empty. Refuses a file that this code must not touch."""
+        owner, version, tables = connection.execute(
+            """SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
+            FROM pragma_application_id, pragma_user_version"""
+        ).fetchone()
+        if owner != APPLICATION_ID and (owner or version or tables):
+            raise StoreError(
+                f"{self.path} is another program's database. Give Turnwheel a file of its own."
+            )
+        _rules.check_format(self.path, version, FORMAT)
+        return int(version)
+
+    def _enter_wal_mode(self, connection: Connection) -> None:
+        # When several processes make this switch at once, SQLite fails without waiting.
+        deadline = monotonic() + self._timeout
+        while True:
+            try:
+                connection.execute("PRAGMA journal_mode = WAL")
+                return
+            except sqlite3.OperationalError as error:
+                if _code(error) != sqlite3.SQLITE_BUSY or monotonic() > deadline:
+                    raise
+                sleep(0.005)
+
+    def _failure(self, error: Exception) -> StoreError:
+        remedy = _REMEDIES.get(_code(error), "")
+        kind = _rules.Unstorable if isinstance(error, _BAD_VALUES) else StoreError
+        return kind(f"The SQLite store {self.path} failed: {error}. {remedy}".rstrip())
+
+
+def _code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _create_privately(path: Path) -> None:
+    """SQLite gives the -wal and -shm files the permissions of the main one."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+
+
+# A child inherits SQLite's record of the locks that it holds, but not the locks. Even a fresh
+# connection there could lose commits, so every connection is closed before a fork.
+_files: weakref.WeakSet[_File] = weakref.WeakSet()
+_files_lock = threading.Lock()
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    held = _forking.held = ExitStack()
+    held.enter_context(_files_lock)
+    for file in list(_files):
+        held.enter_context(file._lock)
+        file._disconnect()
+
+
+def _after_fork() -> None:
+    _forking.held.close()
+
+
+after_fork(_after_fork, before=_before_fork, in_parent=_after_fork)

@@ -1,4 +1,7 @@
-"""The SQLite schema. Migrations are only ever added, and each one raises `file.FORMAT` by one."""
+"""The SQLite schema. Migrations are only ever added, and each one raises `sqlite.FORMAT` by one.
+
+This module is apart so that a file that is up to date opens without importing sqlite-utils.
+"""
 
 import sqlite3
 

@@ -1,0 +1,416 @@
+"""A store in PostgreSQL, for many machines.
+
+Each write is one call of a function in scripts/postgres_format_N.sql, and is safe to repeat.
+"""
+
+from __future__ import annotations
+
+import queue
+import re
+import secrets
+import selectors
+import sys
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from hashlib import sha256
+from typing import Any
+
+from turnwheel import Commit, Page, Query, Signal, Store
+from turnwheel_stores import _index, _remote, _rules, _sql
+
+with _rules.needs_extra("postgres"):
+    import psycopg
+    from psycopg.conninfo import conninfo_to_dict, make_conninfo
+    from psycopg.pq import TransactionStatus
+
+__all__ = ["PostgresStore", "open_store"]
+
+Values = Sequence[object] | Mapping[str, object]
+
+FORMAT = 2  # Each format has a script that migrates from the one before.
+
+_MIGRATION_LOCK = int.from_bytes(b"Turn")
+# With these, a server that has vanished is noticed in seconds instead of hours.
+_DEFAULTS = {
+    "connect_timeout": 10,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 25_000,
+    "fallback_application_name": "turnwheel",
+}
+# These mean a lost connection, a deadlock or failed serialization, a full server and a shutdown.
+_TRANSIENT_STATES = ("08", "40", "53300", "57P")
+_BAD_VALUES = psycopg.DataError, psycopg.IntegrityError, psycopg.errors.ProgramLimitExceeded
+_SCHEME = re.compile(r"^postgres(ql)?(\+\w+)?:")  # SQLAlchemy's URLs name a driver after a plus.
+_PART_SIZE = 7900  # A payload must be under 8,000 bytes.
+# One transaction's notifications arrive together and in order. It writes no table, so its commit
+# does not wait for the disk.
+_NOTIFY = "SELECT count(pg_notify(%s, part)) FROM unnest(%b::text[]) AS part"
+
+_DIALECT = _sql.Dialect(
+    tags="turnwheel_tags", runs="turnwheel_runs r", now="turnwheel_now()", parameter="%({})s"
+)
+_STEP = "SELECT turnwheel_step(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %b)"
+_APPEND = "SELECT * FROM turnwheel_append(%s, %b, %b)"
+_APPEND_MANY = """
+    SELECT reply.* FROM unnest(%b::text[], %b::bytea[], %b::bytea[])
+    WITH ORDINALITY AS batch (c, packed, checkpoint, n),
+    LATERAL turnwheel_append(c::jsonb, packed, checkpoint) AS reply ORDER BY n"""
+_READ = """
+    SELECT a.length, a.snapshots FROM turnwheel_runs r LEFT JOIN LATERAL (
+        SELECT * FROM turnwheel_appends WHERE number = r.number AND length > %(start)s
+        AND length <= coalesce((
+            SELECT min(length) FROM turnwheel_appends
+            WHERE number = r.number AND length >= %(stop)s
+        ), r.length) ORDER BY length
+    ) a ON true WHERE id = %(id)s ORDER BY a.length"""
+_READ_MANY = """
+    SELECT id, a.length, a.snapshots FROM turnwheel_runs r, LATERAL (
+        SELECT * FROM turnwheel_appends WHERE number = r.number ORDER BY length
+    ) a WHERE id = ANY(%s::text[]) ORDER BY r.number, a.length"""
+_LEASE = "SELECT * FROM turnwheel_lease(%s, %s, %s::float8)"
+_RENEW_MANY = "SELECT * FROM turnwheel_renew(%s)"
+_READ_CHECKPOINTED = "SELECT * FROM turnwheel_read_checkpointed(%s, %s::bigint)"
+
+
+def open_store(url: str, *, create: bool = True) -> Store:
+    """Open a `postgresql://` URL, with any of libpq's options."""
+    return PostgresStore(url, create=create)
+
+
+class PostgresStore:
+    """Keeps runs in tables named `turnwheel_*`, through a pool of `pool_size` connections.
+
+    Renewals and subscriptions have one more each. After a lost connection, a call is tried again
+    for `retry_seconds`.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        create: bool = True,
+        pool_size: int = 10,
+        retry_seconds: float = _remote.RETRY_SECONDS,
+    ) -> None:
+        url = _SCHEME.sub("postgresql:", url)
+        self._server = _remote.Server(url, psycopg.Error, _transient, _BAD_VALUES, retry_seconds)
+        try:
+            options: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
+        except (psycopg.Error, UnicodeError):
+            raise _remote.bad_url() from None
+        self._conninfo = make_conninfo(**options | {"client_encoding": "utf8"})
+        self._shared = _remote.PerProcess(partial(_Connections, self._conninfo, pool_size))
+        self._reserved = _remote.PerProcess(partial(_Connections, self._conninfo, 1))
+        self._send = partial(_notify, self._shared)
+        connect = partial(_Link, self._conninfo)
+        self._listener = _remote.PerProcess(partial(_remote.Listener, connect, self._send))
+        self._server.call(lambda: self._set_up(create), retry=False)
+
+    def append(self, commit: Commit, /) -> Sequence[Signal]:
+        packed = _sql.pack(commit.snapshots)
+        if _rules.is_step(commit):
+            step = *_step_values(commit), packed
+            [(done,)] = self._rows(_STEP, step, prepare=True, reuse_cursor=True)
+            if done:
+                return ()
+        values = _describe(commit), packed, commit.checkpoint
+        [reply] = self._rows(_APPEND, values, prepare=True)
+        return _rules.single_outcome([_outcome(commit, reply)])
+
+    def append_many(self, commits: Sequence[Commit], /) -> Sequence[_rules.Outcome]:
+        """Append to several runs in one transaction. Each gets its signals or its refusal."""
+        return _rules.send_batch(self._append_many, commits)
+
+    def read(self, run_id: str, start: int = 0, stop: int | None = None) -> Sequence[bytes]:
+        rows = self._rows(_READ, {"id": run_id, "start": start, "stop": stop})
+        if not rows:
+            raise _rules.not_found(run_id)
+        return _sql.snapshots(run_id, (row for row in rows if row[0] is not None), start, stop)
+
+    def read_many(self, run_ids: Sequence[str], /) -> Mapping[str, Sequence[bytes]]:
+        return _sql.histories(self._rows(_READ_MANY, [[*run_ids]]))
+
+    def read_checkpointed(
+        self, run_id: str, stop: int | None = None
+    ) -> tuple[Sequence[bytes], Sequence[bytes]]:
+        rows = self._rows(_READ_CHECKPOINTED, (run_id, stop), prepare=True)
+        if not rows:
+            raise _rules.not_found(run_id)
+        divide = next(index for index, (_, data) in enumerate(rows) if data is None)
+        tail = _sql.snapshots(run_id, rows[divide + 1 :], rows[divide][0], stop)
+        return [data for _, data in rows[:divide]], tail
+
+    def list(self, query: Query, /) -> Page:
+        return _sql.page(self._rows(*_DIALECT.select(query)), query)
+
+    def list_due(self, query: Query, now_ms: int) -> Page:
+        return _sql.page(self._rows(*_DIALECT.select(query, now_ms)), query)
+
+    def renew(self, run_id: str, token: str, seconds: float) -> Sequence[Signal]:
+        [reply] = self._rows(_LEASE, (run_id, token, seconds))
+        return _rules.single_outcome([_renewal(run_id, reply)])
+
+    def renew_many(self, leases: Sequence[_rules.Lease], /) -> Sequence[_rules.Outcome]:
+        return _rules.send_batch(self._renew_many, leases)
+
+    def release(self, run_id: str, token: str) -> None:
+        self._rows(_LEASE, (run_id, token, None))
+
+    def signal(self, run_id: str, data: bytes) -> None:
+        values = run_id, secrets.token_hex(16), data
+        [(found,)] = self._rows("SELECT turnwheel_signal(%s, %s, %b)", values)
+        if not found:
+            raise _rules.not_found(run_id)
+
+    def delete(self, run_id: str) -> None:
+        for run in self._rows("SELECT id, number FROM turnwheel_runs WHERE id = %s", (run_id,)):
+            self._rows("SELECT turnwheel_delete(%s, %s)", run)
+
+    def publish(self, topic: str, data: bytes) -> None:
+        """Send `data` to the topic's subscribers. If the server is out of reach, it is dropped."""
+        self._send(self._channel(topic), data)
+
+    def subscribe(self, topic: str, receive: Callable[[bytes], None]) -> Callable[[], None]:
+        """Call `receive` on the listening thread, until the returned function is called."""
+        if not self.notifies:  # A pooler would hand the listening session to others.
+            return lambda: None
+        return self._listener.get().subscribe(self._channel(topic), receive)
+
+    def close(self) -> None:
+        self._listener.close()
+        self._shared.close()
+        self._reserved.close()
+
+    def _set_up(self, create: bool) -> None:
+        """Bring the schema up to date, and learn what the URL leads to."""
+        with _connect(self._conninfo) as connection:
+            exists = _value(connection, "SELECT to_regclass('turnwheel_formats')")
+            found = _format(connection) if exists else 0
+            if not (found or create):
+                raise _rules.no_store(self._server.name)
+            if found < FORMAT:
+                found = _migrate(connection)
+            _rules.check_format(self._server.name, found, FORMAT)
+            self.notifies = _is_direct(connection)
+            self._store_id: int = _value(connection, "SELECT to_regclass('turnwheel_runs')::oid")
+
+    def _rows(
+        self, statement: str, values: Values, *, prepare: bool = False, reuse_cursor: bool = False
+    ) -> Sequence[Any]:
+        connections = self._shared.get()
+        return self._server.call(lambda: connections.rows(statement, values, prepare, reuse_cursor))
+
+    def _channel(self, topic: str) -> str:
+        """Channels have short names, and are shared by all the stores in one database."""
+        digest = sha256(f"{self._store_id} {topic}".encode(errors="surrogatepass")).hexdigest()
+        return f"turnwheel:{digest[:40]}"
+
+    def _append_many(self, commits: Sequence[Commit]) -> Sequence[_rules.Outcome]:
+        # Every batch locks runs in the order of their ids, so batches cannot deadlock.
+        order = sorted(range(len(commits)), key=lambda index: commits[index].run_id)
+        columns = (
+            [_describe(commits[index]) for index in order],
+            [_sql.pack(commits[index].snapshots) for index in order],
+            [commits[index].checkpoint for index in order],
+        )
+        replies = dict(zip(order, self._rows(_APPEND_MANY, columns), strict=True))
+        return [_outcome(commit, replies[index]) for index, commit in enumerate(commits)]
+
+    def _renew_many(self, leases: Sequence[_rules.Lease]) -> Sequence[_rules.Outcome]:
+        outcomes: list[_rules.Outcome] = [()] * len(leases)
+        # Renewals have a connection of their own, so that a busy pool causes no wait.
+        renew = partial(self._reserved.get().rows, _RENEW_MANY, [_remote.to_json(leases).decode()])
+        for index, *reply in self._server.call(renew):
+            outcomes[index] = _renewal(leases[index][0], reply)
+        return outcomes
+
+
+def _step_values(commit: Commit) -> tuple[object, ...]:
+    run, stop = commit.summary, commit.seq + len(commit.snapshots)
+    return commit.run_id, commit.token, commit.seq, stop, _index.phase_of(run), *_sql.progress(run)
+
+
+def _describe(commit: Commit) -> str:
+    """All of a commit but its snapshots, as JSON."""
+    fields = {
+        "run_id": commit.run_id,
+        "seq": commit.seq,
+        "stop": commit.seq + len(commit.snapshots),
+        "token": commit.token,
+        "take": commit.take,
+        "release": commit.release,
+        "ack": commit.ack,
+        "summary": commit.summary,
+        "phase": _index.phase_of(commit.summary),
+        "tags": None if commit.seq else _index.tags_of(commit.summary),
+    }
+    return _remote.to_json(fields).decode()
+
+
+def _outcome(commit: Commit, reply: Sequence[Any]) -> _rules.Outcome:
+    accepted, length, numbers, data = reply
+    return tuple(map(Signal, numbers, data)) if accepted else _remote.refusal(commit, length)
+
+
+def _renewal(run_id: str, reply: Sequence[Any]) -> _rules.Outcome:
+    accepted, length, numbers, data = reply
+    return tuple(map(Signal, numbers, data)) if accepted else _remote.lease_refusal(run_id, length)
+
+
+# Setting up
+
+
+def _migrate(connection: psycopg.Connection) -> int:
+    with connection.transaction():
+        # At a stricter level, what the lock's last holder did would stay invisible.
+        connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        connection.execute("SELECT pg_advisory_xact_lock(%s)", (_MIGRATION_LOCK,))
+        connection.execute("CREATE TABLE IF NOT EXISTS turnwheel_formats (format int PRIMARY KEY)")
+        for number in range(_format(connection) + 1, FORMAT + 1):
+            connection.execute(_remote.script(f"postgres_format_{number}.sql"))
+            connection.execute("INSERT INTO turnwheel_formats VALUES (%s)", (number,))
+        return _format(connection)
+
+
+def _format(connection: psycopg.Connection) -> int:
+    return int(_value(connection, "SELECT coalesce(max(format), 0) FROM turnwheel_formats"))
+
+
+def _value(connection: psycopg.Connection, select: str) -> Any:
+    return connection.execute(select).fetchall()[0][0]
+
+
+def _transient(error: Exception) -> bool:
+    return isinstance(error, psycopg.OperationalError) and (
+        error.sqlstate is None or error.sqlstate.startswith(_TRANSIENT_STATES)
+    )
+
+
+# Connections
+
+
+class _Connections:
+    """Up to `size` connections, each opened when a call finds the others busy.
+
+    psycopg_pool is not used, because its threads deadlock if gevent is patched in after import.
+    """
+
+    def __init__(self, conninfo: str, size: int) -> None:
+        self._conninfo = conninfo
+        self._slots: queue.SimpleQueue[None] = queue.SimpleQueue()  # Each item is a free slot.
+        for _ in range(max(size, 1)):
+            self._slots.put(None)
+        self._idle: list[psycopg.Cursor] = []  # Each connection is kept with a cursor of its own.
+        self._closed = False
+
+    def rows(
+        self, statement: str, values: Values, prepare: bool = False, reuse_cursor: bool = False
+    ) -> list[Any]:
+        """Run one statement.
+
+        A cursor that runs the same statement again takes a quarter less time. It holds on to its
+        last result, so reuse is only for a statement whose result is small.
+        """
+        # A short timeout leaves the waiting to the caller's retries, which have a deadline.
+        try:
+            self._slots.get(timeout=1)
+        except queue.Empty:
+            raise psycopg.OperationalError("every connection is busy") from None
+        try:
+            is_old, kept = bool(self._idle), self._take()
+            try:
+                cursor = kept if reuse_cursor else kept.connection.cursor()
+                return cursor.execute(statement, values, binary=True, prepare=prepare).fetchall()
+            except psycopg.errors.ReadOnlySqlTransaction as error:
+                # After a failover, a new connection finds the primary at the same name.
+                kept.connection.close()
+                self._close_idle()
+                raise psycopg.OperationalError(*error.args) if is_old else error from None
+            finally:
+                self._put_back(kept)
+        finally:
+            self._slots.put(None)
+
+    def close(self) -> None:
+        self._closed = True
+        self._close_idle()
+
+    def _take(self) -> psycopg.Cursor:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            connection = _connect(self._conninfo)
+        # Prepared statements are allowed only where the session is ours.
+        if _is_direct(connection):
+            connection.prepare_threshold = sys.maxsize
+        return connection.cursor()
+
+    def _put_back(self, cursor: psycopg.Cursor) -> None:
+        connection = cursor.connection
+        if connection.broken:
+            self._close_idle()  # The idle ones are most likely broken too.
+        # An interrupt can leave a connection in the middle of a statement.
+        if connection.pgconn.transaction_status == TransactionStatus.IDLE and not self._closed:
+            self._idle.append(cursor)
+        else:
+            connection.close()
+
+    def _close_idle(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().connection.close()
+
+
+def _connect(conninfo: str) -> psycopg.Connection:
+    return psycopg.connect(conninfo, autocommit=True, prepare_threshold=None)
+
+
+def _is_direct(connection: psycopg.Connection) -> bool:
+    """Whether the session is this connection's alone. A pooler makes up its own process id."""
+    return bool(_value(connection, "SELECT pg_backend_pid()") == connection.info.backend_pid)
+
+
+# Messages of any size over LISTEN and NOTIFY, whose payloads are short text
+
+
+def _notify(connections: _remote.PerProcess[_Connections], channel: str, data: bytes) -> None:
+    """Each part starts with the number still to come, so no two are merged as duplicates."""
+    text = b64encode(data).decode()
+    parts = [text[at : at + _PART_SIZE] for at in range(0, len(text) or 1, _PART_SIZE)]
+    payloads = [f"{len(parts) - number} {part}" for number, part in enumerate(parts, 1)]
+    with suppress(psycopg.Error):
+        connections.get().rows(_NOTIFY, (channel, payloads), prepare=True)
+
+
+class _Link:
+    """The listening connection."""
+
+    def __init__(self, conninfo: str) -> None:
+        self._connection = _connect(conninfo)
+        self._parts: list[str] = []
+
+    def listen(self, channels: Collection[str]) -> None:
+        self._connection.execute("".join(f'LISTEN "{each}";' for each in channels))
+
+    def unlisten(self, channels: Collection[str]) -> None:
+        self._connection.execute("".join(f'UNLISTEN "{each}";' for each in channels))
+
+    def receive(self, timeout: float) -> Iterator[tuple[str, bytes]]:
+        if not (arrived := list(self._connection.notifies(timeout=0))):
+            # psycopg's own wait would stop every greenlet if gevent is patched in after import.
+            with selectors.DefaultSelector() as selector:
+                selector.register(self._connection.fileno(), selectors.EVENT_READ)
+                selector.select(timeout)
+        for notification in arrived:
+            to_come, _, part = notification.payload.partition(" ")
+            self._parts.append(part)
+            if to_come == "0":
+                text, self._parts = "".join(self._parts), []
+                yield notification.channel, b64decode(text)
+
+    def close(self) -> None:
+        self._connection.close()
