@@ -63,11 +63,11 @@ def serve(store: str, target: str, port: int) -> None:
     Every request counts as one caller, who sees every tool and may approve every call.
     """
     try:
-        from turnwheel.web import development
+        from turnwheel.web import app
     except ImportError as error:
         advice = "Serving needs the 'web' extra: pip install 'turnwheel[web]'"
         raise ConfigError(f"{advice} ({error})") from error
-    development.serve(agent_in(store, target, create=True), port)
+    app.serve(agent_in(store, target, create=True), port)
 
 
 @click.command()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -10,9 +10,10 @@ import msgspec
 from ag_ui import core as ag
 from ag_ui.encoder import EventEncoder
 
-from turnwheel.records.model import Image
-from turnwheel.web.incoming import Decision, Incoming, media_type, user_message
+from turnwheel.web.incoming import Decision, Incoming, user_message
+from turnwheel.web.replies import Writer
 from turnwheel.web.transcript import (
+    BROKEN_OFF,
     CALL_FAILED,
     TURN_FAILED,
     Call,
@@ -126,8 +127,8 @@ def _user(said: Said) -> ag.UserMessage:
     for each in said.attachments:
         source: Any = ag.UrlSource(value=each.url)
         if each.url.startswith("data:"):
-            source = ag.DataSource(value=each.url.partition(",")[2], mime_type=media_type(each))
-        if isinstance(each, Image):
+            source = ag.DataSource(value=each.url.partition(",")[2], mime_type=each.media_type)
+        if each.media_type.startswith("image/"):
             parts.append(ag.ImagePart(source=source))
         else:
             named = {"filename": each.name} if each.name else None
@@ -184,14 +185,12 @@ def _iso(unix_ms: int) -> str:
     return datetime.fromtimestamp(unix_ms / 1000, UTC).isoformat(timespec="milliseconds")
 
 
-class StreamWriter:
+class StreamWriter(Writer):
     """Writes one AG-UI run. Each reply begins with a snapshot, so a new run also resumes one."""
 
-    continues: int | None = None
     spans_replies = True
 
     def __init__(self, thread_id: str, run_id: str) -> None:
-        self.headers: dict[str, str] = {}
         self._ids: dict[str, Any] = {"thread_id": thread_id, "run_id": run_id}
 
     def opening(self) -> Iterator[str]:
@@ -199,12 +198,6 @@ class StreamWriter:
 
     def begin_reply(self, transcript: Transcript, index: int) -> Iterator[str]:
         yield _snapshot(transcript)
-
-    def held(self, steps: Sequence[Step]) -> tuple[Sequence[Step], Iterable[str]]:
-        return steps, ()
-
-    def begin_step(self, index: int) -> Iterable[str]:
-        return ()
 
     def begin_text(self, index: int) -> str:
         return _encode(ag.TextMessageStartEvent(message_id=message_id(index), role="assistant"))
@@ -246,14 +239,11 @@ class StreamWriter:
             yield _encode(ag.RunErrorEvent(message=TURN_FAILED, code="failed"))
             return
         if transcript.status == "waiting":
-            yield _snapshot(
-                transcript
-            )  # It holds the final arguments, which the approver must see.
+            yield _snapshot(transcript)  # The approver must see the final arguments.
             outcome = ag.RunFinishedInterruptOutcome(interrupts=_interrupts(transcript))
         elif transcript.status == "stopped":
             outcome = ag.RunFinishedCancelledOutcome()
         yield _encode(ag.RunFinishedEvent(**self._ids, outcome=outcome))
 
     def broken_off(self) -> str:
-        message = "The stream broke off. Run again to see the rest."
-        return _encode(ag.RunErrorEvent(message=message, code="broken_off"))
+        return _encode(ag.RunErrorEvent(message=BROKEN_OFF, code="broken_off"))

@@ -10,9 +10,10 @@ from typing import Any
 import msgspec
 from attrs import evolve
 
-from turnwheel.records.model import File
-from turnwheel.web.incoming import Decision, Incoming, media_type, user_message
+from turnwheel.web.incoming import Decision, Incoming, user_message
+from turnwheel.web.replies import Writer
 from turnwheel.web.transcript import (
+    BROKEN_OFF,
     CALL_FAILED,
     TURN_FAILED,
     Call,
@@ -122,8 +123,8 @@ def _reply_in(messages: list[Json], index: int) -> Json:
 def _user(said: Said) -> Json:
     parts: list[Json] = []
     for each in said.attachments:
-        name = {"filename": each.name} if isinstance(each, File) and each.name else {}
-        parts.append({"type": "file", "mediaType": media_type(each), "url": each.url, **name})
+        name = {"filename": each.name} if each.name else {}
+        parts.append({"type": "file", "mediaType": each.media_type, "url": each.url, **name})
     parts += [{"type": "text", "text": said.text}] if said.text else []
     return {"id": message_id(said.index), "role": "user", "parts": parts}
 
@@ -157,10 +158,8 @@ def _event(type: str, **fields: Any) -> str:
     return f"data: {_encode({'type': type, **fields}).decode()}\n\n"
 
 
-class StreamWriter:
+class StreamWriter(Writer):
     """Writes one reply. `continued` is the client's copy of it, which only says what to skip."""
-
-    spans_replies = False
 
     def __init__(self, continued: _Message | None = None) -> None:
         self.headers = {"x-vercel-ai-ui-message-stream": "v1"}
@@ -172,9 +171,6 @@ class StreamWriter:
             if part.approval and part.approval.approved is False
         }
         self._is_in_step = self._is_step_empty = False
-
-    def opening(self) -> Iterable[str]:
-        return ()
 
     def begin_reply(self, transcript: Transcript, index: int) -> Iterator[str]:
         yield _event("start", messageId=_reply_id(index), messageMetadata={"status": "running"})
@@ -246,7 +242,7 @@ class StreamWriter:
         yield "data: [DONE]\n\n"
 
     def broken_off(self) -> str:
-        return _event("error", errorText="The stream broke off. Resume it to see the rest.")
+        return _event("error", errorText=BROKEN_OFF)
 
 
 def _their_step(parts: Sequence[_Part], step: Step | None) -> Step | None:

@@ -1,21 +1,36 @@
-"""The routes of the chat app, and the limits on them."""
+"""The chat app: its routes, the limits on them, and the worker inside it."""
 
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import logging
+import signal
+import socket
+import threading
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Container, Iterator
-from contextlib import AsyncExitStack, aclosing, contextmanager
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Container,
+    Coroutine,
+    Iterator,
+)
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from inspect import isawaitable, iscoroutinefunction
 from typing import Any
 
 import msgspec
+import uvicorn
 from attrs import Factory, define, frozen
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
@@ -25,10 +40,8 @@ from turnwheel.api.agent import Agent
 from turnwheel.errors import AgentError, Blocked, ConfigError, InvalidValue, RunNotFound
 from turnwheel.records.secrets import describe
 from turnwheel.web import agui, ai_sdk
-from turnwheel.web.callers import Caller, tool_names
 from turnwheel.web.chats import CHAT_LABELS, Chat
-from turnwheel.web.driving import BackgroundWorker
-from turnwheel.web.incoming import Incoming, well_formed
+from turnwheel.web.incoming import Caller, Incoming, tool_names, well_formed
 from turnwheel.web.replies import ReplyStream, Writer
 from turnwheel.web.transcript import Transcript
 
@@ -245,3 +258,80 @@ async def _resume(visit: _Visit) -> Response:
 async def _cancel(visit: _Visit) -> Response:
     await visit.chat().cancel()
     return Response(status_code=204)
+
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+class BackgroundWorker:
+    """Starts with the app's lifespan, or with its first request, since a mounted app has none.
+
+    A server that is told to stop waits for requests alone, and then ends the process. So this
+    takes the signal first, and passes it on once the calls in flight have finished.
+    """
+
+    def __init__(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._work = work
+        self._task: asyncio.Task[None] | None = None
+        self._handlers: dict[int, Any] = {}
+        self._signal: int | None = None
+        self.has_stopped = False
+
+    def start(self) -> None:
+        if self.has_stopped or (self._task and not self._task.done()):
+            return
+        # The worker serves everyone, so it must not inherit one request's context variables.
+        self._task = asyncio.create_task(self._work(), context=contextvars.Context())
+        self._task.add_done_callback(self._pass_signal_on)
+        if threading.current_thread() is threading.main_thread() and not self._handlers:
+            self._handlers = {n: signal.signal(n, self._take_signal) for n in _STOP_SIGNALS}
+
+    @asynccontextmanager
+    async def lifespan(self, app: object) -> AsyncIterator[None]:
+        self.start()
+        try:
+            yield
+        finally:
+            if self._task:
+                if not self._task.cancelling():
+                    self._task.cancel()
+                await asyncio.wait([self._task])
+
+    def _take_signal(self, number: int, frame: object) -> None:
+        """A second Ctrl-C does not wait. A second SIGTERM does, as supervisors often send two."""
+        assert self._task
+        if self._signal is None or number == self._signal == signal.SIGINT:
+            self._signal = number
+            self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+
+    def _pass_signal_on(self, task: object) -> None:
+        for number, handler in self._handlers.items():
+            if signal.getsignal(number) == self._take_signal:
+                signal.signal(number, handler)
+        self._handlers = {}
+        if self._signal is not None:
+            self.has_stopped = True
+            signal.raise_signal(self._signal)
+
+
+_HOST = "127.0.0.1"
+_LOCAL_PAGES = r"https?://(localhost|127\.0\.0\.1)(:\d+)?"
+
+
+class _EveryTool:
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
+def serve(agent: Agent[Any], port: int) -> None:
+    """Only pages on this machine get in: the two middlewares keep out every other site."""
+    developer = Caller("developer", may_approve=_EveryTool())
+    app = create_chat_app(agent, identify=lambda request: developer, show_tools=_EveryTool())
+    app.add_middleware(
+        CORSMiddleware, allow_origin_regex=_LOCAL_PAGES, allow_methods=["*"], allow_headers=["*"]
+    )
+    app.add_middleware(TrustedHostMiddleware, allowed_hosts=[_HOST, "localhost"])
+    with socket.create_server((_HOST, port)) as listener, suppress(KeyboardInterrupt):
+        url = f"http://{_HOST}:{listener.getsockname()[1]}"
+        print(f"useChat: {url}/chat\nAG-UI:   {url}/ag-ui", flush=True)
+        uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False)).run([listener])

@@ -21,8 +21,7 @@ from turnwheel.runtime.aio import AsyncIO
 from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.reading import load
 from turnwheel.runtime.signals import SignalBody, commit_and_release, send
-from turnwheel.web.callers import Caller, chat_run_id
-from turnwheel.web.incoming import Decision, Incoming
+from turnwheel.web.incoming import Caller, Decision, Incoming, chat_run_id
 from turnwheel.web.transcript import Transcript, index_of
 
 MAX_QUEUED_MESSAGES = 100

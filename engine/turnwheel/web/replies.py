@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import takewhile
 from typing import Protocol
@@ -22,18 +22,23 @@ _KEEP_ALIVE_SECONDS = 15  # Proxies close a connection that is silent for long.
 class Writer(Protocol):
     """Puts what happens into one protocol's server-sent events. An `index` names a message."""
 
-    headers: dict[str, str]
+    headers: Mapping[str, str] = {}
     # This is the index of the message whose reply the client asks to go on with.
-    continues: int | None
+    continues: int | None = None
     # Whether one stream may hold the replies to several messages.
-    spans_replies: bool
+    spans_replies: bool = False
 
-    def opening(self) -> Iterable[str]: ...
-    def begin_reply(self, transcript: Transcript, index: int) -> Iterable[str]: ...
+    def opening(self) -> Iterable[str]:
+        return ()
+
     def held(self, steps: Sequence[Step]) -> tuple[Sequence[Step], Iterable[str]]:
         """The client's version of the first `steps`, and the events that drop anything else."""
+        return steps, ()
 
-    def begin_step(self, index: int) -> Iterable[str]: ...
+    def begin_step(self, index: int) -> Iterable[str]:
+        return ()
+
+    def begin_reply(self, transcript: Transcript, index: int) -> Iterable[str]: ...
     def begin_text(self, index: int) -> str: ...
     def text(self, index: int, text: str) -> str: ...
     def end_text(self, index: int) -> str: ...

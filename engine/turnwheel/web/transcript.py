@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from itertools import takewhile
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from attrs import evolve, frozen
 
 from turnwheel.kernel.results import pause_of
 from turnwheel.kernel.state import RunState
-from turnwheel.records.model import File, Image, Message, ToolCall
+from turnwheel.records.model import Message, ToolCall
 from turnwheel.records.runs import COMPLETED, PAUSED, PendingToolCall
 
 CallState = Literal["called", "asking", "answered", "done", "failed", "rejected"]
@@ -19,6 +20,7 @@ Status = Literal["running", "waiting", "queued", "overtaken", "completed", "stop
 
 CALL_FAILED = "The call did not succeed."
 TURN_FAILED = "The assistant could not finish its reply."
+BROKEN_OFF = "The stream broke off. Resume it to see the rest."
 _ID_PREFIX = "stored-"
 _REJECTION = '{"error":"A person rejected'
 
@@ -56,13 +58,19 @@ class Step:
     calls: Sequence[Call] = ()
 
 
+class Attachment(NamedTuple):
+    url: str
+    media_type: str
+    name: str | None
+
+
 @frozen
 class Said:
     """One message of the user."""
 
     index: int
     text: str
-    attachments: Sequence[Image | File]
+    attachments: Sequence[Attachment]
 
 
 @frozen
@@ -148,4 +156,11 @@ def _is_said(message: Message) -> bool:
 
 
 def _said(index: int, message: Message) -> Said:
-    return Said(index, message.content, [*message.images, *message.files])
+    attached = [_attachment(each.url, None, "image/*") for each in message.images]
+    attached += [_attachment(f.url, f.name, "application/octet-stream") for f in message.files]
+    return Said(index, message.content, attached)
+
+
+def _attachment(url: str, name: str | None, type_of_a_link: str) -> Attachment:
+    found = re.match(r"data:([^;,]+)", url)
+    return Attachment(url, found[1] if found else type_of_a_link, name)
