@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from turnwheel_clients.scripted import ScriptedClient
 
 if TYPE_CHECKING:
-    from turnwheel_clients.transport.client import (
+    from turnwheel_clients.providers import (
         GatewayAgentClient,
         HttpClient,
         create_gateway_agent_client,
@@ -18,4 +18,4 @@ __all__ = ["GatewayAgentClient", "HttpClient", "ScriptedClient", "create_gateway
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.transport.client"), name)
+    return getattr(import_module(f"{__name__}.providers"), name)

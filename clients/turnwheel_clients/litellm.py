@@ -13,15 +13,13 @@ import msgspec
 from attrs import evolve
 
 from turnwheel import ConfigError, ModelError, ModelRequest, ModelResponse
-from turnwheel_clients.formats.chat import Chat, Dialect
+from turnwheel_clients.formats.chat import Chat
 from turnwheel_clients.formats.output import Output, unenforced
 from turnwheel_clients.formats.wire import Json, ReportedFailure, cache_control, dig
 from turnwheel_clients.providers import plugin_of
 from turnwheel_clients.transport.exchange import MALFORMED
 from turnwheel_clients.transport.failures import printable, read_failure
 
-# LiteLLM would download an attachment's URL from this machine, so none is passed on.
-_DIALECT = Dialect(pdf_part="file", fetches=())
 _SECRET_NAME = re.compile("(key|token|secret|credentials)$", re.IGNORECASE)
 _NO_CREDENTIALS = re.compile("(Missing|Unable to locate) credentials|credentials were not found")
 _CACHE_MARKS: list[Json] = [
@@ -103,7 +101,7 @@ def open_client(name: str) -> LiteLLMClient:
 
 
 def _open_wire(model: str) -> Chat:
-    return Chat("litellm", model.removeprefix("litellm:"), _DIALECT)
+    return Chat("litellm", model.removeprefix("litellm:"))
 
 
 def _as_chat_reply(reply: Json) -> Json:

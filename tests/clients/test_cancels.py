@@ -14,23 +14,28 @@ from turnwheel_clients import HttpClient
 
 PATIENCE = 20
 WAYS = {
-    "run": lambda agent: agent.run("Hi", run_id="run"),
-    "stream": lambda agent: [*agent.stream("Hi", run_id="run")][-1],
-    "arun": lambda agent: asyncio.run(agent.arun("Hi", run_id="run")),
+    "run": lambda agent, _: agent.run("Hi", run_id="run"),
+    "stream": lambda agent, _: [*agent.stream("Hi", run_id="run")][-1],
+    "arun": lambda agent, loop: loop.run(agent.arun("Hi", run_id="run")),
 }
 
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("silence", ["new connection", "kept connection", "after headers"])
 def test_a_cancel_closes_a_silent_connection(server, way, silence):
-    closed = threading.Event()
+    returned, closed = threading.Event(), threading.Event()
 
     def cancel_and_stall(sock, request):
         agent.runs.cancel("run")
-        stall(sock, request)
+        if options and silence == "kept connection":
+            # The caller's client does not say which connection it took until the reply begins.
+            returned.wait(PATIENCE)
+            stream(b"", stall)(sock, request)
+        else:
+            stall(sock, request)
         closed.set()
 
-    with httpx.Client() as given:
+    with httpx.Client() as given, asyncio.Runner() as loop:
         options = {"http_client": given} if way == "arun" else {}
         client = HttpClient("openai", api_key=KEY, base_url=server.url, **options)
         agent = create_agent(AgentDefinition("agent", "m"), store="memory:", client=client)
@@ -38,7 +43,8 @@ def test_a_cancel_closes_a_silent_connection(server, way, silence):
             server.will(answer("Hi"))
             agent.run("Hi")
         server.will(stream(b"", cancel_and_stall) if "headers" in silence else cancel_and_stall)
-        assert WAYS[way](agent).run.stop_reason == "cancelled"
+        assert WAYS[way](agent, loop).run.stop_reason == "cancelled"
+        returned.set()
         assert closed.wait(PATIENCE)
         assert [request.connection for request in server.requests] == [0]
 

@@ -115,7 +115,8 @@ def test_a_first_request_loads_only_what_it_needs(server):
 import sys, turnwheel, turnwheel_clients
 client = turnwheel_clients.HttpClient("phaseo", api_key="", base_url={server.url!r})
 client.generate(turnwheel.ModelRequest("agent", "m"))
-print(sys.modules.keys() & {{"asyncio", "genai_prices"}})
+other_formats = {{"turnwheel_clients.formats.chat", "turnwheel_clients.formats.messages"}}
+print(sys.modules.keys() & {{"asyncio", "genai_prices", *other_formats}})
 """
     env = {**os.environ, "SSL_CERT_FILE": "no-such-file.pem"}
     assert subprocess.check_output([sys.executable, "-c", script], env=env) == b"set()\n"

@@ -67,5 +67,5 @@ def test_the_entry_point_finds_a_script():
 
 
 def test_importing_the_package_does_not_import_httpx():
-    code = "import sys, turnwheel_clients.providers; sys.exit('httpx' in sys.modules)"
+    code = "import sys; from turnwheel_clients import ScriptedClient; exit('httpx' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, Literal
 
+import msgspec
 from attrs import evolve, frozen
 
-from turnwheel import File, Image, Message, ModelRequest, ModelResponse, ToolSpec
+from turnwheel import (
+    File,
+    Image,
+    Message,
+    ModelDelta,
+    ModelRequest,
+    ModelResponse,
+    ToolCall,
+    ToolSpec,
+    UsageSummary,
+)
 from turnwheel_clients.formats import attachments
-from turnwheel_clients.formats.chat_stream import ChatAssembler, content_text, thinking_text
 from turnwheel_clients.formats.output import Output, as_object, unenforced, with_schema
-from turnwheel_clients.formats.reply_text import read_annotation
-from turnwheel_clients.formats.usage import chat_usage
 from turnwheel_clients.formats.wire import (
     TOOL_MODES,
+    Assembler,
     Json,
     ReportedFailure,
     Wire,
@@ -23,7 +34,10 @@ from turnwheel_clients.formats.wire import (
     dig,
     natural_finish,
     present,
+    read_annotation,
     read_call,
+    read_usage,
+    reported_cost,
     text_or_none,
     with_extra,
 )
@@ -31,6 +45,13 @@ from turnwheel_clients.formats.wire import (
 _REASONING_FIELDS = ("reasoning_details", "reasoning_content", "reasoning")
 _FAILURES = ("error", "insufficient_system_resource")
 _UNUSUAL = {"length": "length", "model_length": "length", "content_filter": "content_filter"}
+_TEXT_FIELDS: dict[str, Literal["text", "reasoning"]] = {
+    "reasoning_content": "reasoning",
+    "reasoning": "reasoning",
+    "content": "text",
+    "refusal": "text",
+}
+_GROWING_DETAILS = ("text", "summary", "data")
 
 
 @frozen(kw_only=True)
@@ -51,13 +72,33 @@ class Dialect:
     no_thinking: Json | None = None  # These fields stop thinking, which a forced call rules out.
 
 
+_DIALECTS = {
+    "openai-chat": Dialect(has_openai_fields=True, pdf_part="file"),
+    "openrouter": Dialect(
+        nests_effort=True, pdf_part="file", fetches=(Image, File), passes_cache_control=True
+    ),
+    "deepseek": Dialect(
+        output="json_object", replays_reasoning=True, no_thinking={"thinking": {"type": "disabled"}}
+    ),
+    # Google's stand-in signature is for calls that another model made.
+    "gemini": Dialect(
+        unsigned={"google": {"thought_signature": "skip_thought_signature_validator"}},
+        pdf_part="image_url",
+    ),
+    "ollama": Dialect(output="grammar", fetches=()),
+    "vllm": Dialect(output="grammar"),
+    "llamacpp": Dialect(output="grammar", names_tool=False),
+    # LiteLLM would download an attachment's URL from this machine, so none is passed on.
+    "litellm": Dialect(pdf_part="file", fetches=()),
+}
+
+
 class Chat(Wire):
     path = "/chat/completions"
-    assembler = ChatAssembler
 
-    def __init__(self, provider: str, model: str, dialect: Dialect) -> None:
+    def __init__(self, provider: str, model: str) -> None:
         super().__init__(provider, model)
-        self.dialect = dialect
+        self.dialect = _DIALECTS[provider]
 
     def output(self, request: ModelRequest) -> Output:
         if self.dialect.output == "json_schema":
@@ -66,6 +107,9 @@ class Chat(Wire):
         if output.schema is None or (self.dialect.output == "grammar" and request.tools):
             return unenforced(request)
         return evolve(output, instructions=with_schema(output.instructions, output.schema))
+
+    def assembler(self) -> Assembler:
+        return ChatAssembler()
 
     def body(self, request: ModelRequest, output: Output, streamed: bool) -> Json:
         settings, dialect = request.settings, self.dialect
@@ -188,12 +232,12 @@ class Chat(Wire):
             )
             for call in message.get("tool_calls") or ()
         ]
-        said = content_text(message.get("content")) + (message.get("refusal") or "")
+        said = _content_text(message.get("content")) + (message.get("refusal") or "")
         citations = filter(None, map(read_annotation, message.get("annotations") or ()))
         text = Message("assistant", said, citations=tuple(citations))
         return ModelResponse(
             self.assistant(text, calls, self._opaque(message)),
-            chat_usage(reply.get("usage") or {}),
+            _chat_usage(reply.get("usage") or {}),
             request_id or text_or_none(reply.get("id")),
             text_or_none(reply.get("provider")) or self.provider,
             text_or_none(reply.get("model")) or self.model,
@@ -206,7 +250,137 @@ class Chat(Wire):
         forms = (name for name in _REASONING_FIELDS if message.get(name))
         names = [next(forms, ""), "extra_content", "thinking_blocks"]
         opaque = {name: message[name] for name in names if message.get(name)}
-        if thought := message.get("thinking") or thinking_text(message.get("content")):
+        if thought := message.get("thinking") or _thinking_text(message.get("content")):
             opaque["thinking"] = thought
         signatures = [call.get("extra_content") for call in message.get("tool_calls") or ()]
         return {**opaque, "calls": signatures} if any(signatures) else opaque
+
+
+def _content_text(content: Any) -> str:
+    """Some servers send a list of parts where the format has a string."""
+    if isinstance(content, list):
+        return "".join(part["text"] for part in content if part.get("type") == "text")
+    return content or ""
+
+
+def _thinking_text(content: Any) -> str:
+    parts = content if isinstance(content, list) else ()
+    return "".join(_content_text(p["thinking"]) for p in parts if p.get("type") == "thinking")
+
+
+class _Call:
+    def __init__(self) -> None:
+        self.id = self.name = ""
+        self.arguments: list[str] = []
+        self.extra_content: Any = None
+
+    def is_followed_by(self, id: str, name: str, arguments: str) -> bool:
+        """Whether a fragment in this call's place begins another call."""
+        if id and self.id:
+            return id != self.id
+        if not (name and self.name):
+            return False
+        # With no ids to go by, a name is either repeated on every fragment or a new call's.
+        so_far = "".join(self.arguments)
+        is_whole = so_far.endswith("}") and isinstance(ToolCall.parse("", "", so_far).input, dict)
+        return name != self.name or (is_whole and bool(arguments))
+
+    def whole(self) -> Json:
+        function = {"name": self.name, "arguments": "".join(self.arguments)}
+        return {"id": self.id, "function": function, "extra_content": self.extra_content}
+
+
+class ChatAssembler(Assembler):
+    def __init__(self) -> None:
+        self._reply: Json = {}
+        self._finish_reason: str | None = None
+        self._texts: dict[str, list[str]] = defaultdict(list)
+        self._calls: list[_Call] = []
+        self._by_index: dict[int | None, _Call] = {}  # `None` is the latest call
+        self._details: dict[object, Json] = {}
+        self._extra_content: Any = None
+        self._annotations: list[Json] = []
+
+    def feed(self, kind: str, event: Json) -> Iterator[ModelDelta]:
+        for name in ("id", "model", "provider", "usage", "service_tier"):
+            if value := event.get(name):
+                self._reply[name] = value
+        if usage := dig(event, "x_groq", "usage"):
+            self._reply["usage"] = usage
+        for choice in event.get("choices") or ():
+            if choice.get("error"):
+                raise ReportedFailure(choice)
+            if not choice.get("index"):
+                self._finish_reason = choice.get("finish_reason") or self._finish_reason
+                yield from self._add(choice.get("delta") or {})
+
+    def _add(self, delta: Json) -> Iterator[ModelDelta]:
+        if thought := _thinking_text(delta.get("content")):
+            self._texts["thinking"].append(thought)
+            yield ModelDelta("reasoning", thought)
+        for name, kind in _TEXT_FIELDS.items():
+            is_copy = name == "reasoning" and delta.get("reasoning_content")
+            if delta.get(name) and not is_copy:
+                self._texts[name].append(text := _content_text(delta[name]))
+                yield ModelDelta(kind, text)
+        for fragment in delta.get("tool_calls") or ():
+            yield self._add_to_call(fragment)
+        for piece in delta.get("reasoning_details") or ():
+            self._add_detail(piece)
+        self._annotations += delta.get("annotations") or ()
+        self._extra_content = delta.get("extra_content") or self._extra_content
+
+    def _add_to_call(self, fragment: Json) -> ModelDelta:
+        function, index = fragment.get("function") or {}, fragment.get("index")
+        id, name = fragment.get("id") or "", function.get("name") or ""
+        arguments = function.get("arguments")
+        if not isinstance(arguments, str):
+            arguments = "" if arguments is None else msgspec.json.encode(arguments).decode()
+        call = self._by_index.get(index)
+        if call is None or call.is_followed_by(id, name, arguments):
+            self._calls.append(call := _Call())
+            self._by_index[index] = self._by_index[None] = call
+        call.id, call.name = call.id or id, call.name or name
+        call.arguments.append(arguments)
+        call.extra_content = fragment.get("extra_content") or call.extra_content
+        return ModelDelta("tool_call", arguments, call.name)
+
+    def _add_detail(self, piece: Json) -> None:
+        key: object = piece.get("type"), piece.get("index")
+        if piece.get("id") and self._details.get(key, piece).get("id") not in (None, piece["id"]):
+            key = key, piece["id"]  # This is another item that shares the index.
+        detail = self._details.setdefault(key, {})
+        for name, value in piece.items():
+            if name in _GROWING_DETAILS and detail.get(name):
+                detail[name] += value or ""
+            elif value or name not in detail:
+                detail[name] = value
+
+    def reply(self) -> Json | None:
+        if not (self.done or self._finish_reason):
+            return None
+        message = {
+            **{name: "".join(parts) for name, parts in self._texts.items()},
+            "tool_calls": [call.whole() for call in self._calls],
+            "reasoning_details": list(self._details.values()),
+            "extra_content": self._extra_content,
+            "annotations": self._annotations,
+        }
+        choice = present({"message": message, "finish_reason": self._finish_reason})
+        return {**self._reply, "choices": [choice]}
+
+
+def _chat_usage(usage: Json) -> UsageSummary:
+    input, output = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
+    # Gemini counts thinking in the total alone.
+    unlisted = max((usage.get("total_tokens") or 0) - input - output, 0)
+    details = usage.get("prompt_tokens_details") or {}
+    cached = usage.get("prompt_cache_hit_tokens") or usage.get("num_cached_tokens")
+    return read_usage(
+        input,
+        output + unlisted,
+        details.get("cached_tokens") or cached or usage.get("cached_tokens"),
+        details.get("cache_write_tokens") or usage.get("cache_creation_input_tokens"),
+        dig(usage, "completion_tokens_details", "reasoning_tokens") or unlisted,
+        reported_cost(usage),
+    )

@@ -1,43 +1,51 @@
-"""Anthropic's Messages format."""
+"""Anthropic's Messages format.
+
+A reply's opaque data is its layout: its list of blocks, with each text replaced by a slot and
+each call by a placeholder.
+"""
 
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from attrs import evolve
 
 from turnwheel import (
+    Citation,
+    File,
+    Image,
     Message,
+    ModelDelta,
     ModelError,
     ModelRequest,
     ModelResponse,
     ModelSettings,
+    ToolCall,
     ToolSpec,
     UsageSummary,
 )
-from turnwheel_clients.formats.messages_blocks import (
-    THINKING,
-    assistant_blocks,
-    read_blocks,
-    result_block,
-    user_blocks,
-)
-from turnwheel_clients.formats.messages_stream import MessagesAssembler
+from turnwheel_clients.formats import attachments
 from turnwheel_clients.formats.output import Output, unenforced
 from turnwheel_clients.formats.schemas import anthropic_schema, with_plain_root
-from turnwheel_clients.formats.usage import read_usage
 from turnwheel_clients.formats.wire import (
+    PARAGRAPH,
+    Assembler,
     Json,
+    ReplyText,
     ReportedFailure,
     Wire,
     cache_control,
     dig,
+    input_of,
     natural_finish,
     present,
     read_call,
+    read_usage,
     text_or_none,
+    texts_for,
     with_extra,
 )
 from turnwheel_clients.prices import Charge
@@ -67,13 +75,19 @@ _TAKES_BUDGET = re.compile(r"claude-3|claude-4-[a-z]|claude-[a-z]+-4(-[015]\b|-\
 _LOOKBACK_BLOCKS = 20
 # These parts of a reply's work are left out of its top-level counts.
 _COUNTED_APART = ("compaction", "advisor_message")
+_THINKING = ("thinking", "redacted_thinking")
+_DELTA_FIELDS = {
+    "text_delta": "text",
+    "thinking_delta": "thinking",
+    "signature_delta": "signature",
+    "input_json_delta": "partial_json",
+}
 
 
 class Messages(Wire):
     path = "/v1/messages"
     # Later versions refuse `temperature` and `top_p` for every model.
     headers: ClassVar[Mapping[str, str]] = {"anthropic-version": "2023-06-01"}
-    assembler = MessagesAssembler
     always_streams = True  # A long reply that is not streamed times out, and is still billed.
 
     def __init__(self, provider: str, model: str) -> None:
@@ -83,6 +97,9 @@ class Messages(Wire):
     def output(self, request: ModelRequest) -> Output:
         schema = request.output_schema and anthropic_schema(with_plain_root(request.output_schema))
         return Output(request.instructions, schema) if schema else unenforced(request)
+
+    def assembler(self) -> Assembler:
+        return MessagesAssembler()
 
     def body(self, request: ModelRequest, output: Output, streamed: bool) -> Json:
         settings, extra = request.settings, request.settings.extra or {}
@@ -164,7 +181,7 @@ class Messages(Wire):
         """Thinking is bound to the conversation before it. If that changed, let it be dropped."""
         kind = dig(thinking or dig(request.settings.extra, "thinking"), "type")
         slots = self._slots(request.messages)
-        if kind == "disabled" or not any(slot.get("type") in THINKING for slot in slots):
+        if kind == "disabled" or not any(slot.get("type") in _THINKING for slot in slots):
             return thinking
         if not kind and _TAKES_BUDGET.search(self.model):
             return None  # It no longer thinks, and would refuse `adaptive`.
@@ -197,14 +214,14 @@ class Messages(Wire):
 
     def message(self, message: Message) -> list[Json]:
         if message.role == "assistant":
-            return assistant_blocks(message, self.own_data(message) or [])
-        return [result_block(message)] if message.role == "tool" else user_blocks(message)
+            return _assistant_blocks(message, self.own_data(message) or [])
+        return [_result_block(message)] if message.role == "tool" else _user_blocks(message)
 
     def parse(self, reply: Json, sent: Json, request_id: str | None) -> ModelResponse:
         reason = reply.get("stop_reason")
         if reason == "schema_enforcement_failed":
             raise ReportedFailure({"error": f"stop reason {reason}"})
-        text, layout = read_blocks(reply)
+        text, layout = _read_blocks(reply)
         if reason == "refusal" and not text.content:
             text = evolve(text, content=dig(reply, "stop_details", "explanation") or "")
         calls = [
@@ -254,3 +271,164 @@ def _tool_choice(choice: str | None) -> Json | None:
     return (
         {"type": _TOOL_MODES[choice]} if choice in _TOOL_MODES else {"type": "tool", "name": choice}
     )
+
+
+def _user_blocks(message: Message) -> list[Json]:
+    return [*_text_blocks(message.content), *_attached(message)] or _text_blocks("(empty)")
+
+
+def _result_block(message: Message) -> Json:
+    text = (message.content.strip() or "Error") if message.is_error else message.content
+    attached = _attached(message)
+    content = [*_text_blocks(text), *attached] if attached else text or None
+    fields = {"content": content, "is_error": message.is_error or None}
+    return present({"type": "tool_result", "tool_use_id": message.tool_call_id, **fields})
+
+
+def _assistant_blocks(message: Message, layout: list[Json]) -> list[Json]:
+    slots = [slot for slot in layout if slot["type"] == "text"]
+    texts, calls = texts_for(message, slots), iter(message.tool_calls)
+    blocks = []
+    for slot in layout:
+        if slot["type"] == "text":
+            blocks += _text_blocks(next(texts))
+        elif slot["type"] == "tool_use":
+            if call := next(calls, None):
+                blocks.append(slot | _call_block(call))
+        elif slot["type"] != "container":
+            blocks.append(slot)
+    if not slots:
+        blocks += _text_blocks(message.content)
+    blocks += map(_call_block, calls)
+    while blocks and blocks[-1]["type"] in _THINKING:
+        blocks.pop()  # A message may not end in thinking.
+    return blocks
+
+
+def _read_blocks(reply: Json) -> tuple[Message, list[Json] | None]:
+    """A reply's text, and its layout unless its text and calls say it all."""
+    blocks, text = reply["content"], ReplyText()
+    spoken = [at for at, block in enumerate(blocks) if block["type"] == "text"]
+    # The answer is the last stretch of text. What came before a server's tool is narration.
+    tools = [
+        at for at, block in enumerate(blocks[: max(spoken, default=0)]) if _is_server_tool(block)
+    ]
+    layout: list[Json] = []
+    for at, block in enumerate(blocks):
+        if block["type"] == "text":
+            cited = [_citation(source, block["text"]) for source in block.get("citations") or ()]
+            if tools and at < tools[-1]:
+                continues = at > 0 and blocks[at - 1]["type"] == "text"
+                slot = text.narrate(block["text"], continues=continues, citations=cited)
+            else:
+                slot = text.answer(block["text"], cited)
+            layout.append({"type": "text", **slot})
+        elif block["type"] == "tool_use":
+            is_direct = dig(block, "caller", "type") in (None, "direct")
+            layout.append({"type": "tool_use"} | ({} if is_direct else {"caller": block["caller"]}))
+        elif block["type"] != "thinking" or block.get("signature"):
+            # Thinking with no signature was cut off.
+            layout.append(block)
+    if container := dig(reply, "container", "id"):
+        layout.append({"type": "container", "id": container})
+    is_opaque = any(slot["type"] not in ("text", "tool_use") for slot in layout)
+    return text.message(), layout if is_opaque else None
+
+
+def _citation(source: Json, text: str) -> Citation:
+    url, title = source.get("url") or source.get("source"), source.get("title")
+    title = title or source.get("document_title")
+    return Citation(url, title, source.get("cited_text"), 0, len(text))
+
+
+def _text_blocks(text: str) -> list[Json]:
+    return [{"type": "text", "text": text}] if text.strip() else []  # A blank block is refused.
+
+
+def _call_block(call: ToolCall) -> Json:
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": input_of(call)}
+
+
+def _attached(message: Message) -> list[Json]:
+    images, files = attachments.split(message)
+    return [*map(_image_block, images), *map(_document_block, files)]
+
+
+def _image_block(image: Image) -> Json:
+    attachments.check_image(image)
+    return {"type": "image", "source": _source(image)}
+
+
+def _document_block(file: File) -> Json:
+    if (text := attachments.text_of(file)) is not None:
+        source = {"type": "text", "media_type": "text/plain", "data": text or "(empty)"}
+    elif attachments.media_type(file) in (attachments.PDF, None):
+        source = _source(file)
+    else:
+        raise attachments.refusal(file, "It reads PDF and text files.")
+    return present({"type": "document", "source": source, "title": file.name})
+
+
+def _source(item: Image | File) -> Json:
+    if not attachments.is_inline(item):
+        return {"type": "url", "url": item.url}
+    kind, data = attachments.media_type(item), attachments.base64_of(item)
+    return {"type": "base64", "media_type": kind, "data": data}
+
+
+def _is_server_tool(block: Json) -> bool:
+    """Whether this is the call or the result of a tool that Anthropic runs within a reply."""
+    return bool(block["type"].endswith(("_tool_use", "_tool_result")))
+
+
+class MessagesAssembler(Assembler):
+    def __init__(self) -> None:
+        self._reply: Json = {}
+        self._usage: Json = {}
+        self._blocks: dict[int, Json] = {}
+        self._pieces: dict[tuple[int, str], list[str]] = defaultdict(list)
+        self._stopped = self._has_spoken = self._was_narration = False
+
+    def feed(self, kind: str, event: Json) -> Iterator[ModelDelta]:
+        if kind == "content_block_delta":
+            yield from self._add(event["index"], event["delta"])
+        elif kind == "content_block_start":
+            block = self._blocks[event["index"]] = event["content_block"]
+            self._was_narration |= self._has_spoken and _is_server_tool(block)
+            if block["type"] == "text":
+                if self._was_narration:
+                    yield ModelDelta("text", PARAGRAPH)
+                self._has_spoken, self._was_narration = True, False
+            if block.get("text"):
+                yield ModelDelta("text", block["text"])
+        elif kind in ("message_start", "message_delta"):
+            self._reply |= present(event.get("message") or event.get("delta") or {})
+            self._usage |= present(event.get("usage") or dig(event, "message", "usage") or {})
+        elif kind == "message_stop":
+            self._stopped = self.done = True
+
+    def _add(self, index: int, delta: Json) -> Iterator[ModelDelta]:
+        if delta["type"] == "citations_delta":
+            block = self._blocks[index]
+            block["citations"] = block.get("citations") or []
+            block["citations"].append(delta["citation"])
+        elif delta["type"] == "compaction_delta":
+            self._blocks[index] |= present({**delta, "type": None})
+        elif field := _DELTA_FIELDS.get(delta["type"]):
+            block, text = self._blocks[index], delta[field]
+            self._pieces[index, field].append(text)
+            if block["type"] == "tool_use":
+                yield ModelDelta("tool_call", text, block["name"])
+            elif field in ("text", "thinking"):
+                yield ModelDelta("text" if field == "text" else "reasoning", text)
+
+    def reply(self) -> Json | None:
+        if not self._stopped:
+            return None
+        for (index, field), pieces in self._pieces.items():
+            block, text = self._blocks[index], "".join(pieces)
+            if field != "partial_json":
+                block[field] = (block.get(field) or "") + text
+            elif text:
+                block["input"] = ToolCall.parse("", "", text).input
+        return {**self._reply, "usage": self._usage, "content": list(self._blocks.values())}

@@ -1,4 +1,4 @@
-"""What every wire format implements, and the parts they share."""
+"""What every wire format implements, and the parts that they share."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import msgspec
 from attrs import evolve
 
 from turnwheel import (
+    Citation,
     Message,
     ModelDelta,
     ModelError,
@@ -21,6 +22,7 @@ from turnwheel import (
     ProviderData,
     ToolCall,
     ToolSpec,
+    UsageSummary,
 )
 from turnwheel_clients.formats.output import Output, enforced
 from turnwheel_clients.formats.schemas import tool_schema
@@ -37,6 +39,7 @@ _FAMILIES = {
     "gemini": "gemini",
     "gpt": r"(^|[/:])(gpt-(?!oss)|o\d|chatgpt|codex)",
 }
+PARAGRAPH = "\n\n"
 
 
 class ReportedFailure(Exception):
@@ -68,7 +71,6 @@ class Wire(ABC):
 
     path: ClassVar[str]
     headers: ClassVar[Mapping[str, str]] = {}
-    assembler: ClassVar[Callable[[], Assembler]]
     always_streams: ClassVar[bool] = False
 
     def __init__(self, provider: str, model: str) -> None:
@@ -91,6 +93,9 @@ class Wire(ABC):
 
     @abstractmethod
     def tool(self, tool: ToolSpec) -> list[Json]: ...
+
+    @abstractmethod
+    def assembler(self) -> Assembler: ...
 
     @abstractmethod
     def parse(self, reply: Json, sent: Json, request_id: str | None) -> ModelResponse:
@@ -242,3 +247,94 @@ def _breaks_off(arguments: object) -> bool:
         except (ValueError, RecursionError) as error:
             return "truncated" in str(error)
     return False
+
+
+class ReplyText:
+    """Sorts a reply's pieces of text into narration and the answer.
+
+    Each piece that is added gives a slot: the little that must be stored to send it back.
+    """
+
+    def __init__(self) -> None:
+        self._narration: list[str] = []
+        self._content: list[str] = []
+        self._narrated = self._answered = 0
+        self.citations: list[Citation] = []
+
+    def narrate(self, text: str, *, continues: bool, citations: Sequence[Citation]) -> Json:
+        gap = PARAGRAPH if self._narrated and not continues else ""
+        self._narration += [gap, text]
+        start = self._narrated + len(gap)
+        self._narrated = start + len(text)
+        self.citations += [evolve(cited, start=None, end=None) for cited in citations]
+        return {"narration": [start, self._narrated]}
+
+    def answer(self, text: str, citations: Sequence[Citation]) -> Json:
+        """The positions of `citations` count from the start of `text`."""
+        self.citations += [shifted(cited, self._answered) for cited in citations]
+        self._content.append(text)
+        self._answered += len(text)
+        return {"length": len(text)}
+
+    def message(self) -> Message:
+        content, narration = "".join(self._content), "".join(self._narration)
+        return Message("assistant", content, citations=self.citations, narration=narration)
+
+
+def shifted(cited: Citation, by: int) -> Citation:
+    if cited.start is None or cited.end is None:
+        return cited
+    return evolve(cited, start=cited.start + by, end=cited.end + by)
+
+
+def texts_for(message: Message, slots: Sequence[Json]) -> Iterator[str]:
+    """The text of each slot. An answer that was edited since goes whole into the last one."""
+    is_edited = sum(slot.get("length", 0) for slot in slots) != len(message.content)
+    start = 0
+    for slot in slots:
+        if "narration" in slot:
+            yield message.narration[slice(*slot["narration"])]
+        elif is_edited:
+            yield message.content if slot is slots[-1] else ""
+        else:
+            yield message.content[start : start + slot["length"]]
+            start += slot["length"]
+
+
+def read_annotation(annotation: Json) -> Citation | None:
+    """A citation in either of OpenAI's formats. Other annotations give `None`."""
+    kind = str(annotation.get("type"))
+    if not kind.endswith("citation"):
+        return None
+    fields = annotation.get(kind) or annotation
+    start, end = (fields.get(name, fields.get("index")) for name in ("start_index", "end_index"))
+    if not end:  # OpenRouter gives zeros for a source of the whole answer
+        start = end = None
+    title = fields.get("title") or fields.get("filename")
+    return Citation(fields.get("url"), title, fields.get("content"), start, end)
+
+
+def read_usage(
+    input: Any, output: Any, cached: Any, written: Any, reasoning: Any, cost: Any = None
+) -> UsageSummary:
+    input, output = int(input or 0), int(output or 0)
+    return UsageSummary(
+        input,
+        output,
+        int(cached or 0),
+        input + output,
+        None if cost is None else float(cost),
+        int(written or 0),
+        int(reasoning or 0),
+    )
+
+
+def reported_cost(usage: Json) -> float | None:
+    """The dollars that a gateway adds to the usage of either of OpenAI's formats."""
+    dollars = usage.get("cost")
+    if not isinstance(dollars, int | float):
+        nanos = dig(usage, "pricing", "total_nanos")
+        return None if nanos is None else float(nanos) / 1e9
+    # With the user's own provider key, OpenRouter's `cost` is only its fee.
+    upstream = dig(usage, "cost_details", "upstream_inference_cost") or 0
+    return float(dollars + upstream if usage.get("is_byok", not dollars) else dollars)

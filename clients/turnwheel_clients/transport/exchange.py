@@ -14,7 +14,6 @@ from turnwheel_clients.formats.output import Unwrapper
 from turnwheel_clients.formats.wire import Assembler, Json, ReportedFailure, Wire, text_or_none
 from turnwheel_clients.prices import PriceList
 from turnwheel_clients.transport.failures import read_failure
-from turnwheel_clients.transport.sse import EventParser
 
 _MAX_ERROR_BYTES = 64 * 1024
 # Each token of a stream comes in a few hundred bytes of framing, which is not kept.
@@ -22,6 +21,7 @@ _MAX_STREAM_BYTES = 8 * MAX_VALUE_BYTES
 _HEARTBEATS = ("ping", "keepalive")
 # What reading JSON of the wrong shape raises.
 MALFORMED = (LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError)
+_BOM = b"\xef\xbb\xbf"
 
 
 class Exchange:
@@ -64,7 +64,7 @@ class Exchange:
             _check_size(int(headers.get("content-length", 0)))
 
     def _expect_events(self) -> None:
-        self._assembler, self._events = type(self._wire).assembler(), EventParser()
+        self._assembler, self._events = self._wire.assembler(), EventParser()
         self._is_unlabelled = False
 
     def feed(self, chunk: bytes) -> Iterator[ModelDelta]:
@@ -191,3 +191,37 @@ def _json_or_text(data: bytes) -> Any:
         return _decode(data)
     except (ValueError, RecursionError):
         return data[:_MAX_ERROR_BYTES].decode(errors="replace")
+
+
+class EventParser:
+    """Splits bytes into server-sent events. `pending` is the size of the event being read."""
+
+    def __init__(self) -> None:
+        self.pending = 0
+        self._line: list[bytes] = []
+        self._name = b""
+        self._data: list[bytes] = []
+        self._after_cr = False
+
+    def feed(self, chunk: bytes) -> Iterator[tuple[str, bytes]]:
+        """The name and data of each event that this chunk completes."""
+        if self._after_cr:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        for line in chunk.splitlines(keepends=True):
+            self.pending += len(line)
+            self._line.append(line)
+            if not line.endswith((b"\n", b"\r")):
+                return
+            line = b"".join(self._line).rstrip(b"\r\n").removeprefix(_BOM)
+            self._line.clear()
+            field, _, value = line.partition(b":")
+            if field == b"data":
+                self._data.append(value.removeprefix(b" "))
+            elif field == b"event":
+                self._name = value.strip()
+            elif not line:
+                name, data = self._name, b"\n".join(self._data)
+                self._name, self._data, self.pending = b"", [], 0
+                if data:
+                    yield name.decode(errors="replace"), data
