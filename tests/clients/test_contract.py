@@ -8,7 +8,7 @@ import pytest
 from tests.clients.server import KEY, stream
 from tests.clients.stand_in import first_words, respond_with
 from turnwheel.testing import ClientContract
-from turnwheel.testing.client_contract.replies import ReplyChecks
+from turnwheel.testing.client_contract import ReplyChecks
 from turnwheel_clients import HttpClient, ScriptedClient
 
 

@@ -21,7 +21,7 @@ from turnwheel import (
     ProviderData,
     UsageSummary,
 )
-from turnwheel.testing.client_contract.stand_in import ask_by
+from turnwheel.testing.client_contract import ask_by
 from turnwheel_clients import HttpClient
 
 
