@@ -218,7 +218,7 @@ def snapshots(document):
         (lambda d: snapshots(d)[5]["result"].update(role="user"), "no result"),
         (lambda d: snapshots(d)[0].update(context=float("nan")), "NaN"),
         (lambda d: snapshots(d)[0].update(context="\ud800"), "surrogate"),
-        (lambda d: d.update(turnwheel=3), "Upgrade"),
+        (lambda d: d.update(turnwheel=99), "Upgrade"),
         (lambda d: d.clear(), "neither"),
     ],
 )

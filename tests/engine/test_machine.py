@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from turnwheel import IllegalTransition, RunStatus
-from turnwheel.kernel.codec import CHANGES
+from turnwheel.kernel.changes import CHANGES
 from turnwheel.kernel.machine import CALL_TABLE, RUN_TABLE, Phase
 
 TABLES = {"run": (RUN_TABLE, RunStatus), "call": (CALL_TABLE, Phase)}

@@ -78,7 +78,7 @@ def test_copy_is_whole_and_repeatable(store_url):
 
 
 @pytest.mark.parametrize(
-    ("data", "cause"), [(b"\xff{", "not snapshot JSON"), (b'{"v":3,"seq":0}', "Upgrade")]
+    ("data", "cause"), [(b"\xff{", "not snapshot JSON"), (b'{"v":99,"seq":0}', "Upgrade")]
 )
 def test_a_damaged_run_is_named_skipped_by_the_sweep_and_deletable(tmp_path, caplog, data, cause):
     agent = kit.make(["done"], store=f"sqlite:///{tmp_path}/runs.db")

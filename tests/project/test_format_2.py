@@ -9,7 +9,8 @@ from tests.project.format_1_agents import KEY
 from tests.project.format_2_agents import HOUR, PHOTO, START_MS, TERMS, build
 from tests.project.stored_formats import Fixtures, to_the_end
 from turnwheel import RunStatus, open_runs, open_store
-from turnwheel.kernel.codec import CHANGES, fold
+from turnwheel.kernel.changes import CHANGES
+from turnwheel.kernel.codec import fold
 from turnwheel.runtime.reading import load
 from turnwheel_stores.encrypted import EncryptedStore
 

@@ -1,7 +1,7 @@
 """The options of the calls that make and drive runs, and what a run stores of them."""
 
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, TypedDict, get_args
 
 from attrs import evolve
 
@@ -10,7 +10,8 @@ from turnwheel.errors import ConfigError, InvalidAnswer, InvalidValue, ModelErro
 from turnwheel.kernel.admission import admit
 from turnwheel.kernel.requests import unpaired
 from turnwheel.kernel.state import Answers, Overrides, RunState, SuppliedOutput
-from turnwheel.records.model import Message, ModelResponse, ToolCall
+from turnwheel.kernel.tool_results import tool_message
+from turnwheel.records.model import CallOutcome, Message, ModelResponse, ToolCall
 from turnwheel.records.runs import Budget, Moment, RunResult, ToolDecision, ToolOutput
 from turnwheel.records.store import Store
 from turnwheel.records.values import checked_attachments, set_attachments_apart, to_json, to_text
@@ -145,10 +146,10 @@ def checked_history(history: Sequence[Message] | None) -> tuple[Message, ...]:
                 calls[message.tool_call_id or ""],
                 user_turn(evolve(message, role="user"))[0],
             )
-            is_error = bool(message.is_error)
-            messages.append(
-                evolve(said, role="tool", tool_call_id=call.id, name=call.name, is_error=is_error)
-            )
+            outcome: CallOutcome = "error" if message.is_error else "ok"
+            if message.is_error and message.outcome in get_args(CallOutcome)[1:]:
+                outcome = message.outcome or outcome
+            messages.append(tool_message(call, said.content, said.images, said.files, outcome))
         elif message.role == "user":
             messages.append(user_turn(message)[0])
         else:

@@ -23,7 +23,7 @@ from turnwheel.records.runs import PAUSED, RunStep
 
 T = TypeVar("T")
 # Raise this whenever the state's records change. Older checkpoints are then passed over.
-LAYOUT = 2
+LAYOUT = 3
 _SNAPSHOTS_BETWEEN = 64
 _BLOCK_ITEMS = 64
 # Most runs end within one drive and are never opened again, so they do without until this length.

@@ -47,7 +47,7 @@ def stop_from_reason(reason: str) -> Snapshot:
     return {"kind": "cancelled"} if reason == "cancelled" else {"kind": "condition", "text": reason}
 
 
-_BY_TRIGGER: dict[str, Callable[[Snapshot], None]] = {
+_FORMAT_1: dict[str, Callable[[Snapshot], None]] = {
     "create": _create,
     "start_call": _start_call,
     "finish_call": _finish_call,
@@ -57,8 +57,38 @@ _BY_TRIGGER: dict[str, Callable[[Snapshot], None]] = {
 }
 
 
-def upgrade_format_1(data: Snapshot) -> Snapshot:
-    if upgrade := _BY_TRIGGER.get(data["trigger"]):
-        upgrade(data)
-    data["v"] = 2
+# Formats 1 and 2 stored no outcome. Each of these began an error that Turnwheel itself wrote.
+_OUTCOME_BY_WORDING = {
+    "A person rejected": "rejected",
+    "This call was interrupted": "unknown",
+    "No output was supplied": "unknown",
+    "The tool ran": "unknown",
+    "Not run: a person reviewed": "rejected",
+    "Not run: nobody": "expired",
+    "Not run: sub-agents nest": "refused",
+    "The sub-agent refused": "refused",
+    "Not run": "cancelled",
+}
+
+
+def _outcome(data: Snapshot, result: Snapshot) -> str:
+    if not result.get("is_error"):
+        return "ok"
+    # These words are a tool's or a user's own, whatever they look like.
+    if data["trigger"] == "create" or data.get("traceback"):
+        return "error"
+    words = result.get("content", "").rpartition('"error":"')[2]
+    usual = "refused" if data["trigger"] == "refuse_call" else "error"
+    return next(
+        (name for start, name in _OUTCOME_BY_WORDING.items() if words.startswith(start)), usual
+    )
+
+
+def upgrade(data: Snapshot) -> Snapshot:
+    if data["v"] == 1 and (from_format_1 := _FORMAT_1.get(data["trigger"])):
+        from_format_1(data)
+    for message in (data.get("result"), *data.get("results", ()), *data.get("history", ())):
+        if message and message["role"] == "tool":
+            message["outcome"] = _outcome(data, message)
+    data["v"] = 3
     return data

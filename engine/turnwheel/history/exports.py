@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from turnwheel.errors import InvalidValue, RunNotFound, StoreError
-from turnwheel.features.old_formats import upgrade_format_1
+from turnwheel.features.old_formats import upgrade
 from turnwheel.history.crate import from_crate
 from turnwheel.kernel.codec import FORMAT, fold, parse
 from turnwheel.kernel.requests import unpaired
@@ -111,7 +111,7 @@ def _histories(document: Any) -> Histories:
         )
     if isinstance(found := document["turnwheel"], int) and found > FORMAT:
         raise InvalidValue(f"The file has format {found}, not {FORMAT}. Upgrade Turnwheel.")
-    if found == 1:
+    if found in range(1, FORMAT):
         _upgrade(document)
     if problem := _schema().problem(document):
         raise InvalidValue(f"The file does not match the export schema: {problem}")
@@ -132,8 +132,8 @@ def _upgrade(document: dict[str, Any]) -> None:
     with suppress(KeyError, TypeError):
         for snapshot in (each for run in document["runs"] for each in run["snapshots"]):
             with suppress(KeyError, TypeError, AttributeError):
-                if snapshot["v"] == 1:
-                    upgrade_format_1(snapshot)
+                if snapshot["v"] < FORMAT:
+                    upgrade(snapshot)
 
 
 def _check(histories: Histories) -> None:

@@ -185,7 +185,9 @@ class Player:
                 journal.record(changes.Answered())
             case [changes.Answered(message=reply), *_]:
                 why = "a person reviewed this response and replied instead"
-                journal.record(changes.Answered(results=close_unstarted(state, why), message=reply))
+                journal.record(
+                    changes.Answered(results=close_unstarted(state, why, "rejected"), message=reply)
+                )
             case [changes.Woken(), *_] if expiry := wake(state, state.review.due_at_ms or 0):
                 journal.record(expiry)
             case [] if self.old.state.review and stop == len(turns):

@@ -4,7 +4,8 @@ from typing import Any
 
 import msgspec
 
-from turnwheel.kernel.codec import CHANGES, FORMAT
+from turnwheel.kernel.changes import CHANGES
+from turnwheel.kernel.codec import FORMAT
 
 
 def export_schema() -> dict[str, Any]:

@@ -14,7 +14,7 @@ from attrs import frozen
 
 from turnwheel.definition.tools import is_portable_name
 
-_MESSAGE = {"role", "tool_call_id", "name"}
+_MESSAGE = {"role", "tool_call_id", "name", "outcome"}
 _ERROR = {"kind", "request_id"}
 # For each field that holds records, their fields that are ids, names of code or fixed words.
 _STRUCTURE = {

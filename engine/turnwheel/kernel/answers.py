@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -13,7 +12,8 @@ from turnwheel.kernel.changes import Answered, ended_key
 from turnwheel.kernel.results import pause_of
 from turnwheel.kernel.state import Answers, OpenCall, RunState, SuppliedOutput
 from turnwheel.kernel.timers import wake
-from turnwheel.kernel.tool_results import MAY_HAVE_RUN, close_unstarted, refusal, result
+from turnwheel.kernel.tool_results import close_unstarted, refusal, result
+from turnwheel.kernel.waits import WAITS, Answer
 from turnwheel.records.model import Message, ToolCall
 from turnwheel.records.runs import ACTIVE, HumanPause, PendingToolCall, ToolDecision
 from turnwheel.records.values import copy_json
@@ -92,7 +92,9 @@ def _answer_review(state: RunState, answers: Answers) -> Answered:
         raise InvalidAnswer(
             f"This input already answered an earlier review. To give it again: {_NAME_IT}."
         )
-    results = close_unstarted(state, "a person reviewed this response and replied instead")
+    results = close_unstarted(
+        state, "a person reviewed this response and replied instead", "rejected"
+    )
     return Answered(results=results, message=Message.user(text), key=answers.key)
 
 
@@ -102,25 +104,26 @@ def _ids(answers: Answers) -> list[str]:
 
 
 def _check_calls(pending: dict[str, PendingToolCall], answers: Answers) -> None:
-    approved = {decision.tool_call_id for decision in answers.approvals}
-    supplied = {output.tool_call_id for output in answers.tool_outputs}
-    for id, count in Counter(_ids(answers)).items():
+    given: dict[str, list[Answer]] = {}
+    for decision in answers.approvals:
+        given.setdefault(decision.tool_call_id, []).append("approve")
+    for decision in answers.rejections:
+        given.setdefault(decision.tool_call_id, []).append("reject")
+    for output in answers.tool_outputs:
+        given.setdefault(output.tool_call_id, []).append("output")
+    for id, (first, *more) in given.items():
         if id not in pending:
             raise InvalidAnswer(f"No call {id!r} is pending. Pending: {', '.join(pending)}.")
-        kind = pending[id].kind
-        both = pending[id].needs_output and id in approved and id in supplied
-        for wrong, problem in (
-            (count > 1 + both, "is answered more than once"),
-            (kind == "approval" and id in supplied and not both, "needs a decision, not an output"),
-            (kind == "timer" and id not in supplied, "sleeps. An output or a cancel ends that"),
-            (kind == "external_output" and id in approved, "needs an output, not an approval"),
-            (
-                kind == "interrupted" and id in approved and answers.pause_id is None,
-                f"may already have run, so a second try must name its pause. {_NAME_IT}",
-            ),
-        ):
-            if wrong:
-                raise InvalidAnswer(f"Call {id!r} {problem}.")
+        kind = WAITS[pending[id].kind]
+        if more and not (pending[id].needs_output and given[id] == ["approve", "output"]):
+            raise InvalidAnswer(f"Call {id!r} is answered more than once.")
+        if first not in kind.answers:
+            raise InvalidAnswer(f"Call {id!r} {kind.misfit}.")
+        if first == "approve" and kind.may_have_run and answers.pause_id is None:
+            raise InvalidAnswer(
+                f"Call {id!r} may already have run, so a second try must name its pause. "
+                f"{_NAME_IT}."
+            )
 
 
 def _edited(state: RunState, decision: ToolDecision) -> OpenCall:
@@ -140,15 +143,16 @@ def _edited(state: RunState, decision: ToolDecision) -> OpenCall:
 
 
 def _rejection(state: RunState, decision: ToolDecision) -> Message:
-    call = state.calls[decision.tool_call_id]
-    text = (
-        f"{MAY_HAVE_RUN}. A person rejected a second try"
-        if call.may_have_run
-        else "A person rejected this call"
-    )
+    call, text = state.calls[decision.tool_call_id], "A person rejected this call"
+    if call.may_have_run:
+        text = (
+            "This call was interrupted and may or may not have run. A person rejected a second try"
+        )
     if decision.reason and decision.reason.strip():
-        return refusal(call, f"{text}: {decision.reason}")
-    return refusal(call, f"{text}. Do not try it again; tell the user that it was not approved.")
+        text += f": {decision.reason}"
+    else:
+        text += ". Do not try it again; tell the user that it was not approved."
+    return refusal(call, text, "unknown" if call.may_have_run else "rejected")
 
 
 def _under(items: Sequence[_Answer], parent: str) -> tuple[_Answer, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from attrs import Factory, define, evolve, field, fields, frozen
 
@@ -42,6 +42,23 @@ from turnwheel.records.runs import (
     RunStep,
     ToolDecision,
 )
+from turnwheel.records.values import copy_json
+from turnwheel.records.wording import (
+    count,
+    duration,
+    error_line,
+    joined,
+    moment,
+    plain,
+    result_line,
+    said,
+)
+
+Described = tuple[str, dict[str, Any]]  # This is an event's type, and its details.
+# In a replay, the core must make a `decision` again, and judges a `reply`, a `failure` or a tool's
+# `result` again. What came from `outside` is taken as it is.
+Role = Literal["decision", "reply", "failure", "result", "outside"]
+CHANGES: dict[str, type["Change"]] = {}
 
 
 @define
@@ -49,10 +66,11 @@ class Change:
     """One transition, and the stored form of a snapshot: its difference from the one before.
 
     A live run and a reloaded one are built by the same `apply`. It never makes up text, so a
-    stored run reads the same in every release.
+    stored run reads the same in every release. A subclass registers itself by its trigger.
     """
 
     trigger: ClassVar[str]
+    role: ClassVar[Role] = "outside"
     # A driver was at work until this change, so the time before it counts towards a budget.
     ends_active_time: ClassVar[bool] = False
 
@@ -60,8 +78,20 @@ class Change:
     at: int = field(default=0, kw_only=True, eq=False)
     status: RunStatus = field(default=RUN_TABLE.initial, kw_only=True, eq=False)
 
+    @classmethod
+    def __attrs_init_subclass__(cls) -> None:
+        CHANGES[cls.trigger] = cls
+
     def apply(self, state: RunState) -> None:
         """Write the difference into `state`. The table sets the status afterwards."""
+
+    def event(self, state: RunState) -> Described | None:
+        """What listeners are told, once the change has been applied to `state`."""
+        return None
+
+    def line(self) -> str:
+        """What the change added to the run, as a history shows it."""
+        return ""
 
     def advance(self, state: RunState) -> None:
         route, driving = RUN_TABLE.route(state.id, state.status, self.trigger), state.driving
@@ -127,6 +157,11 @@ class Created(Change):
         conversation.begin_turn()
         conversation.add(self.message)
 
+    def line(self) -> str:
+        start = self.start_at_ms and f"starts at {moment(self.start_at_ms)}"
+        history = self.history and f"after {count(len(self.history), 'earlier message')}"
+        return joined(start, history, said(self.message))
+
 
 @define
 class Driven(Change):
@@ -163,6 +198,12 @@ class Driven(Change):
         driving.trace = self.trace or driving.trace
         state.context = apply_edits(state.context, self.edits)
 
+    def event(self, state: RunState) -> Described:
+        return "run.started" if state.driving.drives == 1 else "run.resumed", {"model": self.model}
+
+    def line(self) -> str:
+        return f"version {self.version}" if self.version else ""
+
 
 @define
 class Suspended(Change):
@@ -196,6 +237,9 @@ class Received(Change):
             conversation.keys.add(self.key)
         state.add_user_message(self.message)
 
+    def line(self) -> str:
+        return said(self.message)
+
 
 @define
 class CancelReceived(Change):
@@ -215,6 +259,7 @@ class Stopped(Change):
     """
 
     trigger = "stop"
+    role = "decision"
 
     stop: Stop
     results: Sequence[Message] = ()
@@ -234,6 +279,9 @@ class Stopped(Change):
             state.conversation.begin_turn()
         if self.stop.kind == "cancelled":
             _abandon_turn(state, self.results)
+
+    def line(self) -> str:
+        return error_line(self.stop.error) or self.stop.reason
 
 
 @define
@@ -266,6 +314,9 @@ class FollowedUp(Change):
             conversation.keys.add(self.key)
         _abandon_turn(state, self.results)
         state.add_user_message(self.message)
+
+    def line(self) -> str:
+        return said(self.message)
 
 
 @define
@@ -304,11 +355,15 @@ class Forked(Change):
         if state.is_waiting:
             state.name_pause()
 
+    def line(self) -> str:
+        origin = f"from {self.origin.run_id}@{self.origin.seq}"
+        return joined(origin, said(self.message), *map(result_line, self.results))
+
     @staticmethod
     def _inherit_calls(state: RunState) -> None:
         """A fork has no approvals, and its sub-agents begin afresh."""
         for call in state.calls.values():
-            if call.phase is Phase.SLEEPING:
+            if call.wait_kind and call.wait_kind.survives_a_fork:
                 continue
             call.child = call.decision = None
             if call.doubt:
@@ -380,6 +435,7 @@ class Requested(Change):
     """The model is about to be asked. Only what differs from the previous request is set."""
 
     trigger = "request"
+    role = "decision"
     ends_active_time = True
 
     model: str | None = None
@@ -413,6 +469,10 @@ class Requested(Change):
             len(conversation.messages), conversation.step_count, state.spending.usage, state.context
         )
 
+    def event(self, state: RunState) -> Described:
+        step, model = state.conversation.step_count, state.request.options.model
+        return "model.request.started", {"step_index": step, "model": model}
+
 
 @define
 class Replied(Change):
@@ -424,6 +484,7 @@ class Replied(Change):
     """
 
     trigger = "reply"
+    role = "reply"
     ends_active_time = True
 
     response: ModelResponse
@@ -462,6 +523,25 @@ class Replied(Change):
         if self.feedback:
             state.request.invalid_outputs += 1
             state.add_user_message(evolve(self.feedback, hidden=True))
+
+    def event(self, state: RunState) -> Described:
+        step = state.conversation.steps[-1]
+        is_shown = not (self.error or self.review or self.feedback)
+        return "model.response.completed", {
+            "step_index": step.index,
+            "attempts": step.model_attempts,
+            "text": self.message.content if is_shown else "",
+            "tool_calls": list(copy_json(step.tool_calls)),
+            "finish_reason": step.finish_reason,
+            "usage": copy_json(step.usage),
+        }
+
+    def line(self) -> str:
+        message, review = self.response.message, self.review and f"review: {self.review.reason}"
+        if self.review and self.review.expires_after:
+            review = f"{review}, {_deadline(self.review.expires_after)}"
+        calls = (f"{call.name} {plain(call.input)}" for call in message.tool_calls)
+        return joined(error_line(self.error), review, message.content, *calls)
 
     def _count_step(self, state: RunState) -> None:
         response, request, conversation = self.response, state.request, state.conversation
@@ -509,12 +589,19 @@ class ReplyCut(Change):
         state.spending = evolve(state.spending, guessed_tokens=guess)
         state.conversation.add(message)
 
+    def event(self, state: RunState) -> Described:
+        return "model.response.cut", {
+            "step_index": state.conversation.step_count,
+            "text": self.text,
+        }
+
 
 @define
 class Retried(Change):
     """An attempt failed. The same request goes out again after `delay` seconds."""
 
     trigger = "retry"
+    role = "failure"
     ends_active_time = True
 
     error: RunError
@@ -526,12 +613,19 @@ class Retried(Change):
         attempts.retries += 1
         attempts.delay = self.delay
 
+    def event(self, state: RunState) -> Described:
+        return retrying(state, self.error, self.delay)
+
+    def line(self) -> str:
+        return error_line(self.error)
+
 
 @define
 class FellBack(Change):
     """A model is out of retries, and the next fallback takes the step."""
 
     trigger = "fall_back"
+    role = "failure"
     ends_active_time = True
 
     error: RunError
@@ -540,12 +634,19 @@ class FellBack(Change):
         attempts = state.request.attempts
         state.request.attempts = Attempts(attempts.failed + 1, 0, attempts.fallbacks + 1)
 
+    def event(self, state: RunState) -> Described:
+        return retrying(state, self.error)
+
+    def line(self) -> str:
+        return error_line(self.error)
+
 
 @define
 class GaveUp(Change):
     """No model answered. The failed step uses no allowance, and a later try replaces it."""
 
     trigger = "give_up"
+    role = "failure"
     ends_active_time = True
 
     error: RunError
@@ -566,12 +667,16 @@ class GaveUp(Change):
         )
         state.stop = Stop.failure(self.error)
 
+    def line(self) -> str:
+        return error_line(self.error)
+
 
 @define
 class SummaryRequested(Change):
     """A model is about to summarise the first `through` messages, each clipped to `clip`."""
 
     trigger = "request_summary"
+    role = "decision"
     ends_active_time = True
 
     model: str
@@ -582,6 +687,12 @@ class SummaryRequested(Change):
     def apply(self, state: RunState) -> None:
         asked = SummaryRequest(self.model, self.instructions, self.through, self.clip)
         state.request.summarising = asked
+
+    def event(self, state: RunState) -> Described:
+        return "compaction.started", {"model": self.model, "through": self.through}
+
+    def line(self) -> str:
+        return f"summarises the first {count(self.through, 'message')}"
 
 
 @define
@@ -612,6 +723,13 @@ class Compacted(Change):
         conversation.summary = Summary(self.text, self.through, kept)
         request.has_overflowed, request.counted_tokens = False, 0
 
+    def event(self, state: RunState) -> Described:
+        details = {"through": self.through, "usage": copy_json(self.usage)}
+        return "compaction.completed", {**details, **error_details(self.error)}
+
+    def line(self) -> str:
+        return error_line(self.error) or f"summary: {self.text}"
+
     def _guess_tokens(self, conversation: Conversation) -> int:
         """The size of the request and its reply, for a client that reports no usage."""
         start = conversation.summary.through if conversation.summary else 0
@@ -624,6 +742,7 @@ class Overflowed(Change):
     """A request was too long for the model. Later ones are kept within `fitting_tokens`."""
 
     trigger = "overflow"
+    role = "failure"
     ends_active_time = True
 
     error: RunError
@@ -633,6 +752,12 @@ class Overflowed(Change):
         request = state.request
         request.attempts.failed += 1
         request.has_overflowed, request.fitting_tokens = True, self.fitting_tokens
+
+    def event(self, state: RunState) -> Described:
+        return retrying(state, self.error)
+
+    def line(self) -> str:
+        return error_line(self.error)
 
 
 def _make_final(call: OpenCall, input: Any) -> None:
@@ -647,6 +772,7 @@ class CallStarted(Change):
     """
 
     trigger = "start_call"
+    role = "decision"
     ends_active_time = True
 
     call_id: str
@@ -665,6 +791,14 @@ class CallStarted(Change):
         call.start(Promise.of(self.read_only, self.idempotent))
         state.conversation.turn.tools.add(call.name)
 
+    def event(self, state: RunState) -> Described:
+        call = state.calls[self.call_id]
+        input = copy_json(call.arguments.shown)
+        return "tool.started", {**call_details(state, call.id, call.name), "input": input}
+
+    def line(self) -> str:
+        return self.call_id
+
 
 @define
 class CallWithdrawn(Change):
@@ -676,6 +810,9 @@ class CallWithdrawn(Change):
 
     def apply(self, state: RunState) -> None:
         state.calls[self.call_id].withdraw()
+
+    def line(self) -> str:
+        return self.call_id
 
 
 @define
@@ -692,12 +829,20 @@ class CallLost(Change):
     def apply(self, state: RunState) -> None:
         state.calls[self.call_id].lose(self.reason)
 
+    def event(self, state: RunState) -> Described:
+        details = call_details(state, self.call_id, state.calls[self.call_id].name)
+        return "tool.outcome_unknown", {**details, "reason": self.reason}
+
+    def line(self) -> str:
+        return f"{self.call_id}: {self.reason}"
+
 
 @define
 class ReconcileStarted(Change):
     """The tool's `reconcile` function is about to be asked what became of a call."""
 
     trigger = "reconcile_call"
+    role = "decision"
     ends_active_time = True
 
     call_id: str
@@ -729,6 +874,7 @@ class CallHeld(Change):
     """
 
     trigger = "hold_call"
+    role = "decision"
     ends_active_time = True
 
     pending: PendingToolCall
@@ -743,6 +889,10 @@ class CallHeld(Change):
             state.pause_id = None  # The first answer, sent again, must not fit this question.
         call.ask(evolve(self.pending, due_at_ms=self.later(self.expires_after)))
         state.conversation.turn.tools.add(call.name)
+
+    def line(self) -> str:
+        deadline = self.expires_after and _deadline(self.expires_after)
+        return joined(f"{self.pending.call.name}: {self.pending.reason}", deadline)
 
 
 @define
@@ -778,17 +928,27 @@ class ChildReported(Change):
             call.questions, call.approval = self.pending, None
             call.move("report")
 
+    def line(self) -> str:
+        return self.call_id
+
 
 @define
 class CallRefused(Change):
     """A call will not run, and the model is told why."""
 
     trigger = "refuse_call"
+    role = "decision"
 
     result: Message
 
     def apply(self, state: RunState) -> None:
         state.close_call(self.result)
+
+    def event(self, state: RunState) -> Described:
+        return "tool.refused", _result_details(state, self.result)
+
+    def line(self) -> str:
+        return result_line(self.result)
 
 
 @define
@@ -796,6 +956,7 @@ class CallFinished(Change):
     """A tool returned or raised. `edits` are what it changed in the context."""
 
     trigger = "finish_call"
+    role = "result"
     ends_active_time = True
 
     result: Message
@@ -807,12 +968,19 @@ class CallFinished(Change):
         state.driving.crashes = 0
         state.context = apply_edits(state.context, self.edits)
 
+    def event(self, state: RunState) -> Described:
+        return "tool.completed", _result_details(state, self.result)
+
+    def line(self) -> str:
+        return result_line(self.result)
+
 
 @define
 class CallSlept(Change):
     """A tool returned `Sleep`. Its `result` is held back until `until_ms`."""
 
     trigger = "sleep_call"
+    role = "result"
     ends_active_time = True
 
     result: Message
@@ -827,12 +995,16 @@ class CallSlept(Change):
         state.driving.crashes, state.pause_id = 0, None
         state.context = apply_edits(state.context, self.edits)
 
+    def line(self) -> str:
+        return f"{self.result.name} sleeps until {moment(self.until_ms)}"
+
 
 @define
 class Paused(Change):
     """Every open call waits for an answer or for a time."""
 
     trigger = "pause"
+    role = "decision"
 
     def apply(self, state: RunState) -> None:
         state.name_pause()
@@ -870,6 +1042,21 @@ class Answered(Change):
             state.conversation.keys.add(self.key)
         _settle(state, self.settled, self.results, self.message)
 
+    def event(self, state: RunState) -> Described | None:
+        """Accepting a reviewed reply lets its text be shown."""
+        if self.message or self.approvals or self.results or self.forwarded:
+            return None
+        talk = state.conversation
+        reply = next(each for each in reversed(talk.messages) if each.role == "assistant")
+        text = "" if reply.hidden else reply.content
+        return "model.response.accepted", {"step_index": talk.step_count - 1, "text": text}
+
+    def line(self) -> str:
+        parts = [_decision_line("approved", each) for each in self.approvals]
+        parts += [_decision_line("rejected", each) for each in self.rejections]
+        parts += [f"answered {call_id}" for call_id in self.settled]
+        return joined(*parts, said(self.message), *map(result_line, self.results)) or "accepted"
+
 
 @define
 class Woken(Change):
@@ -888,6 +1075,9 @@ class Woken(Change):
         for id in self.ended:
             state.conversation.keys.add(ended_key(id))
         _settle(state, [id for id in self.ended if "/" in id], self.results, self.message)
+
+    def line(self) -> str:
+        return joined(*self.ended, said(self.message), *map(result_line, self.results))
 
 
 def ended_key(id: str) -> str:
@@ -915,3 +1105,38 @@ class Proceeded(Change):
     """The answered calls of a pause go ahead while the rest still wait."""
 
     trigger = "proceed"
+    role = "decision"
+
+
+def call_details(state: RunState, id: str | None, name: str | None) -> dict[str, Any]:
+    return {"step_index": state.conversation.step_count - 1, "tool_call_id": id, "name": name}
+
+
+def _result_details(state: RunState, result: Message) -> dict[str, Any]:
+    call = call_details(state, result.tool_call_id, result.name)
+    return {
+        **call,
+        "output": result.content,
+        "is_error": result.is_error,
+        "outcome": result.outcome,
+    }
+
+
+def error_details(error: RunError | None) -> dict[str, Any]:
+    return {"error": copy_json(error)} if error else {}
+
+
+def retrying(state: RunState, error: RunError, delay: float = 0) -> Described:
+    step, attempt = state.conversation.step_count, state.request.attempts.failed
+    details = {"step_index": step, "attempt": attempt, "delay": delay}
+    return "model.request.retrying", {**details, **error_details(error)}
+
+
+def _decision_line(verb: str, decision: ToolDecision) -> str:
+    notes = {"by": decision.by, "with": decision.input, "because:": decision.reason}
+    told = "".join(f" {word} {plain(value)}" for word, value in notes.items() if value)
+    return f"{verb} {decision.tool_call_id}{told}"
+
+
+def _deadline(seconds: float) -> str:
+    return f"expires after {duration(seconds * 1000)}"

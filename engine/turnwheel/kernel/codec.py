@@ -11,53 +11,14 @@ import msgspec
 from cattrs.gen import make_dict_unstructure_fn, override
 
 from turnwheel.errors import StoreError
-from turnwheel.features.old_formats import upgrade_format_1
-from turnwheel.kernel import changes
-from turnwheel.kernel.changes import Change
+from turnwheel.kernel.changes import CHANGES, Change
 from turnwheel.kernel.state import RunState
 from turnwheel.records.model import Message
 from turnwheel.records.packed import Attachments, Names
 from turnwheel.records.runs import RunStatus
 
-FORMAT = 2
+FORMAT = 3
 STATUSES = {status.value: status for status in RunStatus}
-CHANGES: dict[str, type[Change]] = {
-    change.trigger: change
-    for change in (
-        changes.Created,
-        changes.Driven,
-        changes.Suspended,
-        changes.Requested,
-        changes.Replied,
-        changes.ReplyCut,
-        changes.Retried,
-        changes.FellBack,
-        changes.GaveUp,
-        changes.SummaryRequested,
-        changes.Compacted,
-        changes.Overflowed,
-        changes.CallStarted,
-        changes.CallWithdrawn,
-        changes.CallLost,
-        changes.ReconcileStarted,
-        changes.CallRuledOut,
-        changes.CallSlept,
-        changes.CallHeld,
-        changes.ChildReported,
-        changes.CallRefused,
-        changes.CallFinished,
-        changes.Paused,
-        changes.Answered,
-        changes.Woken,
-        changes.Proceeded,
-        changes.Received,
-        changes.CancelReceived,
-        changes.Stopped,
-        changes.FollowedUp,
-        changes.Forked,
-        changes.Loaded,
-    )
-}
 
 
 def _is_sequence(annotation: Any) -> bool:
@@ -126,15 +87,24 @@ def parse(run_id: str, seq: int, snapshot: bytes) -> dict[str, Any]:
             f"it is not snapshot JSON ({error}). If the store is encrypted, open it with its key"
         )
         raise _unreadable(run_id, seq, cause) from None
-    if version not in (1, FORMAT):
+    if version not in range(1, FORMAT + 1):
         cause = f"it has format {version}, and this release reads up to {FORMAT}. Upgrade Turnwheel"
         raise _unreadable(run_id, seq, cause)
     if found != seq:
         raise _unreadable(run_id, seq, f"snapshot {found} stands in its place")
+    if version == FORMAT:
+        return data
+    from turnwheel.features.old_formats import upgrade
+
     try:
-        return upgrade_format_1(data) if version == 1 else data
+        return upgrade(data)
     except (KeyError, TypeError, AttributeError) as error:
         raise _unreadable(run_id, seq, f"a field is missing or wrong: {error!r}") from error
+
+
+def change_of(data: dict[str, Any]) -> Change:
+    """The change that a snapshot's JSON holds."""
+    return _structurer(data["trigger"])(data, None)
 
 
 def decode(state: RunState, seq: int, snapshot: bytes) -> Change:
@@ -142,7 +112,7 @@ def decode(state: RunState, seq: int, snapshot: bytes) -> Change:
     run_id = state.id
     data = parse(run_id, seq, state.attachments.expand(snapshot, seq))
     try:
-        return _structurer(data["trigger"])(data, None)
+        return change_of(data)
     except Exception as error:
         raise _unreadable(run_id, seq, f"a field is missing or wrong: {error!r}") from error
 

@@ -11,7 +11,7 @@ MAX_RECOVERIES = 3
 
 
 def cancellation(state: RunState) -> Stopped:
-    results = close_unstarted(state, "the run was cancelled")
+    results = close_unstarted(state, "the run was cancelled", "cancelled")
     return Stopped(Stop("cancelled"), results, state.has_next_turn)
 
 

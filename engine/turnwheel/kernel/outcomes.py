@@ -17,12 +17,12 @@ from turnwheel.kernel.changes import CallFinished, CallHeld, CallLost, CallRuled
 from turnwheel.kernel.plan import CallHook, Deciding, Facts
 from turnwheel.kernel.screening import MAX_TRIES
 from turnwheel.kernel.state import OpenCall, RunState
-from turnwheel.kernel.tool_results import TOOL_RAN, failure, interruption, result
+from turnwheel.kernel.tool_results import failure, interruption, result
 from turnwheel.records.runs import Sleep, unix_ms
 from turnwheel.records.secrets import scrub
 from turnwheel.records.values import copy_json, to_json
 
-_DO_NOT_REPEAT = f"{TOOL_RAN}, so do not repeat it."
+_DO_NOT_REPEAT = "The tool ran, so do not repeat it."
 
 
 def returned(facts: Facts, call: OpenCall, output: Any, now_ms: int) -> CallFinished | CallSlept:
@@ -33,7 +33,7 @@ def returned(facts: Facts, call: OpenCall, output: Any, now_ms: int) -> CallFini
         until = datetime.fromtimestamp(until_ms // 1000, UTC).isoformat()
         return CallSlept(result(call, output.output), until_ms, f"Sleeping until {until}")
     except InvalidValue as error:
-        return CallFinished(failure(call, f"{_DO_NOT_REPEAT} {facts.describe(error)}"))
+        return CallFinished(failure(call, f"{_DO_NOT_REPEAT} {facts.describe(error)}", "unknown"))
 
 
 def raised(
@@ -86,7 +86,7 @@ def with_context_updates(
     except Exception as error:
         call = state.calls[change.result.tool_call_id or ""]
         problem = (
-            f"{TOOL_RAN}, but its change to the context was not saved: {facts.describe(error)}"
+            f"The tool ran, but its change to the context was not saved: {facts.describe(error)}"
         )
-        return CallFinished(failure(call, problem, returned=change.result.content))
+        return CallFinished(failure(call, problem, "unknown", returned=change.result.content))
     return evolve(change, edits=edits_for(state.context, values))

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 from turnwheel.definition.contexts import Prefix
+from turnwheel.kernel.changes import Change, Described, error_details
 from turnwheel.kernel.state import CHARACTERS_PER_TOKEN, RunState, SummaryRequest
-from turnwheel.records.model import Message, ModelRequest
+from turnwheel.kernel.waits import INTERRUPTED, REVIEW, WAITS, Wait, WaitKind
+from turnwheel.records.model import Message, ModelRequest, ToolCall
 from turnwheel.records.packed import PackedLog
 from turnwheel.records.runs import (
     COMPLETED,
     PAUSED,
+    AgentEvent,
     HumanPause,
     PauseKind,
     PendingToolCall,
@@ -22,6 +25,9 @@ from turnwheel.records.store import RunSummary
 from turnwheel.records.values import copy_json, to_text
 
 T = TypeVar("T")
+
+# A snapshot has at most one event of its own, and one that says how the run came to rest.
+POSITIONS_PER_SNAPSHOT = 2
 
 
 def shown_messages(state: RunState, view: Sequence[int | Message]) -> list[Message]:
@@ -85,22 +91,75 @@ def pause_of(state: RunState) -> HumanPause | None:
         kind, pending = "human_review", ()
     else:
         calls = [{"call": copy_json(p.call), "kind": p.kind, "reason": p.reason} for p in pending]
-        kind, payload = _kind_of(pending), {"tool_calls": calls}
+        kind, payload = pause_kind(WAITS[each.kind] for each in pending), {"tool_calls": calls}
         reason = "The run sleeps" if kind == "timer" else "Pending tool calls require input"
     return HumanPause(
         state.pause_id, reason, payload, kind, pending, waiting, fork, state.due_at_ms
     )
 
 
-def _kind_of(pending: Sequence[PendingToolCall]) -> PauseKind:
-    kinds = {call.kind for call in pending} - {"timer"}
-    if "interrupted" in kinds:
+def pause_kind(kinds: Iterable[WaitKind]) -> PauseKind:
+    """What a pause is called, given the kinds of its waits."""
+    present = set(kinds)
+    present = {kind for kind in present if kind.is_for_a_person} or present
+    if INTERRUPTED in present:
         return "interrupted"
-    if len(kinds) > 1:
-        return "tool_input"
-    if pending and not kinds:
-        return "timer"
-    return "tool_approval" if "approval" in kinds else "external_output"
+    return present.pop().pause_kind if len(present) == 1 else "tool_input"
+
+
+def waits_of(state: RunState) -> list[Wait]:
+    """All that the run waits for, its sub-agents' questions and timers included."""
+    if review := state.review:
+        asked, reply = review.request, state.conversation.messages[-1]
+        return [Wait(REVIEW, asked.reason, asked.payload, review.due_at_ms, reply=reply)]
+    return [*map(wait_of, state.questions)]
+
+
+def wait_of(pending: PendingToolCall) -> Wait:
+    call, kind, reply = pending.call, WAITS[pending.kind], None
+    # A parent holds its sub-agent's review as a call, whose id ends in that of the pause.
+    if call.name == REVIEW.pause_kind and "/pause_" in call.id:
+        calls = [ToolCall(**each) for each in call.input["tool_calls"]]
+        kind, reply = REVIEW, Message.assistant(call.input["text"], calls)
+    return Wait(
+        kind, pending.reason, pending.payload, pending.due_at_ms, call, reply, pending.needs_output
+    )
+
+
+def event(
+    state: RunState, at: int, event_type: str, details: dict[str, Any], position: int | None = None
+) -> AgentEvent:
+    return AgentEvent(event_type, state.id, state.origin.agent_id, at, details, state.seq, position)
+
+
+def events_of(change: Change, state: RunState) -> Iterator[AgentEvent]:
+    """The events of a change that was just applied."""
+    if described := change.event(state):
+        yield event(state, change.at, *described, state.seq * POSITIONS_PER_SNAPSHOT)
+
+
+def ending_of(state: RunState) -> Iterator[AgentEvent]:
+    """The event that says how a run came to rest, if it has."""
+    if ending := _ending(state):
+        yield event(state, state.updated_at_ms, *ending, state.seq * POSITIONS_PER_SNAPSHOT + 1)
+
+
+def _ending(state: RunState) -> Described | None:
+    if pause := pause_of(state):
+        return "run.paused", {
+            "pause_id": pause.id,
+            "kind": pause.kind,
+            "reason": pause.reason,
+            "waiting_messages": [message.content for message in pause.waiting_messages],
+            "forked_from": copy_json(pause.forked_from),
+            "due_at_ms": pause.due_at_ms,
+        }
+    if state.status is COMPLETED:
+        return "run.completed", {"output": copy_json(state.output)}
+    if stop := state.stop:
+        details = {"reason": stop.reason, **error_details(stop.error)}
+        return "run.failed" if stop.error else "run.stopped", details
+    return None
 
 
 def record_of(state: RunState) -> RunRecord:

@@ -53,7 +53,7 @@ def screen(state: RunState, facts: Facts, call: OpenCall) -> Deciding[Decision]:
 def _screen(state: RunState, facts: Facts, call: OpenCall) -> Deciding[Decision]:
     toolbox = yield from facts.toolbox(state)
     if call.is_abandoned and not (call.may_have_run or call.approval):
-        return Decision(CallRefused(refusal(call, TURN_WAS_OVER)))
+        return Decision(CallRefused(refusal(call, TURN_WAS_OVER, "cancelled")))
     try:
         tool = _find_tool(state, toolbox, call, call.arguments)
         input = yield from _final_input(facts, tool, call.arguments)

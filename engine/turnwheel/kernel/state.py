@@ -13,6 +13,7 @@ import msgspec
 from attrs import Factory, define, evolve, frozen
 
 from turnwheel.kernel.machine import CALL_TABLE, RUN_TABLE, Phase
+from turnwheel.kernel.waits import WAITS, WaitKind
 from turnwheel.records.model import (
     DEFAULT_SETTINGS,
     NO_USAGE,
@@ -138,12 +139,6 @@ class Stop:
 UNDECIDED = frozenset({Phase.READY, Phase.APPROVED, Phase.UNCERTAIN})
 IN_FLIGHT = frozenset({Phase.RUNNING, Phase.RECONCILING})
 NO_RESULT = "The call was started and has no result"
-_MOVE_FOR_QUESTION = {
-    "approval": "ask_approval",
-    "external_output": "ask_output",
-    "interrupted": "interrupt",
-    "timer": "sleep",
-}
 
 
 class Promise(IntEnum):
@@ -292,6 +287,12 @@ class OpenCall:
         return ToolCall(self.id, self.name, self.arguments.shown)
 
     @property
+    def wait_kind(self) -> WaitKind | None:
+        """What the call itself waits for. Its other questions are its sub-agent's."""
+        is_own = self.questions and self.questions[0].call.id == self.id
+        return WAITS[self.questions[0].kind] if is_own else None
+
+    @property
     def has_approval(self) -> bool:
         return self.approval is not None
 
@@ -325,7 +326,7 @@ class OpenCall:
         if question.kind == "interrupted" and not self.child:
             self.doubt = self.doubt or Doubt(NO_RESULT)
         self.questions, self.approval = (question,), None
-        self.move(_MOVE_FOR_QUESTION[question.kind])
+        self.move(WAITS[question.kind].move)
 
     def approve(self, decision: ToolDecision) -> None:
         (question,) = self.questions

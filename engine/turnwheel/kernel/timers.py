@@ -17,7 +17,9 @@ def wake(state: RunState, now_ms: int) -> Woken | None:
     if review := state.review:
         if review.due_at_ms is None or now_ms < review.due_at_ms:
             return None
-        results = close_unstarted(state, "nobody reviewed the response before the deadline")
+        results = close_unstarted(
+            state, "nobody reviewed the response before the deadline", "expired"
+        )
         return Woken((state.pause_id or "",), results, Message.user(_UNREVIEWED))
     ended, closed = [], []
     for call in state.calls.values():
@@ -28,5 +30,5 @@ def wake(state: RunState, now_ms: int) -> Woken | None:
         ]
         ended += ids
         if call.id in ids:  # Any other question is a sub-agent's, which settles it for itself.
-            closed.append(call.held_result or not_run(call, _UNANSWERED))
+            closed.append(call.held_result or not_run(call, _UNANSWERED, "expired"))
     return Woken(tuple(ended), tuple(closed)) if ended else None

@@ -4,17 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from turnwheel.kernel.changes import CallHeld
-from turnwheel.kernel.machine import Phase
 from turnwheel.kernel.state import NO_RESULT, OpenCall, RunState, SuppliedOutput
-from turnwheel.records.model import File, Image, Message, ToolCall
+from turnwheel.kernel.waits import APPROVAL
+from turnwheel.records.model import CallOutcome, File, Image, Message, ToolCall
 from turnwheel.records.runs import PendingToolCall
 from turnwheel.records.values import set_attachments_apart, to_text
 
 TURN_WAS_OVER = "Not run: its turn was over."
-# An error result says one of these if its call had its effect all the same, or may have.
-TOOL_RAN = "The tool ran"
-MAY_HAVE_RUN = "This call was interrupted and may or may not have run"
-_NO_OUTPUT = "No output was supplied, so the outcome is unknown"
 _EDITED = "A person edited the arguments before this call ran."
 
 
@@ -23,37 +19,43 @@ def tool_message(
     output: Any,
     images: Sequence[Image] = (),
     files: Sequence[File] = (),
-    is_error: bool = False,
+    outcome: CallOutcome = "ok",
 ) -> Message:
     content = to_text(output, f"The result of {call.name!r}")
-    return Message("tool", content, (), call.id, call.name, is_error, images, files=files)
+    return Message(
+        "tool",
+        content,
+        (),
+        call.id,
+        call.name,
+        outcome != "ok",
+        images,
+        files=files,
+        outcome=outcome,
+    )
 
 
-def result(call: OpenCall, output: Any, is_error: bool = False) -> Message:
+def result(call: OpenCall, output: Any, outcome: CallOutcome = "ok") -> Message:
     """The result of a call that ran, which also tells the model of any edit."""
     if isinstance(output, SuppliedOutput):
         output, images, files = output.output, output.images, output.files
     else:
         output, images, files = set_attachments_apart(output)
     if call.arguments.is_edited:
-        body = output if is_error else {"result": output}
+        body = {"result": output} if outcome == "ok" else output
         output = {"note": _EDITED, "arguments": call.arguments.shown, **body}
-    return tool_message(call, output, images, files, is_error)
+    return tool_message(call, output, images, files, outcome)
 
 
-def failure(call: OpenCall, problem: str, **details: str) -> Message:
-    return result(call, {"error": problem, **details}, is_error=True)
+def failure(
+    call: OpenCall, problem: str, outcome: CallOutcome = "error", **details: str
+) -> Message:
+    return result(call, {"error": problem, **details}, outcome)
 
 
-def refusal(call: OpenCall, reason: str) -> Message:
+def refusal(call: OpenCall, reason: str, outcome: CallOutcome = "refused") -> Message:
     """The result of a call that does not run."""
-    return tool_message(call, {"error": reason}, is_error=True)
-
-
-def may_have_had_effect(message: Message) -> bool:
-    """Whether this is the result of a call that is not known to have failed or been refused."""
-    signs = (sign in message.content for sign in (TOOL_RAN, MAY_HAVE_RUN, _NO_OUTPUT))
-    return message.role == "tool" and (not message.is_error or any(signs))
+    return tool_message(call, {"error": reason}, outcome=outcome)
 
 
 def interruption(call: OpenCall, finding: str | None = None) -> CallHeld:
@@ -64,15 +66,15 @@ def interruption(call: OpenCall, finding: str | None = None) -> CallHeld:
     return CallHeld(PendingToolCall(call.call, "interrupted", reason))
 
 
-def not_run(call: OpenCall, reason: str) -> Message:
+def not_run(call: OpenCall, reason: str, outcome: CallOutcome) -> Message:
     """Closes a call whose wait was cut short, with what is known of its effect."""
-    if call.phase is Phase.AWAITING_OUTPUT:
-        return refusal(call, f"{_NO_OUTPUT}: {reason}.")
-    if call.phase is Phase.SLEEPING:
-        return refusal(call, f"{TOOL_RAN}, but its wait ended early: {reason}.")
-    return refusal(call, f"Not run: {reason}.")
+    kind = call.wait_kind or APPROVAL
+    return refusal(
+        call, f"{kind.cut_short}: {reason}.", "unknown" if kind.may_have_run else outcome
+    )
 
 
-def close_unstarted(state: RunState, reason: str) -> tuple[Message, ...]:
+def close_unstarted(state: RunState, reason: str, outcome: CallOutcome) -> tuple[Message, ...]:
     """Results for the open calls whose outcome is not in doubt."""
-    return tuple(not_run(call, reason) for call in state.calls.values() if not call.may_have_run)
+    calls = state.calls.values()
+    return tuple(not_run(call, reason, outcome) for call in calls if not call.may_have_run)

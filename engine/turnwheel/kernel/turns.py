@@ -12,7 +12,7 @@ from turnwheel.records.model import Message
 def next_turn(
     state: RunState, message: Message, key: str | None = None, edits: Sequence[ContextEdit] = ()
 ) -> FollowedUp:
-    results = close_unstarted(state, "a new turn began")
+    results = close_unstarted(state, "a new turn began", "cancelled")
     return FollowedUp(message, key, results, edits, _refused_attachments(state))
 
 

@@ -13,6 +13,7 @@ from attrs import field, frozen
 
 from turnwheel.errors import InvalidValue
 
+CallOutcome = Literal["ok", "error", "refused", "rejected", "expired", "cancelled", "unknown"]
 _PLUGIN_PREFIX = re.compile(r"([A-Za-z][\w-]*):(.*)", re.DOTALL)
 
 
@@ -121,6 +122,9 @@ class Message:
     `narration` is what the model said on the way to `content`, such as "Let me search for that."
     Never show the end user a `hidden` message: it is a draft that has not passed its review or
     check, or the note that answered one. A `partial` reply was cut short by a cancel.
+
+    A tool's result has an `outcome`: `ok`, `error`, `refused` (it was never fit to run),
+    `rejected`, `expired`, `cancelled` or `unknown` (it may have had its effect).
     """
 
     role: Literal["user", "assistant", "tool"]
@@ -136,6 +140,11 @@ class Message:
     narration: str = ""
     hidden: bool = False
     partial: bool = False
+    outcome: CallOutcome | None = None
+
+    def __attrs_post_init__(self) -> None:
+        if self.outcome is None and self.role == "tool":
+            object.__setattr__(self, "outcome", "error" if self.is_error else "ok")
 
     @classmethod
     def user(cls, text: str, images: Iterable[Image] = (), files: Iterable[File] = ()) -> Message:

@@ -6,6 +6,12 @@ import json
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from turnwheel.records.model import Message
+from turnwheel.records.runs import RunError
 
 # Python calls these printable, but they leave no ink: fillers, selectors, the empty Braille cell.
 _BLANK = re.compile(
@@ -66,3 +72,28 @@ def moment(ms: int, *, utc: bool = False) -> str:
 
 def dollars(cost: float | None, unknown: str = "") -> str:
     return unknown if cost is None else f"${cost:,.{6 if 0 < cost < 0.001 else 4}f}"
+
+
+def plain(value: Any, indent: int | None = None) -> str:
+    """Text as it is, and anything else as JSON."""
+    if isinstance(value, str):
+        return value
+    return json.dumps(msgspec.to_builtins(value), ensure_ascii=False, indent=indent)
+
+
+def joined(*parts: object) -> str:
+    """The parts that say something, on one line."""
+    return " · ".join(str(part) for part in parts if part)
+
+
+def said(message: Message | None) -> str:
+    return f"user: {message.content}" if message else ""
+
+
+def error_line(error: RunError | None) -> str:
+    return f"{error.kind}: {error.message}" if error else ""
+
+
+def result_line(result: Message) -> str:
+    verb = {"ok": "→", "error": "failed:"}.get(result.outcome or "ok", f"{result.outcome}:")
+    return f"{result.name} {verb} {result.content}"

@@ -12,7 +12,7 @@ from turnwheel.kernel import sub_agents
 from turnwheel.kernel.answers import answer
 from turnwheel.kernel.changes import CallFinished, CancelReceived, Change
 from turnwheel.kernel.state import NO_OVERRIDES, Answers, OpenCall, Overrides, Promise, RunState
-from turnwheel.kernel.tool_results import TURN_WAS_OVER, failure, may_have_had_effect
+from turnwheel.kernel.tool_results import TURN_WAS_OVER, failure
 from turnwheel.records.model import Message
 from turnwheel.records.runs import Budget
 from turnwheel.records.store import Store
@@ -37,7 +37,7 @@ async def run_child(
     agent, host = tool.execute.parts, parent.journal.host
     if len(list(parent.ancestors())) >= MAX_AGENT_DEPTH:
         problem = f"Not run: sub-agents nest at most {MAX_AGENT_DEPTH} deep."
-        return (CallFinished(failure(call, problem)),)
+        return (CallFinished(failure(call, problem, "refused")),)
     # After a crash, the child's lease can outlast the parent's by up to one term.
     for _ in range(2 * _POLLS_PER_LEASE):
         try:
@@ -46,10 +46,10 @@ async def run_child(
             elif cancelled := await _cancel(parent, call):
                 child = cancelled
             else:
-                return (CallFinished(failure(call, TURN_WAS_OVER)),)
+                return (CallFinished(failure(call, TURN_WAS_OVER, "cancelled")),)
         except Blocked as refusal:
             problem = f"The sub-agent refused the task: {parent.facts.describe(refusal)}"
-            return (CallFinished(failure(call, problem)),)
+            return (CallFinished(failure(call, problem, "refused")),)
         except RunConflict:
             await parent.io.sleep(host.lease_seconds / _POLLS_PER_LEASE)
             await parent.journal.renew(parent.io)
@@ -162,7 +162,9 @@ def _tools_in_doubt(store: Store, state: RunState) -> Iterator[str]:
 def _tools_that_ran(store: Store, state: RunState) -> Iterator[str]:
     """The tools, at any depth, whose calls are over and had, or may have had, their effects."""
     results = [*state.conversation.messages, *(call.held_result for call in state.calls.values())]
-    yield from (str(result.name) for result in results if result and may_have_had_effect(result))
+    yield from (
+        str(result.name) for result in results if result and result.outcome in ("ok", "unknown")
+    )
     for call_id in state.conversation.call_ids:
         with suppress(RunNotFound):
             yield from _tools_that_ran(store, load(store, state.child_id(call_id)))

@@ -10,9 +10,8 @@ from turnwheel.features.context_edits import edits_for
 from turnwheel.kernel.answers import answer, check_in_time
 from turnwheel.kernel.changes import Driven, Suspended
 from turnwheel.kernel.decide import decide
-from turnwheel.kernel.events import ending_of
 from turnwheel.kernel.plan import AskModel
-from turnwheel.kernel.results import result_of
+from turnwheel.kernel.results import ending_of, result_of
 from turnwheel.kernel.screening import check_approvals
 from turnwheel.kernel.state import Answers
 from turnwheel.kernel.timers import wake

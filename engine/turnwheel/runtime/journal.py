@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from turnwheel.features import checkpoints
 from turnwheel.kernel.changes import Change
 from turnwheel.kernel.codec import encode
-from turnwheel.kernel.events import events_of
-from turnwheel.kernel.results import summary_of
+from turnwheel.kernel.results import events_of, summary_of
 from turnwheel.kernel.state import Checkpointed, RunState
 from turnwheel.records.runs import AgentEvent
 from turnwheel.records.store import Commit, RunSummary

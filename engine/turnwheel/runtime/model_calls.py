@@ -12,8 +12,7 @@ from turnwheel.errors import ModelError
 from turnwheel.kernel import replies
 from turnwheel.kernel.admission import admit
 from turnwheel.kernel.changes import ReplyCut, Retried
-from turnwheel.kernel.events import event
-from turnwheel.kernel.results import request_of
+from turnwheel.kernel.results import event, request_of
 from turnwheel.kernel.state import RunState
 from turnwheel.records.model import ModelClient, ModelDelta, ModelRequest
 from turnwheel.records.runs import AgentEvent

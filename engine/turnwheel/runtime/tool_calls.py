@@ -12,8 +12,8 @@ from turnwheel.definition.contexts import RuntimeContext
 from turnwheel.errors import AgentError, StoreError
 from turnwheel.kernel import outcomes
 from turnwheel.kernel.changes import CallFinished, CallSlept, CallWithdrawn, Change
-from turnwheel.kernel.events import event
 from turnwheel.kernel.plan import CallEffect, Reconcile, RunSubAgent, RunTool
+from turnwheel.kernel.results import event
 from turnwheel.kernel.state import IN_FLIGHT, OpenCall
 from turnwheel.records.values import copy_json
 from turnwheel.runtime.children import DriveRun, run_child

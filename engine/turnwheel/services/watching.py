@@ -13,7 +13,7 @@ from turnwheel.errors import InvalidValue, RunNotFound
 from turnwheel.kernel import changes
 from turnwheel.kernel.changes import Change
 from turnwheel.kernel.codec import follow
-from turnwheel.kernel.events import POSITIONS_PER_SNAPSHOT, ending_of, event, events_of
+from turnwheel.kernel.results import POSITIONS_PER_SNAPSHOT, ending_of, event, events_of
 from turnwheel.kernel.state import RunState
 from turnwheel.records.runs import ACTIVE, AWAITING_MODEL, AgentEvent
 from turnwheel.runtime.channels import Channel, Delta, channels, run_topic

@@ -22,7 +22,6 @@ CALL_FAILED = "The call did not succeed."
 TURN_FAILED = "The assistant could not finish its reply."
 BROKEN_OFF = "The stream broke off. Resume it to see the rest."
 _ID_PREFIX = "stored-"
-_REJECTION = '{"error":"A person rejected'
 
 
 def message_id(index: int) -> str:
@@ -145,7 +144,7 @@ class Transcript:
         if result is None:  # A cancel leaves a sub-agent's call open until the next turn.
             return shown("failed" if self.state.is_cancelled else "called")
         if result.is_error:
-            is_rejected = result.content.startswith(_REJECTION)
+            is_rejected = result.outcome == "rejected"
             return shown("rejected" if is_rejected else "failed")
         output = result.content if call.name in self.show_tools else None
         return shown("done", output)
