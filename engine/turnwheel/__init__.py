@@ -7,8 +7,7 @@ from turnwheel.api.agent import Agent, create_agent
 from turnwheel.api.runs import Runs, open_runs
 from turnwheel.definition.agent import AgentDefinition, Compaction, window
 from turnwheel.definition.contexts import HumanReviewContext, RuntimeContext, RunView
-from turnwheel.definition.functions import define_tool
-from turnwheel.definition.tools import Tool
+from turnwheel.definition.tools import Tool, define_tool
 from turnwheel.errors import (
     AgentError,
     Blocked,

@@ -16,7 +16,7 @@ from turnwheel.history.diffs import diff
 from turnwheel.records import packed as attachments
 from turnwheel.records import values
 from turnwheel.runtime.reading import load
-from turnwheel.schema import problems
+from turnwheel.schema import json_schema
 
 
 def calls_made_by(work):
@@ -100,7 +100,7 @@ def test_a_mistake_deep_in_a_recursive_union_is_found_one_level_at_a_time(monkey
     where, depth = "wrong", 12
     for _ in range(depth):
         where = {"left": where}
-    listed = spy(monkeypatch, problems._Union, "validate")
+    listed = spy(monkeypatch, json_schema._Union, "validate")
     result = make([call("find", where=where), "Sorry."], find).run("Go.").messages[2].content
     assert f"where{'.left' * depth}: " in result
     assert depth <= len(listed) <= 4 * depth

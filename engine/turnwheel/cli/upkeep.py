@@ -75,8 +75,7 @@ def _redactor(redact: bool, redact_with: str | None, target: str | None) -> Reda
     if target and (redact_with or not redact):
         raise click.UsageError("--agent goes only with --redact.")
     if redact_with:
-        from turnwheel.declared.folders import import_from
-        from turnwheel.declared.imports import import_named
+        from turnwheel.declared.imports import import_from, import_named
 
         import_from(Path.cwd())
         if not callable(function := import_named(redact_with, None)):

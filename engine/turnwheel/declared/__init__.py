@@ -11,8 +11,7 @@ from attrs import evolve
 from turnwheel.api.agent import Agent, create_agent
 from turnwheel.api.runs import Runs
 from turnwheel.declared.files import read_definition
-from turnwheel.declared.folders import import_from
-from turnwheel.declared.imports import import_named
+from turnwheel.declared.imports import import_from, import_named
 from turnwheel.definition.agent import AgentDefinition
 from turnwheel.errors import ConfigError
 from turnwheel.records.store import Store

@@ -12,11 +12,9 @@ from typing import Annotated, Any, get_type_hints
 import msgspec
 
 from turnwheel.api.agent import Agent, create_agent
-from turnwheel.declared.folders import Folder
-from turnwheel.declared.imports import import_named, nearest
+from turnwheel.declared.imports import Folder, import_named, nearest
 from turnwheel.definition.agent import AgentDefinition, Compaction
-from turnwheel.definition.functions import define_tool
-from turnwheel.definition.tools import Tool
+from turnwheel.definition.tools import Tool, define_tool
 from turnwheel.errors import AgentError, ConfigError
 from turnwheel.records.model import ModelSettings
 from turnwheel.records.runs import Budget, Price

@@ -9,14 +9,12 @@ from typing import Any, Generic, TypeAlias, TypeVar
 from attrs import evolve, field, frozen
 
 from turnwheel.definition.contexts import HumanReviewContext, RunView
-from turnwheel.definition.functions import define_tool
-from turnwheel.definition.tools import Tool
+from turnwheel.definition.tools import Tool, define_tool
 from turnwheel.errors import ConfigError
 from turnwheel.records.model import DEFAULT_SETTINGS, Message, ModelSettings, ToolSpec
 from turnwheel.records.runs import Budget, HumanReviewRequest, Output
 from turnwheel.records.values import check_name, clean_text, to_json
-from turnwheel.schema.annotations import shape_of
-from turnwheel.schema.schemas import Shape
+from turnwheel.schema.json_schema import Shape
 
 _INSTRUCTIONS = (
     "You are given the earlier part of a conversation between a user and an assistant with tools. "
@@ -111,7 +109,7 @@ def _as_version(version: str | int | None) -> str | None:
     return None if version is None else check_name(str(version), "A version", ConfigError)
 
 
-@frozen(eq=False)
+@frozen(eq=False, slots=False)
 class AgentDefinition(Generic[Output]):
     """What an agent is. It holds no connection and no run.
 
@@ -169,6 +167,8 @@ class AgentDefinition(Generic[Output]):
         derived["has_hooks"] = has_choices or has_validators or any(map(callable, hooks))
         derived["fallback_models"] = tuple(map(check_model, self.fallback_models))
         if self.output_type not in (None, str):
+            from turnwheel.schema.signatures import shape_of
+
             make = Shape if isinstance(self.output_type, dict) else shape_of
             derived["output_shape"] = make(self.output_type, f"output_type of agent {self.id!r}")
         for name, value in derived.items():

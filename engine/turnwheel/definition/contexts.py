@@ -97,7 +97,7 @@ class History(Prefix):
         return self._copies[index]
 
 
-@define
+@define(eq=False, slots=False)
 class _Context:
     run_id: str
     agent_id: str
@@ -110,7 +110,7 @@ class _Context:
         return copy_json(self._context)
 
 
-@define
+@define(eq=False, slots=False)
 class ContextUpdates:
     """What one try of a call did with the context, which was `before` when the try began."""
 
@@ -120,7 +120,7 @@ class ContextUpdates:
     writes: list[tuple[str, Any | Callable[[Any], Any]]] = Factory(list)
 
 
-@define
+@define(eq=False, slots=False)
 class RuntimeContext(_Context, Generic[Deps]):
     """What a tool or its gate knows about its call. `RuntimeContext[MyDeps]` types `deps`.
 
@@ -172,7 +172,7 @@ class RuntimeContext(_Context, Generic[Deps]):
         self.updates.writes += {**to_json(plain, "The context update"), **functions}.items()
 
 
-@define
+@define(eq=False, slots=False)
 class HumanReviewContext(_Context, Generic[Deps]):
     """What the review callback sees. `messages` ends with the response's message."""
 
@@ -181,7 +181,7 @@ class HumanReviewContext(_Context, Generic[Deps]):
     deps: Deps = field(default=cast("Any", None), repr=False)
 
 
-@define
+@define(eq=False, slots=False)
 class RunView(_Context, Generic[Deps]):
     """The run so far, for per-turn choices, stop conditions and `shape_messages`.
 

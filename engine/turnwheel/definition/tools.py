@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import inspect
 import re
-from collections.abc import Awaitable, Callable
-from typing import Any, TypedDict
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import Any, TypedDict, Unpack, cast, overload
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from turnwheel.definition.contexts import RuntimeContext
 from turnwheel.errors import ConfigError
 from turnwheel.records.model import ToolSpec
 from turnwheel.records.runs import Duration, HumanReviewRequest, optional_seconds
 from turnwheel.records.values import clean_text
-from turnwheel.schema.schemas import Shape
+from turnwheel.schema.json_schema import Shape
 
 Verdict = bool | HumanReviewRequest | None
 Gate = bool | Callable[[Any, RuntimeContext], Verdict | Awaitable[Verdict]]
@@ -35,7 +37,7 @@ class ToolOptions(TypedDict, total=False):
     expires_after: Duration | None
 
 
-@frozen(eq=False)
+@frozen(eq=False, slots=False)
 class Tool:
     """A function that the model may call, as `execute(input, ctx)`, sync or async.
 
@@ -70,7 +72,7 @@ class Tool:
         if shape is None:
             shape = Shape(self.parameters, what)
         elif shape.schema != self.parameters:
-            shape = Shape(self.parameters, what, shape.kind, runs_user_code=shape.runs_user_code)
+            shape = shape.with_schema(self.parameters, what)
         for holds, rule in (
             (isinstance(self.description, str), "description must be text"),
             (shape.schema.get("type", "object") == "object", 'parameters must have type "object"'),
@@ -120,3 +122,69 @@ class Delegate:
 
     def __call__(self, input: Any, ctx: RuntimeContext) -> Any:
         raise ConfigError("A sub-agent's tool runs only within a run. Call the agent's run().")
+
+
+@overload
+def define_tool(function: Tool | Callable[..., Any], /, **options: Unpack[ToolOptions]) -> Tool: ...
+@overload
+def define_tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[..., Any]], Tool]: ...
+def define_tool(
+    function: Tool | Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
+) -> Tool | Callable[[Callable[..., Any]], Tool]:
+    """Make a `Tool` from a typed function, sync or async. Use it bare or with `Tool`'s options.
+
+    The schema comes from the annotations and the descriptions from the docstring. A parameter
+    annotated `RuntimeContext` is injected. Given a `Tool`, it returns it, with any options changed.
+    """
+    refuse_unknown_options("define_tool", options, ToolOptions)
+    if function is None:
+        return partial(define_tool, **options)
+    if isinstance(function, Method):
+        raise function.unbound()
+    if isinstance(function, Tool):
+        return evolve(function, **options) if options else function
+    from turnwheel.schema.signatures import is_method, tool_from_function
+
+    if isinstance(function, staticmethod):
+        return tool_from_function(function.__func__, options)
+    if isinstance(function, classmethod) or (callable(function) and is_method(function)):
+        return cast(Tool, Method(function, options))
+    if not callable(function):
+        raise ConfigError(f"{function!r} is not a tool. Pass a Tool or a typed function.")
+    return tool_from_function(function, options)
+
+
+class Method:
+    """What `define_tool` leaves in a class. Read from an instance, it is that instance's `Tool`."""
+
+    def __init__(self, method: Any, options: ToolOptions) -> None:
+        self._method, self._options = method, options
+
+    def unbound(self) -> ConfigError:
+        return ConfigError(
+            f"{self._method.__qualname__} is a method. Take the tool from an instance of its "
+            "class. If it is static, annotate its first parameter."
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        if name in Tool.__annotations__:
+            raise self.unbound()
+        raise AttributeError(name)
+
+    def __get__(self, instance: Any, owner: type) -> Tool | Method:
+        if instance is None and not isinstance(self._method, classmethod):
+            return self
+        from turnwheel.schema.signatures import is_method, tool_from_function
+
+        options: Any = dict(self._options)
+        for name, value in options.items():
+            # A gate or `reconcile` may be a method too.
+            if inspect.isfunction(value) and is_method(value, arguments=2):
+                options[name] = value.__get__(instance, owner)
+        return tool_from_function(self._method.__get__(instance, owner), options)
+
+
+def refuse_unknown_options(taker: str, options: Mapping[str, Any], known: type) -> None:
+    if unknown := options.keys() - known.__annotations__.keys():
+        names = ", ".join(known.__annotations__)
+        raise ConfigError(f"{taker} has no option {min(unknown)!r}. It takes {names}.")

@@ -19,7 +19,7 @@ from turnwheel.kernel.codec import FORMAT, fold, parse
 from turnwheel.kernel.requests import unpaired
 from turnwheel.records.model import Message
 from turnwheel.records.values import MAX_DEPTH, check_labels, check_name
-from turnwheel.schema.schemas import Shape
+from turnwheel.schema.json_schema import Shape
 
 MAX_EXPORT_BYTES = 2**30
 Histories = Mapping[str, Sequence[bytes]]  # These are snapshots by run id, with the root first.

@@ -4,27 +4,30 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import base64
 import logging
 import os
 import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from importlib import import_module
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, Any, TextIO
+from urllib.parse import urlsplit
 
+import msgspec
 from attrs import frozen
 
 from turnwheel.errors import AgentError, ConfigError, OutcomeUnknown
-from turnwheel.integrations._mcp_results import parts_of, text_of
-from turnwheel.records.model import ToolSpec
+from turnwheel.records.model import File, Image, ToolSpec
 from turnwheel.records.secrets import describe, scrub
 from turnwheel.records.values import MAX_VALUE_BYTES
 from turnwheel.runtime.process import after_fork, in_thread, on_loop
 
 if TYPE_CHECKING:
     from mcp import Client
+    from mcp.types import CallToolResult
 
 log = logging.getLogger("turnwheel.mcp")
 Transport = Callable[["Link"], AbstractAsyncContextManager[Any]]
@@ -35,6 +38,12 @@ _UNREADABLE = ("Failed to parse JSON response", "Failed to parse SSE message", "
 _MAX_PAGES = 100
 _STDERR_CHARS = 500
 _open: set[Link] = set()
+
+Part = str | Image | File
+
+# What every provider takes. Anything else would fail the next request, so it is only named.
+_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_DOCUMENTS = ("application/pdf",)
 
 
 @frozen
@@ -86,10 +95,10 @@ class Link:
         finally:
             self._calls -= 1
             self._read_stderr()
-        parts = parts_of(result)
+        parts = _parts_of(result)
         if result.is_error:
-            raise AgentError(scrub(text_of(parts) or "The tool failed.", self._secrets))
-        return text_of(parts) if all(isinstance(part, str) for part in parts) else parts
+            raise AgentError(scrub(_text_of(parts) or "The tool failed.", self._secrets))
+        return _text_of(parts) if all(isinstance(part, str) for part in parts) else parts
 
     async def close(self) -> None:
         async with self._lock:
@@ -204,6 +213,57 @@ def _refusal(error: Exception) -> BaseException | None:
         return None
     is_answer = isinstance(error, MCPError) and not error.message.startswith(_UNREADABLE)
     return error if is_answer or isinstance(error, OAuthError) else None
+
+
+def _parts_of(result: CallToolResult) -> list[Part]:
+    parts = [_part(block) for block in result.content]
+    structured = result.structured_content
+    if structured is not None and not _repeats(structured, result):
+        parts.append(msgspec.json.encode(structured).decode())
+    return parts
+
+
+def _text_of(parts: list[Part]) -> str:
+    return "\n".join(part for part in parts if isinstance(part, str))
+
+
+def _part(block: Any) -> Part:
+    source = getattr(block, "resource", block)
+    if isinstance(text := getattr(source, "text", None), str):
+        return text
+    data = getattr(source, "data", None) or getattr(source, "blob", None)
+    media_type = (getattr(source, "mime_type", None) or "").partition(";")[0].strip().lower()
+    try:
+        content = base64.b64decode(data or "")
+        if content and media_type in _IMAGES:
+            return Image.from_bytes(content, media_type)
+        if content and media_type in _DOCUMENTS:
+            name = PurePosixPath(urlsplit(str(getattr(source, "uri", ""))).path).name
+            return File.from_bytes(content, media_type, name or None)
+        if content and (media_type.startswith("text/") or media_type.endswith(("json", "xml"))):
+            return content.decode()
+    except ValueError:
+        pass
+    about = (getattr(source, name, None) for name in ("mime_type", "uri", "name", "description"))
+    named = " ".join(str(each) for each in (block.type, *about) if each)
+    return f"[{named}, which cannot be shown]" if data else f"[{named}]"
+
+
+def _repeats(structured: Any, result: CallToolResult) -> bool:
+    """Servers are told to send structured content as text too, and often wrap it in one key."""
+    texts = [block.text for block in result.content if block.type == "text"]
+    blocks = [block.model_dump(by_alias=True, exclude_none=True) for block in result.content]
+    values = [*map(_parsed, texts)]
+    shown = [*texts, *values, texts, values, blocks] if result.content else []
+    is_wrapped = isinstance(structured, dict) and structured.keys() in ({"result"}, {"content"})
+    return structured in shown or (is_wrapped and next(iter(structured.values())) in shown)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 @asynccontextmanager

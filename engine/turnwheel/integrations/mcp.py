@@ -6,7 +6,7 @@ import asyncio
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -16,19 +16,26 @@ from urllib.parse import urlsplit
 import msgspec
 from attrs import evolve
 
-from turnwheel.definition.tools import Gate, Tool, is_portable_name
+from turnwheel.definition.tools import Gate, Tool, is_portable_name, refuse_unknown_options
 from turnwheel.errors import ConfigError
 from turnwheel.integrations import _mcp_link
 from turnwheel.integrations._mcp_link import Link, Listing, Transport
-from turnwheel.integrations._mcp_schemas import usable
 from turnwheel.records.model import ToolSpec
+from turnwheel.records.values import copy_json
 from turnwheel.runtime.process import on_loop
+from turnwheel.schema.json_schema import Schema, pointed_at, validator_for
 
 if TYPE_CHECKING:
     import httpx
     import httpx2
 
 __all__ = ["MCPServer"]
+
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+_NESTED = {"items", "prefixItems", "additionalProperties", "additionalItems", "propertyNames"}
+_NESTED |= {"anyOf", "oneOf", "allOf", "not", "if", "then", "else", "contains"}
+_CHARACTER_CLASS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]", re.DOTALL)
+_LOOSE_IN_A_CLASS = re.compile(r"(\\[wdsWDS])-(?!\])|\\.|-(?=\\[wdsWDS])|(?<!^)\[")
 
 
 class ToolChoices(TypedDict, total=False):
@@ -99,9 +106,7 @@ class MCPServer:
         exists, the server is not needed until a tool is called. The server's instructions go into
         the first tool's description, unless `instructions` is false.
         """
-        if unknown := choices.keys() - ToolChoices.__optional_keys__:
-            known = ", ".join(ToolChoices.__annotations__)
-            raise ConfigError(f"tools() has no option {min(unknown)!r}. It takes {known}.")
+        refuse_unknown_options("tools()", choices, ToolChoices)
         listing = self._listing(choices.get("listing"))
         specs, self.instructions = {spec.id: spec for spec in listing.tools}, listing.instructions
         only = _names(choices.get("only", specs), "only")
@@ -123,7 +128,7 @@ class MCPServer:
             Tool(
                 _portable(choices.get("prefix", "") + name),
                 spec.description,
-                usable(spec.parameters),
+                _usable(spec.parameters),
                 partial(self._execute, name),
                 require_approval=gates.get(name, False),
                 read_only=name in read_only,
@@ -213,3 +218,76 @@ def _portable(name: str) -> str:
         return name
     digest = sha256(name.encode(errors="replace")).hexdigest()[:6]
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:57]}_{digest}"
+
+
+def _usable(schema: Schema) -> Schema:
+    """A copy in which each rule that cannot be enforced is prose. The server still enforces it."""
+    schema = {"type": "object", "properties": {}, **copy_json(schema)}
+    for node in _nodes(schema):
+        if node.get("type") == "array":
+            node.setdefault("items", {})  # OpenAI refuses an array without it
+    if _compiles(schema):
+        return schema
+    if "$schema" in schema and not _compiles({"$schema": schema["$schema"]}):
+        del schema["$schema"]
+    draft = {key: schema[key] for key in schema.keys() & {"$schema"}}
+    for node in _nodes(schema):
+        if isinstance(pattern := node.get("pattern"), str):
+            node["pattern"] = pattern if _compiles({"pattern": pattern}) else _escaped(pattern)
+        if broken := [key for key in node if not _holds(key, node, schema, draft)]:
+            rules = msgspec.json.encode({key: node.pop(key) for key in broken}).decode()
+            node["description"] = f"{node.get('description', '')} {rules}".lstrip()
+    if _compiles(schema):
+        return schema
+    return {"type": "object", "properties": {}, "description": msgspec.json.encode(schema).decode()}
+
+
+def _escaped(pattern: str) -> str:
+    """JavaScript takes the `-` of `[\\w-.]` and the `[` of `[[a]` literally. Say so outright."""
+
+    def escape(match: re.Match[str]) -> str:
+        if match[1]:
+            return f"{match[1]}\\-"
+        return match[0] if match[0].startswith("\\") else f"\\{match[0]}"
+
+    return _CHARACTER_CLASS.sub(lambda match: _LOOSE_IN_A_CLASS.sub(escape, match[0]), pattern)
+
+
+def _holds(keyword: str, node: Schema, root: Schema, draft: Schema) -> bool:
+    """Whether one keyword is valid, leaving aside the schemas within it."""
+    value = node[keyword]
+    if keyword == "$ref":
+        return isinstance(value, str) and pointed_at(value, root) is not None
+    if keyword in _BY_NAME and isinstance(value, dict):
+        value = {name: _blank(each) for name, each in value.items()}
+    elif keyword in _NESTED:
+        value = [*map(_blank, value)] if isinstance(value, list) else _blank(value)
+    bounds: Schema = {key: node[key] for key in ("minimum", "maximum") if key in node}
+    return _compiles(
+        {**draft, **(bounds if keyword.startswith("exclusive") else {}), keyword: value}
+    )
+
+
+def _blank(schema: Any) -> Any:
+    return {} if isinstance(schema, dict) else schema
+
+
+def _compiles(schema: Schema) -> bool:
+    try:
+        validator_for(schema)
+    except ValueError:
+        return False
+    return True
+
+
+def _nodes(schema: Any) -> Iterator[Schema]:
+    if isinstance(schema, list):
+        for each in schema:
+            yield from _nodes(each)
+    elif isinstance(schema, dict):
+        yield schema
+        for keyword, value in list(schema.items()):
+            if keyword in _BY_NAME and isinstance(value, dict):
+                yield from _nodes(list(value.values()))
+            elif keyword in _NESTED:
+                yield from _nodes(value)

@@ -17,7 +17,7 @@ from turnwheel.kernel.waits import WAITS, Answer
 from turnwheel.records.model import Message, ToolCall
 from turnwheel.records.runs import ACTIVE, HumanPause, PendingToolCall, ToolDecision
 from turnwheel.records.values import copy_json
-from turnwheel.schema.schemas import Shape
+from turnwheel.schema.json_schema import Shape
 
 _Answer = TypeVar("_Answer", ToolDecision, SuppliedOutput)
 _NAME_IT = "Pass the paused RunResult, or pause_id="

@@ -18,7 +18,7 @@ from turnwheel.kernel.state import RunState
 from turnwheel.records.model import Message, ModelResponse
 from turnwheel.records.runs import HumanReviewRequest, Price, RunError
 from turnwheel.records.values import to_json
-from turnwheel.schema.schemas import Shape
+from turnwheel.schema.json_schema import Shape
 
 MAX_RETRY_AFTER = 120
 _CODE_FENCE = re.compile(r"\A\s*```\w*\n(.*)```\s*\Z", re.DOTALL)

@@ -1,36 +1,46 @@
-"""The one path from a Python annotation to its kind, which gives the schema and the value."""
+"""Reads a function's signature, annotations and docstring into a tool, and a type into a shape."""
 
 from __future__ import annotations
 
 import builtins
 import collections
 import inspect
+import re
+import sys
 import typing
 from collections import abc
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from datetime import date, datetime
 from enum import Enum, Flag
-from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+from functools import partial
+from types import NoneType, SimpleNamespace, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import attrs
 import msgspec
 import typing_extensions
 from typing_extensions import is_typeddict
 
+from turnwheel.definition.contexts import RuntimeContext
+from turnwheel.definition.tools import Method, Tool, ToolOptions
 from turnwheel.errors import ConfigError
-from turnwheel.schema.fields import (
+from turnwheel.schema.classes import (
     MISSING,
     Field,
+    dump,
     extra_items_of,
     fields_of,
     is_alias,
+    is_model,
     is_named_tuple,
     value_of_alias,
+    with_pydantic_field,
 )
-from turnwheel.schema.final import dump
-from turnwheel.schema.kinds import (
+from turnwheel.schema.json_schema import Schema
+from turnwheel.schema.types import (
     Alias,
+    Arguments,
     Choice,
     Definitions,
     Either,
@@ -39,12 +49,20 @@ from turnwheel.schema.kinds import (
     Kind,
     Misfit,
     Noted,
+    Record,
+    Root,
     Row,
-    Schema,
+    TypedShape,
+    scalar_of,
 )
-from turnwheel.schema.objects import Arguments, Record
-from turnwheel.schema.scalars import scalar_of
-from turnwheel.schema.schemas import Shape
+
+# From Python 3.14, an annotation may name what does not exist yet, or only for type checkers.
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    _signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+else:
+    _signature = inspect.signature
 
 _WRAPPERS = (typing.Required, typing.NotRequired, typing.Final, typing_extensions.ReadOnly)
 _FROZEN_DICT = getattr(builtins, "frozendict", dict)
@@ -64,41 +82,214 @@ _STAND_INS: dict[str, Any] = {
     **{f"{rule}Datetime": datetime for rule in ("Past", "Future", "Aware", "Naive")},
 }
 
+_HEADING = re.compile(r"((Keyword|Other) )?(Args|Arguments|Param(eter)?s):?", re.IGNORECASE)
+_OTHER_HEADING = re.compile(r"[A-Z][\w ]*:")
+_UNDERLINE = re.compile(r"-{3,}")
+_GOOGLE = re.compile(r"([-*] )?`?(?P<names>\w+)`? *(\(.*?\))? *(:| -)(?P<text>.*)")
+_NUMPY = re.compile(r"(?P<names>\w+(, *\w+)*)( *:.*)?(?P<text>)")
+_REST = re.compile(r"[:@](param|parameter|arg|keyword) ([^:]* )?(?P<names>\w+) *:(?P<text>.*)")
+_REST_TYPE = re.compile(r"[:@]type (?P<names>\w+) *:.*(?P<text>)")
 
-def shape_of(annotation: Any, what: str) -> Shape:
-    """The shape of a Python type, whose `convert` builds an instance from JSON."""
-    return _shape(_Reader.kind, annotation, what)
+
+def tool_from_function(function: Callable[..., Any], options: ToolOptions) -> Tool:
+    if is_model(function):
+        return _from_model(function, options)
+    source, bound = _source_of(function)
+    name = options.get("id") or getattr(source, "__name__", type(source).__name__)
+    if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
+        raise ConfigError(f"Tool {name!r} is a generator. Make it return its result.")
+    summary, notes = _split_docstring(_docstring(source), _signature(source).parameters)
+    what = f"An argument of tool {name!r}"
+    try:
+        parameters = _parameters(function, source, bound, name)
+    except NameError as error:
+        raise _unresolved(what, error) from None
+    injected = [p.name for p in parameters if _is_context(p.annotation)]
+    fields = [
+        with_pydantic_field(Field(p.name, p.annotation, p.default, description=notes.get(p.name)))
+        for p in parameters
+        if p.name not in injected
+    ]
+    shape = shape_of(fields, what, is_signature=True)
+    positional = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
+
+    def call(input: Any, ctx: RuntimeContext) -> Any:
+        values = shape.kind.read(input, False) | dict.fromkeys(injected, ctx)
+        by_position = [values.pop(name) for name in positional]
+        return function(*by_position, **values)
+
+    async def acall(input: Any, ctx: RuntimeContext) -> Any:
+        return await call(input, ctx)
+
+    settings: dict[str, Any] = {"id": name, "description": summary, **options}
+    return Tool(
+        parameters=shape.schema,
+        execute=acall if inspect.iscoroutinefunction(function) else call,
+        function=function,
+        typed=shape,
+        **settings,
+    )
 
 
-def shape_of_parameters(parameters: list[Field], what: str) -> Shape:
-    return _shape(_Reader.arguments, parameters, what)
+def _from_model(model: Any, options: ToolOptions) -> Tool:
+    """Building the model is the tool's work, so its validators run then, and not before a gate."""
+    shape = shape_of(model, f"Tool {model.__name__!r}")
+    schema = dict(shape.schema)
+    settings: dict[str, Any] = {"id": model.__name__, "description": schema.pop("description", "")}
+    settings |= {"execute": lambda input, ctx: shape.kind.read(input, True), **options}
+    return Tool(parameters=schema, function=model, **settings)
 
 
-def _shape(read: abc.Callable[[_Reader, Any], Kind], source: Any, what: str) -> Shape:
+def _source_of(function: Any) -> tuple[Any, set[str]]:
+    """What lies under all decorators and partials, and the keywords that those have bound."""
+    function = inspect.unwrap(function, stop=lambda each: isinstance(each, partial))
+    if not isinstance(function, partial):
+        return function, set()
+    source, bound = _source_of(function.func)
+    return source, bound | function.keywords.keys()
+
+
+def _parameters(
+    function: Callable[..., Any], source: Any, bound: set[str], name: str
+) -> list[inspect.Parameter]:
+    """The parameters that are still open, with their annotations resolved."""
+    parameters = [p for p in _signature(function).parameters.values() if p.name not in bound]
+    for p in parameters:
+        for wrong, remedy in (
+            (p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD), "the model passes each by name"),
+            (p.name == "ctx" and p.annotation is p.empty, "annotate it as RuntimeContext"),
+        ):
+            if wrong:
+                raise ConfigError(f"Tool {name!r} cannot take the parameter {p.name!r}: {remedy}.")
+    return [
+        p.replace(annotation=Any if p.annotation is p.empty else _resolved(p.annotation, source))
+        for p in parameters
+    ]
+
+
+def _resolved(annotation: Any, source: Any) -> Any:
+    scope = getattr(source, "__globals__", None) or vars(sys.modules[source.__module__])
+    owners = (*type(getattr(source, "__self__", source)).__mro__, source)
+    generics = (getattr(owner, "__type_params__", ()) for owner in owners)
+    variables = {each.__name__: each for them in generics if type(them) is tuple for each in them}
+
+    def resolve(written: Any) -> Any:
+        holder = SimpleNamespace(__annotations__={"it": written})
+        return get_type_hints(holder, scope, variables, include_extras=True)["it"]
+
+    try:
+        return resolve(annotation)
+    except NameError:
+        # The type of `deps` is only for type checkers, so it need not be imported.
+        with suppress(NameError, TypeError):
+            is_text = isinstance(annotation, str)
+            if _is_context(resolve(annotation.partition("[")[0]) if is_text else annotation):
+                return RuntimeContext
+        raise
+
+
+def _is_context(annotation: Any) -> bool:
+    origin = get_origin(annotation) or annotation
+    if origin in (Annotated, Union, UnionType):
+        return any(map(_is_context, get_args(annotation)))
+    return _is_context(value_of_alias(origin)) if is_alias(origin) else origin is RuntimeContext
+
+
+def _docstring(source: Any) -> str:
+    # Looking for an inherited docstring would read the `Method` again, without end.
+    if inspect.ismethod(source) and source.__doc__ is None:
+        declared = inspect.getattr_static(source.__self__, source.__name__, None)
+        if isinstance(declared, Method):
+            return ""
+    text = inspect.getdoc(source) or ""
+    if inspect.isfunction(call := type(source).__call__) and not isinstance(source, type):
+        text += "\n\n" + inspect.cleandoc(call.__doc__ or "")
+    return text
+
+
+def is_method(function: Callable[..., Any], arguments: int = 0) -> bool:
+    """Whether `function` is written in a class, and needs an instance besides its `arguments`."""
+    source = inspect.unwrap(function)
+    if inspect.ismethod(function) or not inspect.isfunction(source):
+        return False
+    *owners, name = source.__qualname__.split(".")
+    needed = [p for p in _signature(function).parameters.values() if p.default is p.empty]
+    if not owners or owners[-1] == "<locals>" or not needed:
+        return False
+    if needed[0].name in ("self", "cls"):
+        return True
+    owner = source.__globals__.get(owners[-1])
+    is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
+    return not is_static and needed[0].annotation is needed[0].empty and len(needed) > arguments
+
+
+def _split_docstring(text: str, parameters: Collection[str]) -> tuple[str, dict[str, str]]:
+    """The prose, and the notes on `parameters`, in Google, NumPy or reST style."""
+    lines, prose, notes = text.splitlines(), [], dict[str, str]()
+    style, margin = None, 0
+    while lines:
+        line = lines.pop(0)
+        words = line.strip()
+        if _HEADING.fullmatch(words):
+            is_underlined = bool(lines and _UNDERLINE.fullmatch(lines[0].strip()))
+            style, margin = _NUMPY if is_underlined else _GOOGLE, _indent(line)
+            del lines[:is_underlined]
+            continue
+        match = _REST.fullmatch(words) or _REST_TYPE.fullmatch(words)
+        match = match or (style.fullmatch(words) if style else None)
+        names = re.split(", *", match["names"]) if match else []
+        if match and all(name in parameters for name in names):
+            note = "\n".join([match["text"], *_take_indented(lines, _indent(line))]).strip()
+            notes.update({name: f"{notes.get(name, '')}\n{note}".strip() for name in names})
+            continue
+        is_dedented = style is _GOOGLE and words and _indent(line) <= margin
+        if is_dedented or _UNDERLINE.fullmatch(words) or _OTHER_HEADING.fullmatch(line):
+            style = None
+        prose.append(line)
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(prose)).strip(), notes
+
+
+def _take_indented(lines: list[str], margin: int) -> list[str]:
+    """Remove and return the lines that continue an entry."""
+    end = 0
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            if _indent(line) <= margin:
+                break
+            end = number
+    return [lines.pop(0).strip() for _ in range(end)]
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def shape_of(source: Any, what: str, *, is_signature: bool = False) -> TypedShape:
+    """The shape of a Python type, or of a list of a function's parameters."""
     reader = _Reader()
     try:
-        kind = read(reader, source)
+        kind = reader.arguments(source) if is_signature else reader.kind(source)
         definitions = Definitions()
         schema = _inline_root(kind.schema(definitions), definitions.schemas)
     except NameError as error:
-        raise unresolved(what, error) from None
+        raise _unresolved(what, error) from None
     except (TypeError, RuntimeError, ValueError) as error:
         raise ConfigError(
             f"{what} has no JSON Schema: {str(error).partition(chr(10))[0].rstrip('.')}. Use JSON "
             "types, enums, dates, attrs classes, dataclasses, TypedDicts or pydantic models, or "
             "write the schema."
         ) from None
-    return Shape(schema, what, kind, runs_user_code=reader.met_user_code)
+    return TypedShape(schema, what, kind, reader.met_user_code)
 
 
-def unresolved(what: str, error: NameError) -> ConfigError:
+def _unresolved(what: str, error: NameError) -> ConfigError:
     return ConfigError(
         f"{what} has an annotation that cannot be resolved: {error}. "
         "Define or import that type at the top level of the module."
     )
 
 
-@attrs.define
+@attrs.define(eq=False)
 class _Reader:
     """Reads annotations. Within pydantic's types it is `final_only`: pydantic does the rest."""
 
@@ -192,7 +383,7 @@ class _Reader:
             raise TypeError(f"{cls.__name__} is array_like")
         return self._named(cls, args, lambda: Record(cls, _description(cls)))
 
-    def _named(self, cls: Any, args: tuple[Any, ...], make: abc.Callable[[], Any]) -> Kind:
+    def _named(self, cls: Any, args: tuple[Any, ...], make: Callable[[], Any]) -> Kind:
         """The kind of a class or an alias. It is known before its parts, which may refer to it."""
         config = getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", None)
         as_values = bool(config.get("use_enum_values")) if config else self.enums_as_values
@@ -215,7 +406,7 @@ class _Reader:
             kind.inner = inner.kind(value_of_alias(cls))
         else:
             parts = [inner.kind(field.annotation) for field in fields_of(cls) or ()]
-            kind.inner = Row(parts, cls) if is_named_tuple(cls) else _Root(cls, parts[0])
+            kind.inner = Row(parts, cls) if is_named_tuple(cls) else Root(cls, parts[0])
         self.met_user_code |= inner.met_user_code
         return self.known[key]
 
@@ -237,7 +428,7 @@ class _Reader:
         if not theirs:
             kind = self.kind(base)
         elif any(map(_is_beyond_pydantic, _parts(base, set()))):
-            from turnwheel.schema.pydantic_types import marked
+            from turnwheel.schema.pydantic import marked
 
             self.met_user_code = True
             kind = marked(self.kind(base), _outline(base), theirs)
@@ -251,10 +442,10 @@ class _Reader:
         return kind
 
     def _by_pydantic(self, annotation: Any) -> Kind:
-        from turnwheel.schema.pydantic_types import Adapted
+        from turnwheel.schema.pydantic import Adapted
 
         self.met_user_code = True
-        adapted = Adapted.of(annotation, None)
+        adapted = Adapted(annotation)
         adapted.final = attrs.evolve(self, final_only=True).kind(annotation)
         records = (kind for kind in self.known.values() if isinstance(kind, Record))
         adapted.by_name = any(m.by_name for each in records for m, _ in each.members.values())
@@ -265,26 +456,12 @@ class _Reader:
         if not self.final_only:
             raise TypeError(f"{name} has no JSON form")
         try:
-            from turnwheel.schema.pydantic_types import Adapted
+            from turnwheel.schema.pydantic import Adapted
 
             # Only its own parser can make a type such as a URL.
-            return Adapted.of(annotation, None)
+            return Adapted(annotation)
         except (ImportError, TypeError, RuntimeError):
             return Kind()  # A value of this type will fail the round trip, and be refused.
-
-
-@attrs.define(eq=False)
-class _Root(Kind):
-    """A pydantic `RootModel`, read as final."""
-
-    cls: Any
-    inner: Kind
-
-    def read(self, value: Any, validate: bool) -> Any:
-        instance = self.cls.__new__(self.cls)
-        state = {"root": self.inner.read(value, False)}
-        instance.__setstate__({"__dict__": state, "__pydantic_fields_set__": {"root"}})
-        return instance
 
 
 def _literals(annotation: Any) -> list[Any]:

@@ -9,14 +9,13 @@ from itertools import count
 from typing import Annotated, Any
 
 import msgspec
-from attrs import define
 from pydantic import BeforeValidator, PlainValidator, TypeAdapter, ValidationError, WrapValidator
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import SchemaError
 
-from turnwheel.schema.fields import is_field_info
-from turnwheel.schema.kinds import Definitions, Kind, Misfit, Noted, Schema
-from turnwheel.schema.scalars import DECIMAL_TEXT, DURATION
+from turnwheel.schema.classes import is_field_info
+from turnwheel.schema.json_schema import Schema
+from turnwheel.schema.types import DECIMAL_TEXT, DURATION, Definitions, Kind, Misfit, Noted
 
 
 class _Generator(GenerateJsonSchema):
@@ -82,7 +81,7 @@ def _closed(schema: Schema, config: Any) -> Schema:
 
 def _adapter(annotation: Any) -> TypeAdapter[Any]:
     with warnings.catch_warnings():
-        # Pydantic warns that it ignores a Field's default and alias here. `fields` applies them.
+        # Pydantic warns that it ignores a Field's default and alias here. `classes` applies them.
         warnings.filterwarnings("ignore", "The .* attribute with value")
         try:
             return TypeAdapter(annotation)
@@ -99,17 +98,14 @@ def _validated(validate: Any, value: Any) -> Any:
         raise Misfit("; ".join([first["msg"], *more]), first["loc"]) from None
 
 
-@define(eq=False)
 class Adapted(Kind):
     """A type that pydantic validates. `final` reads it without validators, where that can be."""
 
-    adapter: TypeAdapter[Any]
-    final: Kind | None
-    by_name: bool = False
+    final: Kind | None = None
+    by_name = False
 
-    @classmethod
-    def of(cls, annotation: Any, final: Kind | None) -> Adapted:
-        return cls(_adapter(annotation), final)
+    def __init__(self, annotation: Any) -> None:
+        self.adapter = _adapter(annotation)
 
     def schema(self, definitions: Definitions) -> Schema:
         # Classes of the same name may come from another parameter, so these may need a suffix.
