@@ -10,7 +10,7 @@ from tests.guarantees.crashes import FORK, exit_code, running, wait_for
 from tests.support import kit
 from tests.support.kit import ANY_OBJECT, by_step, call
 from turnwheel import ConfigError, Sleep, Tool
-from turnwheel.services import worker
+from turnwheel.services import workers
 
 
 def script(request):
@@ -64,7 +64,7 @@ def test_runs_start_oldest_first_and_a_broken_one_is_passed_over(caplog):
 
 @pytest.mark.parametrize("kind", ["postgres", "redis"])
 def test_another_process_wakes_a_worker_with_no_poll(request, monkeypatch, kind):
-    monkeypatch.setattr(worker, "_POLL_SECONDS_WHEN_TOLD", 600)
+    monkeypatch.setattr(workers, "_POLL_SECONDS_WHEN_TOLD", 600)
     url = request.getfixturevalue(f"{kind}_url")
     with kit.make(script, store=url) as agent, running(lambda: kit.make(script, store=url).work()):
         for id in "abc":

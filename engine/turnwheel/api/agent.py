@@ -18,6 +18,7 @@ from turnwheel.api.inputs import (
     RunOptions,
     StreamOptions,
     SubmitOptions,
+    WorkOptions,
     answers_of,
     check_keywords,
     checked_history,
@@ -28,7 +29,6 @@ from turnwheel.api.inputs import (
 )
 from turnwheel.api.runs import RunRef, Runs, announce, id_of, load_root
 from turnwheel.api.twins import async_stream, awaitable, blocking, keywords_of, sync_stream
-from turnwheel.api.working import Working
 from turnwheel.definition.agent import AgentDefinition
 from turnwheel.definition.tools import Gate, Tool
 from turnwheel.errors import AgentError, ConfigError, ModelError, RunConflict
@@ -67,7 +67,6 @@ from turnwheel.runtime.plugins import default_store, open_store
 from turnwheel.runtime.process import Clock, now_ms, random_id
 from turnwheel.runtime.reading import load
 from turnwheel.runtime.signals import commit_and_release
-from turnwheel.services.recovery import Sweep
 
 _NO_INPUT: Any = object()
 _TASK = {
@@ -78,7 +77,7 @@ _TASK = {
 }
 
 
-class Agent(Debugging, Working, Generic[Output]):
+class Agent(Debugging, Generic[Output]):
     """Runs one definition. It is safe to share among threads and tasks.
 
     Each method that drives a run has an async twin, named with a leading `a`. `model`,
@@ -196,18 +195,19 @@ class Agent(Debugging, Working, Generic[Output]):
         `retry_failed` adds the runs that a hook or a retryable model error failed. In a sweep, a
         run that cannot be driven is logged and passed over.
         """
-        if concurrency < 1:
-            raise ConfigError(f"concurrency must be 1 or more, not {concurrency}.")
-        sweep = Sweep(
-            Audience(io, on_event, feeds_watchers=True), self.runs.host, self._parts, retry_failed
+        from turnwheel.services.workers import Worker
+
+        options = WorkOptions(concurrency=concurrency, labels=labels, on_event=on_event)
+        worker = Worker(io, self.runs.host, self._parts, options, retry_failed)
+        return await (
+            worker.recover(limit) if run_id is None else worker.recover_one(id_of(run_id))
         )
-        if run_id is None:
-            most = float("inf") if limit is None else limit
-            await sweep.all(check_labels(labels or {}), concurrency, most)
-        else:
-            await io.after_streams(id_of(run_id))
-            await sweep.one(id_of(run_id))
-        return sweep.driven
+
+    async def _work(self, io: IO, /, **options: Unpack[WorkOptions]) -> None:
+        """The async twin of `work`. Cancelling its task stops it as SIGTERM does."""
+        from turnwheel.services.workers import Worker
+
+        await Worker(io, self.runs.host, self._parts, options).work()
 
     async def _fork(
         self, io: IO, /, run: RunRef, seq: int | None = None, **options: Unpack[ForkOptions]
@@ -249,6 +249,17 @@ class Agent(Debugging, Working, Generic[Output]):
     follow_up, afollow_up = blocking(_follow_up), awaitable(_follow_up)
     recover, arecover = blocking(_recover), awaitable(_recover)
     fork, afork = blocking(_fork), awaitable(_fork)
+    awork = awaitable(_work)
+
+    def work(self, **options: Unpack[WorkOptions]) -> None:
+        """Drive due runs, oldest first and `concurrency` (10) at once, until stopped.
+
+        SIGTERM, Ctrl-C or setting the event `stop` ends it. It then starts nothing more, and gives
+        what is in flight `grace_seconds` (25) to finish. `labels` limits it to some runs.
+        """
+        from turnwheel.services.workers import until_signalled
+
+        until_signalled(self.awork(**options))
 
     def stream(
         self,

@@ -13,7 +13,7 @@ from turnwheel.api.inputs import RerunOptions, check_keywords
 from turnwheel.api.runs import RunRef, Runs, id_of
 from turnwheel.runtime.parts import AgentParts
 from turnwheel.runtime.reading import read
-from turnwheel.services.upkeep import SearchFilters
+from turnwheel.services.listing import SearchFilters
 
 if TYPE_CHECKING:
     from turnwheel.history.replay import Replay, ReplayReport

@@ -1,7 +1,7 @@
 """The options of the calls that make and drive runs, and what a run stores of them."""
 
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, TypedDict, get_args
+from typing import Any, Protocol, TypedDict, get_args
 
 from attrs import evolve
 
@@ -61,6 +61,20 @@ class ContinueOptions(AnswerOptions, DriveOptions, total=False):
 class FollowUpOptions(DriveOptions, total=False):
     key: str | None
     context: Any
+
+
+class Flag(Protocol):
+    """An `Event` of `threading` or of `asyncio`."""
+
+    def is_set(self) -> bool: ...
+
+
+class WorkOptions(TypedDict, total=False):
+    concurrency: int
+    labels: Mapping[str, str] | None
+    grace_seconds: float
+    on_event: OnEvent | None
+    stop: Flag | None
 
 
 class ForkOptions(DriveOptions, total=False):

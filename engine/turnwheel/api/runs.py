@@ -30,13 +30,22 @@ from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.parts import AgentParts
 from turnwheel.runtime.plugins import open_store
 from turnwheel.runtime.reading import load, on_store, read
-from turnwheel.services import upkeep, watching
-from turnwheel.services.upkeep import Copied, Filters, Progress, SearchFilters, Statuses, query_of
+from turnwheel.services.listing import (
+    Filters,
+    Progress,
+    SearchFilters,
+    Statuses,
+    descendants,
+    list_page,
+    query_of,
+    scan,
+)
 
 if TYPE_CHECKING:
     from turnwheel.history.digests import Digest
     from turnwheel.history.redaction import Redact
     from turnwheel.history.stats import Stats
+    from turnwheel.services.upkeep import Copied
 
 RunRef = str | RunResult[Any] | RunSummary
 
@@ -78,14 +87,14 @@ class Runs:
         """
         query = evolve(query_of(filters), cursor=cursor)
         if limit is None:
-            return Page(upkeep.scan(self.host, query))
+            return Page(scan(self.host, query))
         if limit < 1:
             raise ConfigError(f"limit must be 1 or more, not {limit}.")
-        return upkeep.list_page(self.host, evolve(query, limit=limit))
+        return list_page(self.host, evolve(query, limit=limit))
 
     def scan(self, **filters: Unpack[Filters]) -> Iterator[RunSummary]:
         """Every matching summary, fetched a page at a time."""
-        return upkeep.scan(self.host, query_of(filters))
+        return scan(self.host, query_of(filters))
 
     def search(self, **filters: Unpack[SearchFilters]) -> Iterator[RunSummary]:
         """`scan`, with filters on what a run holds. Summaries come as they are found."""
@@ -206,11 +215,15 @@ class Runs:
 
         Pass an event's `position` as `after` to resume with no gap or repeat.
         """
-        return watching.watch(self.host, id_of(run), after)
+        from turnwheel.services import live
+
+        return live.watch(self.host, id_of(run), after)
 
     def awatch(self, run: RunRef, after: int | None = None) -> AsyncGenerator[AgentEvent, None]:
         """The async twin of `watch`."""
-        return watching.awatch(self.host, id_of(run), after)
+        from turnwheel.services import live
+
+        return live.awatch(self.host, id_of(run), after)
 
     def cancel(self, run: RunRef) -> RunResult[Any]:
         """Cancel a run that has not completed, and its sub-agents."""
@@ -225,13 +238,14 @@ class Runs:
         from turnwheel.history.redaction import redacted
 
         ids = [load(self.store, id_of(run)).id]
-        ids += [child.id for child in upkeep.descendants(self.host, ids[0])]
+        ids += [child.id for child in descendants(self.host, ids[0])]
         histories = {run_id: read(self.store, run_id) for run_id in ids}
         return write_export(redacted(histories, redact) if redact else histories)
 
     def load(self, text: str | bytes) -> RunResult[Any]:
         """Bring in an export, or the crate's `RunResult`. Unspent approvals are dropped."""
         from turnwheel.history.exports import read_export
+        from turnwheel.services import upkeep
 
         histories = read_export(text)
         upkeep.bring_in(self.host, histories)
@@ -242,6 +256,8 @@ class Runs:
 
         The list's `skipped` names each run that could not be copied safely, with the reason.
         """
+        from turnwheel.services import upkeep
+
         if target is None:  # That would mean the default store, which may not be encrypted.
             raise ConfigError("copy_to needs a target: a store or its URL.")
         store = open_store(target.store if isinstance(target, Runs) else target)
@@ -250,10 +266,14 @@ class Runs:
 
     def delete(self, run: RunRef) -> builtins.list[str]:
         """Delete a run, open or not, with its sub-agents' runs, and return their ids."""
+        from turnwheel.services import upkeep
+
         return upkeep.delete(self.host, check_name(id_of(run), "A run id", RunNotFound))
 
     def erase(self, labels: Mapping[str, str], *, progress: Progress = iter) -> builtins.list[str]:
         """Delete and wipe every run under `labels`, open ones, children and forks too."""
+        from turnwheel.services import upkeep
+
         if not labels:
             raise ConfigError("erase needs at least one label.")
         return upkeep.erase(self.host, query_of({"labels": labels}), progress)
@@ -269,6 +289,8 @@ class Runs:
         progress: Progress = iter,
     ) -> builtins.list[str]:
         """Delete finished runs untouched for `older_than` (or seconds), and return their ids."""
+        from turnwheel.services import upkeep
+
         seconds = older_than.total_seconds() if isinstance(older_than, timedelta) else older_than
         query = query_of({"status": status or FINISHED, "agent_id": agent_id, "labels": labels})
         if (

@@ -16,14 +16,16 @@ from turnwheel.api.inputs import check_keywords
 from turnwheel.errors import AgentError
 from turnwheel.records.runs import AgentEvent
 from turnwheel.runtime.io import BLOCKING, IO, BlockingIO, Consumer, Operation, finish
-from turnwheel.runtime.process import user_loops
+from turnwheel.runtime.process import stepping_aside
 
 Owner = TypeVar("Owner")
 P = ParamSpec("P")
 T = TypeVar("T")
-_DEFAULTS: dict[str, object] = {"accept": False} | dict.fromkeys(
-    ("approvals", "rejections", "tool_outputs", "live_tools"), ()
-)
+_DEFAULTS: dict[str, object] = {
+    "accept": False,
+    "grace_seconds": 25,
+    "concurrency": 10,
+} | dict.fromkeys(("approvals", "rejections", "tool_outputs", "live_tools"), ())
 
 
 def blocking(
@@ -33,7 +35,7 @@ def blocking(
 
     def method(self: Owner, /, *args: P.args, **kwargs: P.kwargs) -> T:
         check_keywords(name, kwargs, known)
-        with user_loops().stepping_aside():
+        with stepping_aside():
             return finish(operation(self, BLOCKING, *args, **kwargs))
 
     return _named(name, operation, method)
@@ -97,7 +99,7 @@ def sync_stream(
 
     while True:
         try:
-            with user_loops().stepping_aside():
+            with stepping_aside():
                 event = context.run(operation.send, None)
         except StopIteration as end:
             result = end.value

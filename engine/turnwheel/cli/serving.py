@@ -40,7 +40,7 @@ def worker(store: str, targets: tuple[str, ...], **given: Any) -> None:
 
     On SIGTERM or Ctrl-C it starts nothing more, and lets what is in flight finish.
     """
-    from turnwheel.services.worker import until_signalled
+    from turnwheel.services.workers import until_signalled
 
     agents = [agent_in(store, target, create=True) for target in targets]
     Screen().notes.line(f"Working for {', '.join(agent.definition.id for agent in agents)}.")

@@ -17,7 +17,7 @@ from turnwheel.history.search import Criteria, Phrase
 from turnwheel.kernel.codec import parse
 from turnwheel.records.store import RunSummary
 from turnwheel.runtime.host import Host
-from turnwheel.services.upkeep import SearchFilters, query_of, scan
+from turnwheel.services.listing import SearchFilters, query_of, scan
 
 log = logging.getLogger("turnwheel")
 

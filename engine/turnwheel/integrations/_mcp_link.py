@@ -23,7 +23,8 @@ from turnwheel.errors import AgentError, ConfigError, OutcomeUnknown
 from turnwheel.records.model import File, Image, ToolSpec
 from turnwheel.records.secrets import describe, scrub
 from turnwheel.records.values import MAX_VALUE_BYTES
-from turnwheel.runtime.process import after_fork, in_thread, on_loop
+from turnwheel.runtime.loops import on_loop
+from turnwheel.runtime.process import after_fork, in_thread
 
 if TYPE_CHECKING:
     from mcp import Client

@@ -22,7 +22,7 @@ from turnwheel.integrations import _mcp_link
 from turnwheel.integrations._mcp_link import Link, Listing, Transport
 from turnwheel.records.model import ToolSpec
 from turnwheel.records.values import copy_json
-from turnwheel.runtime.process import on_loop
+from turnwheel.runtime.loops import on_loop
 from turnwheel.schema.json_schema import Schema, pointed_at, validator_for
 
 if TYPE_CHECKING:

@@ -6,7 +6,6 @@ from attrs import Factory, field, frozen
 
 from turnwheel.errors import ConfigError
 from turnwheel.records.store import Store
-from turnwheel.runtime.channels import Relay
 from turnwheel.runtime.group_commit import GroupCommit
 from turnwheel.runtime.process import Clock, now_ms, random_id
 
@@ -23,9 +22,6 @@ class Host:
     new_id: Callable[[], str] = random_id
     commits: GroupCommit = field(
         init=False, default=Factory(lambda host: GroupCommit(host.store), takes_self=True)
-    )
-    relay: Relay = field(
-        init=False, default=Factory(lambda host: Relay(host.store), takes_self=True)
     )
 
     def check_keeps_time(self, what: str) -> None:

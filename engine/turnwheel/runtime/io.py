@@ -21,7 +21,7 @@ from turnwheel.records.model import ModelClient, ModelRequest, ModelResponse
 from turnwheel.records.runs import AgentEvent
 from turnwheel.records.store import Commit, Signal
 from turnwheel.runtime.group_commit import GroupCommit
-from turnwheel.runtime.process import in_thread, user_loops
+from turnwheel.runtime.process import in_thread, on_user_loop
 from turnwheel.runtime.reading import on_store
 from turnwheel.runtime.user_code import UserCall, was_cancelled
 
@@ -174,12 +174,12 @@ class BlockingIO:
     async def execute(self, call: UserCall) -> Any:
         if call.timeout is None:
             value = call.begin()
-            return value if call.has_ended else _wait(user_loops().begin(value), call, None)
+            return value if call.has_ended else _wait(on_user_loop(value), call, None)
         deadline = time.monotonic() + call.timeout
         value = _wait(in_thread(call.begin), call, call.timeout)
         if call.has_ended:
             return value
-        return _wait(user_loops().begin(value), call, deadline - time.monotonic())
+        return _wait(on_user_loop(value), call, deadline - time.monotonic())
 
     async def generate(self, client: ModelClient, request: ModelRequest) -> ModelResponse:
         return UserCall(client.generate, (request,)).begin()  # type: ignore[no-any-return]

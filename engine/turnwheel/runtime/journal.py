@@ -11,7 +11,7 @@ from turnwheel.kernel.results import events_of, summary_of
 from turnwheel.kernel.state import Checkpointed, RunState
 from turnwheel.records.runs import AgentEvent
 from turnwheel.records.store import Commit, RunSummary
-from turnwheel.runtime.channels import Feed, channels, work_topic
+from turnwheel.runtime.channels import Feed
 from turnwheel.runtime.host import Host
 from turnwheel.runtime.io import IO
 from turnwheel.runtime.leases import Lease
@@ -25,7 +25,7 @@ class Journal:
     def __init__(self, host: Host, state: RunState) -> None:
         self.host, self.state, self.clock = host, state, steady(host.clock)
         self.lease = Lease(host.store, state.id, random_id(), host.lease_seconds)
-        self.feed = Feed(state, host.relay)
+        self.feed = Feed(state, host.store)
         self.unsaved: list[bytes] = []
         self.saved_count = state.seq + 1
         self.last_signal = 0  # The next commit drops the signals up to this number.
@@ -83,17 +83,10 @@ class Journal:
         if release and not signals:
             lease.drop()
             if summary.needs_worker:
-                await self._call_for_a_worker(io)
+                await self.feed.call_for_a_worker(io)
         elif take:
             lease.keep()
         return len(signals) > 0
-
-    async def _call_for_a_worker(self, io: IO) -> None:
-        topic = work_topic(self.state.origin.agent_id)
-        if channel := channels().open.get(topic):
-            channel.announce()
-        if self.host.relay.is_working:
-            await io.offload(self.host.relay.send_news, topic)
 
     async def renew(self, io: IO) -> None:
         """Prove that the lease is still held, and learn of any signals."""

@@ -1,18 +1,16 @@
-"""What belongs to the process: its clock, its worker threads and its background event loops."""
+"""What belongs to the process: its clock, its worker threads, and what a fork resets."""
 
 from __future__ import annotations
 
 import os
 import queue
-import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
-from os import urandom
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Clock = Callable[[], int]
 
@@ -30,7 +28,7 @@ def steady(clock: Clock) -> Clock:
 
 
 def random_id() -> str:
-    return urandom(12).hex()
+    return os.urandom(12).hex()
 
 
 T = TypeVar("T")
@@ -128,130 +126,18 @@ def in_thread_or_here(function: Callable[..., T], *args: Any) -> Future[T]:
         return future
 
 
-if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
-_HELD_UP_SECONDS = 5
+# For each thread that runs a background loop, this holds what sends new work elsewhere.
+loop_threads: dict[int, Callable[[], AbstractContextManager[None]]] = {}
+after_fork(loop_threads.clear)
 
 
-class Loops:
-    """Everything runs on the first loop, so that connections outlive a call.
-
-    An async tool may itself drive a run with the blocking API. That holds up its loop, so the
-    next loop stands in until it returns.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._loops: list[AbstractEventLoop] = []
-        self._by_thread: dict[int, AbstractEventLoop] = {}
-        self._blocked: list[AbstractEventLoop] = []
-
-    def run(self, awaitable: Awaitable[T]) -> Future[T]:
-        return self._submit(awaitable)[1]
-
-    def begin(self, awaitable: Awaitable[T]) -> Future[T]:
-        """As `run`, but wait until it has begun, and pass over a loop that stays held up.
-
-        What holds that loop up may be waiting for this very thread.
-        """
-
-        async def claim(turn: Future[None]) -> Any:
-            if turn.set_running_or_notify_cancel():
-                turn.set_result(None)
-                return await awaitable
-            return None
-
-        while True:
-            turn = Future[None]()
-            loop, outcome = self._submit(claim(turn))
-            try:
-                wait([turn], _HELD_UP_SECONDS)
-            except BaseException:
-                outcome.cancel()
-                raise
-            if not turn.cancel():
-                return outcome
-            with self._lock:
-                self._blocked.append(loop)
-            loop.call_soon_threadsafe(self._unblock, loop)
-
-    def _submit(self, awaitable: Awaitable[T]) -> tuple[AbstractEventLoop, Future[T]]:
-        import asyncio
-
-        async def finish() -> T:
-            return await awaitable
-
-        with self._lock:
-            free = (loop for loop in self._loops if loop not in self._blocked)
-            loop = next(free, None) or self._start(asyncio.new_event_loop())
-            return loop, asyncio.run_coroutine_threadsafe(finish(), loop)
-
-    def _unblock(self, loop: AbstractEventLoop) -> None:
-        with self._lock:
-            self._blocked.remove(loop)
-
-    @contextmanager
-    def stepping_aside(self) -> Iterator[None]:
-        """Send new work elsewhere, if the calling thread is one of the loops'."""
-        loop = self._by_thread.get(threading.get_ident())
-        if loop is None:
-            yield
-            return
-        with self._lock:
-            self._blocked.append(loop)
-        try:
-            yield
-        finally:
-            self._unblock(loop)
-
-    def _start(self, loop: AbstractEventLoop) -> AbstractEventLoop:
-        def serve() -> None:
-            self._by_thread[threading.get_ident()] = loop
-            if (monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("_thread"):
-                _hide_from_other_greenlets(loop)
-            while True:
-                # asyncio stops a loop for these. The task that raised one still reports it.
-                with suppress(SystemExit, KeyboardInterrupt):
-                    loop.run_forever()
-
-        start_thread("loop", serve)
-        self._loops.append(loop)
-        return loop
+def stepping_aside() -> AbstractContextManager[None]:
+    """Wraps a blocking call, which an async tool may make from the thread of a background loop."""
+    return loop_threads.get(threading.get_ident(), nullcontext)()
 
 
-def _hide_from_other_greenlets(loop: AbstractEventLoop) -> None:
-    """gevent's threads share one real thread, in which asyncio allows only one running loop.
+def on_user_loop(awaitable: Awaitable[T]) -> Future[T]:
+    """Start an async tool or hook for the sync driver. Only this loads asyncio."""
+    from turnwheel.runtime.loops import user_loops
 
-    So `loop` and its task stop counting as running whenever they give way to gevent.
-    """
-    from asyncio import _enter_task, _get_running_loop, _leave_task, _set_running_loop, current_task
-
-    hub, greenlet = sys.modules["gevent"].get_hub(), sys.modules["greenlet"]
-    suspended = task = None
-
-    def on_switch(event: str, greenlets: tuple[Any, Any]) -> None:
-        nonlocal suspended, task
-        origin, target = greenlets
-        if target is suspended:
-            suspended = None
-            _set_running_loop(loop)
-            if task:
-                _enter_task(loop, task)
-        elif target is hub and _get_running_loop() is loop:
-            suspended, task = origin, current_task(loop)
-            if task:
-                _leave_task(loop, task)
-            _set_running_loop(None)
-        if earlier_tracer:
-            earlier_tracer(event, greenlets)
-
-    earlier_tracer = greenlet.settrace(on_switch)
-
-
-user_loops = PerProcess(Loops)
-_own_loops = PerProcess(Loops)
-
-
-def on_loop(awaitable: Awaitable[T]) -> Future[T]:
-    """Run Turnwheel's own async code, always on one loop, which no tool can hold up."""
-    return _own_loops().run(awaitable)
+    return user_loops().begin(awaitable)

@@ -1,26 +1,19 @@
-"""Work on many runs: listing, deleting and copying."""
+"""Deletes, prunes and copies runs, each with its sub-agents' runs."""
 
 from __future__ import annotations
 
-import json
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from datetime import date, timedelta
-from functools import partial
-from typing import Any, TypedDict
 
-from attrs import evolve
-
-from turnwheel.errors import ConfigError, RunConflict, RunNotFound, StoreError
+from turnwheel.errors import RunConflict, RunNotFound, StoreError
 from turnwheel.kernel.changes import Loaded, Paused, Proceeded
 from turnwheel.kernel.codec import fold
 from turnwheel.kernel.machine import Phase
 from turnwheel.kernel.state import IN_FLIGHT, UNDECIDED
-from turnwheel.records.runs import AWAITING_TOOLS, COMPLETED, FINISHED, PAUSED, RunStatus
-from turnwheel.records.store import Commit, Page, Query, RunSummary, Store
-from turnwheel.records.values import check_labels, check_name
+from turnwheel.records.runs import AWAITING_TOOLS, COMPLETED, FINISHED, PAUSED
+from turnwheel.records.store import Commit, Query, Store
 from turnwheel.runtime.copies import CopyJournal
 from turnwheel.runtime.host import DEFAULT_LEASE_SECONDS, Host
 from turnwheel.runtime.io import BLOCKING, finish
@@ -28,105 +21,11 @@ from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.process import random_id
 from turnwheel.runtime.reading import load, on_store, read
 from turnwheel.runtime.signals import SignalBody, cancel_children, commit_and_release
+from turnwheel.services.listing import Progress, descendants, scan
 
-Statuses = str | Iterable[str] | None
-# Wraps the stream of runs that are looked at, as `tqdm` does.
-StreamProgress = Callable[[Iterable[Any]], Iterable[Any]]
-
-
-class Filters(TypedDict, total=False):
-    """Which runs to list. `due` keeps those that need a worker and have no live owner."""
-
-    status: Statuses
-    agent_id: str | None
-    labels: Mapping[str, str] | None
-    parent_id: str | None
-    forked_from: str | None
-    id_prefix: str | None
-    created_after_ms: int | None
-    updated_before_ms: int | None
-    due: bool
-
-
-class SearchFilters(Filters, total=False):
-    """`since` and `until` are about when a run was created, and include the days that they name."""
-
-    text: str | None
-    tool: str | None
-    errored: bool | None
-    rejected: bool | None
-    stop_reason: str | None
-    version: str | None
-    since: str | date | timedelta | None
-    until: str | date | timedelta | None
-    progress: StreamProgress
-
-
-def query_of(filters: Mapping[str, Any], known: type = Filters) -> Query:
-    if unknown := filters.keys() - known.__annotations__.keys():
-        raise ConfigError(
-            f"No filter is named {min(unknown)!r}. Use {', '.join(known.__annotations__)}."
-        )
-    fields = {
-        name: filters[name] for name in Filters.__annotations__ if filters.get(name) is not None
-    }
-    names = fields.get("status", ())
-    try:
-        fields["status"] = tuple(map(RunStatus, [names] if isinstance(names, str) else names))
-    except ValueError as error:
-        raise ConfigError(f"{error}. The statuses: {', '.join(RunStatus)}.") from None
-    fields["labels"] = check_labels(fields.get("labels", {}))
-    for name in ("agent_id", "parent_id", "forked_from", "id_prefix"):
-        if fields.get(name):
-            check_name(fields[name], name)
-    for name in ("created_after_ms", "updated_before_ms"):
-        if not isinstance(fields.get(name, 0), int | float):
-            raise ConfigError(f"{name} takes Unix milliseconds, not {fields[name]!r:.80}.")
-    return Query(**fields)
-
-
-# Wraps the list of things to work through, as `rich.progress.track` and `tqdm` do.
-Progress = Callable[[Sequence[Any]], Iterable[Any]]
-_PAGE = 500
-
-
-def list_page(host: Host, query: Query) -> Page:
-    """One page of runs: due ones oldest first, and any others newest first."""
-    store = host.store
-    if not query.due:
-        return on_store(store.list, query)
-    if list_due := getattr(store, "list_due", None):
-        return on_store(list_due, query, host.clock())  # type: ignore[no-any-return]
-    # Such a store lists only newest first, so the cursor is the rank of the last run shown.
-    after = tuple(json.loads(query.cursor)) if query.cursor else ()
-    every = _pages(lambda page: on_store(store.list, page), evolve(query, cursor=None))
-    due = sorted((run for run in every if _age(run) > after), key=_age)
-    shown = due[: query.limit]
-    return Page(shown, json.dumps(_age(shown[-1])) if len(due) > len(shown) else None)
-
-
-def _age(run: RunSummary) -> tuple[Any, ...]:
-    return run.created_at_ms, run.id
-
-
-def _pages(fetch: Callable[[Query], Page], query: Query) -> Iterator[RunSummary]:
-    query = evolve(query, limit=_PAGE)
-    while True:
-        page = fetch(query)
-        yield from page
-        if page.cursor is None:
-            return
-        query = evolve(query, cursor=page.cursor)
-
-
-def scan(host: Host, query: Query) -> Iterator[RunSummary]:
-    return _pages(partial(list_page, host), query)
-
-
-def descendants(host: Host, run_id: str) -> Iterator[RunSummary]:
-    for child in reversed(list(scan(host, Query(parent_id=run_id)))):
-        yield child
-        yield from descendants(host, child.id)
+log = logging.getLogger("turnwheel")
+_POLL_SECONDS = 0.2
+_SPENDING = {*IN_FLIGHT, Phase.AWAITING_OUTPUT}  # A call in these has acted on its approval.
 
 
 def _exists(store: Store, run_id: str | None) -> bool:
@@ -191,11 +90,6 @@ def prune(host: Host, query: Query, dry_run: bool, progress: Progress) -> list[s
                 on_store(host.store.release, root.id, claim.token)
                 finish(commit_and_release(BLOCKING, Journal(host, load(host.store, root.id))))
     return pruned
-
-
-log = logging.getLogger("turnwheel")
-_POLL_SECONDS = 0.2
-_SPENDING = {*IN_FLIGHT, Phase.AWAITING_OUTPUT}  # A call in these has acted on its approval.
 
 
 class Copied(list[str]):

@@ -13,7 +13,7 @@ from attrs import evolve
 from turnwheel.kernel.changes import Change
 from turnwheel.runtime.aio import AsyncIO
 from turnwheel.runtime.host import Host
-from turnwheel.services.watching import Follower
+from turnwheel.services.live import Follower
 from turnwheel.web.transcript import Call, Said, Status, Step, Transcript
 
 _KEEP_ALIVE_SECONDS = 15  # Proxies close a connection that is silent for long.

@@ -1,13 +1,19 @@
-"""Keeps up with a run that anyone drives: its snapshots, and what is live between them."""
+"""Keeps up with a run that anyone drives, and relays what is live in it between processes."""
 
 from __future__ import annotations
 
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import groupby
 from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
+
+import msgspec
+from attrs import Factory, define
 
 from turnwheel.errors import InvalidValue, RunNotFound
 from turnwheel.kernel import changes
@@ -16,9 +22,20 @@ from turnwheel.kernel.codec import follow
 from turnwheel.kernel.results import POSITIONS_PER_SNAPSHOT, ending_of, event, events_of
 from turnwheel.kernel.state import RunState
 from turnwheel.records.runs import ACTIVE, AWAITING_MODEL, AgentEvent
-from turnwheel.runtime.channels import Channel, Delta, channels, run_topic
+from turnwheel.records.store import Store
+from turnwheel.runtime.channels import (
+    PROGRESS_KEPT,
+    Channel,
+    Delta,
+    Draft,
+    listening,
+    mirror,
+    open_channels,
+    run_topic,
+)
 from turnwheel.runtime.host import Host
 from turnwheel.runtime.io import BLOCKING, IO, finish
+from turnwheel.runtime.process import PerProcess, in_thread, random_id
 from turnwheel.runtime.reading import load, on_store
 
 T = TypeVar("T")
@@ -58,9 +75,8 @@ class Follower(ABC, Generic[T]):
     async def join(self, joined: ExitStack, latest: RunState | None = None) -> None:
         """Listen on the run's channel until `joined` is closed."""
         topic = run_topic(latest or self.state)
-        self._channel = joined.enter_context(channels().joined(topic, self._bell.ring))
-        if self.host.relay.is_working:
-            await self.io.offload(self.host.relay.subscribe, self._channel)
+        self._channel = joined.enter_context(listening(topic, self._bell.ring))
+        await mirror(self.io, self.host.store, self._channel)
 
     async def next_items(self) -> list[T] | None:
         """The next items, or none after a short wait. `None` means that no more will come."""
@@ -210,3 +226,118 @@ class Watcher(Follower[AgentEvent]):
 
     def _unsaved(self, event_type: str, **details: object) -> AgentEvent:
         return event(self.state, self.host.clock(), event_type, details)
+
+
+_CATCH_UP = "catch-up"  # A reader names a topic here to be sent its whole draft.
+_GATHER_SECONDS = 0.02  # Deltas wait this long for others to share their message.
+_process_id = PerProcess(random_id)
+_relays: PerProcess[WeakValueDictionary[int, Relay]] = PerProcess(WeakValueDictionary)
+
+
+@define
+class Update:
+    """What has changed on a channel. `deltas` follow the first `start` of the draft at `seq`."""
+
+    sender: str
+    seq: int = -1
+    start: int = 0
+    deltas: list[Delta] = Factory(list)
+    progress: list[tuple[int, dict[str, Any]]] = Factory(list)
+    has_news: bool = False
+
+
+class Relay:
+    """Sends from a thread of its own, so that no run waits for the network."""
+
+    def __init__(self, store: Any) -> None:
+        self._store, self._lock = store, threading.Lock()
+        self._unsent: dict[str, Update] = {}
+        self._has_sender = self._answers_catch_ups = False
+
+    @classmethod
+    def of(cls, store: Store) -> Relay:
+        """The store's one relay. Once that has sent anything, its subscription keeps it alive."""
+        return _relays().get(id(store)) or _relays().setdefault(id(store), cls(store))
+
+    def send_news(self, topic: str) -> None:
+        """Wake a topic's readers now. It blocks, so that a process which then exits is heard."""
+        with suppress(Exception):
+            self._store.publish(topic, msgspec.json.encode(Update(_process_id(), has_news=True)))
+
+    @contextmanager
+    def _next_update(self, topic: str) -> Iterator[Update]:
+        with self._lock:
+            yield self._unsent.setdefault(topic, Update(_process_id()))
+            if not self._has_sender:
+                with suppress(RuntimeError):  # With no thread to be had, a later call tries again.
+                    in_thread(self._send_all)
+                    self._has_sender = True
+
+    def queue_draft(self, channel: Channel, start: int) -> None:
+        """Send the channel's draft from its delta `start` on."""
+        with self._next_update(channel.topic) as update:
+            draft = channel.draft
+            if update.seq != draft.seq or start < update.start:
+                update.seq, update.start, update.deltas = draft.seq, start, []
+            update.deltas += draft.deltas[update.start + len(update.deltas) :]
+
+    def queue_progress(self, topic: str, seq: int, details: dict[str, Any]) -> None:
+        with self._next_update(topic) as update:
+            update.progress = [*update.progress[-PROGRESS_KEPT:], (seq, details)]
+
+    def queue_news(self, topic: str) -> None:
+        with self._next_update(topic) as update:
+            update.has_news = True
+
+    def _send_all(self) -> None:
+        with suppress(Exception):
+            if not self._answers_catch_ups:
+                self._store.subscribe(_CATCH_UP, self._catch_up)
+                self._answers_catch_ups = True
+        while True:
+            with self._lock:
+                updates, self._unsent = self._unsent, {}
+                self._has_sender = bool(updates)
+            if not updates:
+                return
+            for topic, update in updates.items():
+                with suppress(Exception):
+                    self._store.publish(topic, msgspec.json.encode(update))
+            time.sleep(_GATHER_SECONDS)
+
+    def _catch_up(self, topic: bytes) -> None:
+        if (channel := open_channels.get(topic.decode())) and channel.writers:
+            self.queue_draft(channel, 0)
+
+    def subscribe(self, channel: Channel) -> None:
+        """Keep `channel` up to date with other processes, for as long as it is open."""
+        if channel.close_mirror:
+            return
+        channel.close_mirror = lambda: None  # The readers of one channel share one subscription.
+        with suppress(Exception):
+            channel.close_mirror = self._store.subscribe(
+                channel.topic, partial(self._receive, channel)
+            )
+            if open_channels.get(channel.topic) is not channel:  # Its reader left meanwhile.
+                channel.close_mirror()
+            self._ask_for_draft(channel)
+
+    def _ask_for_draft(self, channel: Channel) -> None:
+        with suppress(Exception):
+            self._store.publish(_CATCH_UP, channel.topic.encode())
+
+    def _receive(self, channel: Channel, data: bytes) -> None:
+        update = msgspec.json.decode(data, type=Update)
+        if update.sender == _process_id():
+            return
+        if update.seq > channel.draft.seq:
+            channel.draft = Draft(update.seq, [])
+        if update.seq == channel.draft.seq:
+            held = channel.draft.deltas
+            if update.start > len(held):  # Some were lost, or came before this reader did.
+                in_thread(self._ask_for_draft, channel)
+            else:
+                held += update.deltas[len(held) - update.start :]
+        for seq, details in update.progress:
+            channel.add_progress(seq, details)
+        channel.announce() if update.has_news else channel.ring()
