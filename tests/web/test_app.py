@@ -409,3 +409,15 @@ async def test_a_sub_agent_that_was_stopped_is_not_shown_as_working(refund):
         assert status(await post(web, user("Refund me"))) == "waiting"
         await web.post("/chat/c/cancel")
         assert (await web.get("/chat/c")).json()[-1]["parts"][-1]["state"] == "output-error"
+
+
+async def test_an_error_that_speaks_of_a_rejection_shows_as_failed():
+    def loan() -> str:
+        """Look up a loan."""
+        raise ValueError("A person rejected this loan last week")
+
+    script = [ToolCall("c1", "loan", {}), "Sorry."]
+    async with serving(script, {"show_tools": ["loan"]}, tools=[loan]) as web:
+        await post(web, user("hi"))
+        assert (await web.get("/chat/c")).json()[-1]["parts"][1]["state"] == "output-error"
+        assert "rejected" not in await everything(web)

@@ -10,10 +10,11 @@ from typing import Any, Literal, NamedTuple
 
 from attrs import evolve, frozen
 
-from turnwheel.kernel.results import pause_of
+from turnwheel.kernel.results import waits_of
 from turnwheel.kernel.state import RunState
+from turnwheel.kernel.waits import APPROVAL
 from turnwheel.records.model import Message, ToolCall
-from turnwheel.records.runs import COMPLETED, PAUSED, PendingToolCall
+from turnwheel.records.runs import COMPLETED, PAUSED
 
 CallState = Literal["called", "asking", "answered", "done", "failed", "rejected"]
 Status = Literal["running", "waiting", "queued", "overtaken", "completed", "stopped", "failed"]
@@ -57,6 +58,11 @@ class Step:
     calls: Sequence[Call] = ()
 
 
+class Question(NamedTuple):
+    call: ToolCall
+    due_at_ms: int | None
+
+
 class Attachment(NamedTuple):
     url: str
     media_type: str
@@ -95,12 +101,14 @@ class Transcript:
         messages = self.state.conversation.messages
         return next(at for at in reversed(range(len(messages))) if _is_said(messages[at]))
 
-    def questions(self) -> dict[str, PendingToolCall]:
+    def questions(self) -> dict[str, Question]:
         """The approvals that the run waits for, by an id that fits no later question."""
-        if not (pause := pause_of(self.state)):
-            return {}
-        asked = (each for each in pause.pending_tool_calls if each.kind == "approval")
-        return {f"{pause.id}:{each.call.id}": each for each in asked}
+        state = self.state
+        return {
+            f"{state.pause_id}:{wait.call.id}": Question(wait.call, wait.due_at_ms)
+            for wait in (waits_of(state) if state.status is PAUSED else ())
+            if wait.kind is APPROVAL and wait.call
+        }
 
     def entries(self, start: int = 0) -> Iterator[Said | Step]:
         messages = self.state.conversation.messages
@@ -144,8 +152,7 @@ class Transcript:
         if result is None:  # A cancel leaves a sub-agent's call open until the next turn.
             return shown("failed" if self.state.is_cancelled else "called")
         if result.is_error:
-            is_rejected = result.outcome == "rejected"
-            return shown("rejected" if is_rejected else "failed")
+            return shown("rejected" if result.outcome == "rejected" else "failed")
         output = result.content if call.name in self.show_tools else None
         return shown("done", output)
 
