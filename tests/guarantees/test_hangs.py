@@ -16,7 +16,7 @@ from tests.support import kit
 from tests.support.kit import by_step, call, pending, tool
 from turnwheel import open_store
 from turnwheel.records.runs import ACTIVE
-from turnwheel.runtime import process as loops
+from turnwheel.runtime import loops
 
 WORK = by_step(call("work"), "Done.")
 

@@ -6,7 +6,9 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 from attrs import define
 
@@ -19,7 +21,7 @@ log = logging.getLogger("turnwheel")
 _MAX_BATCH = 1000
 _LISTEN_SECONDS = 0.5
 _MOST_RENEWALS_A_SECOND = 4000
-_SINGLE_RENEWAL_THREADS = 8  # These serve a store that has no `renew_many`.
+_SINGLE_RENEWALS = 8
 
 
 @define(eq=False)
@@ -79,7 +81,8 @@ class Keeper:
                 self._is_started = True
 
     def add(self, lease: Lease, wait: float) -> None:
-        self.start()
+        if not self._is_started:
+            self.start()
         lease.renew_at = time.monotonic() + wait
         with self._lock:
             self.leases.add(lease)
@@ -122,45 +125,30 @@ class Keeper:
 
     def _renew_all(self, leases: list[Lease]) -> None:
         store = leases[0].store
+        renew_many = getattr(store, "renew_many", None) or partial(_renew_singly, store)
         try:
-            if hasattr(store, "renew_many"):
-                for start in range(0, len(leases), _MAX_BATCH):
-                    self._renew_together(store.renew_many, leases[start : start + _MAX_BATCH])
-            else:
-                count = min(len(leases), _SINGLE_RENEWAL_THREADS)
-                shares = [
-                    in_thread_or_here(self._renew_each, leases[n::count]) for n in range(count)
-                ]
-                for share in shares:
-                    share.result()
+            for start in range(0, len(leases), _MAX_BATCH):
+                batch = [lease for lease in leases[start : start + _MAX_BATCH] if lease.is_held]
+                terms = [(lease.run_id, lease.token, lease.seconds) for lease in batch]
+                for lease, outcome in zip(batch, renew_many(terms) if terms else (), strict=True):
+                    if isinstance(outcome, RunConflict | RunNotFound):
+                        self.leases.discard(lease)  # The owner learns of it at its next commit.
+                    elif isinstance(outcome, Exception):
+                        log.warning("Could not renew run %r: %s", lease.run_id, describe(outcome))
+                    else:
+                        lease.take_in(outcome)
         except Exception as error:
             log.warning("Could not renew %d leases: %s", len(leases), describe(error))
         finally:
             self._busy_stores.discard(id(store))
 
-    def _renew_together(
-        self, renew_many: Callable[..., Sequence[Sequence[Signal] | Exception]], leases: list[Lease]
-    ) -> None:
-        outcomes = renew_many([(lease.run_id, lease.token, lease.seconds) for lease in leases])
-        for lease, outcome in zip(leases, outcomes, strict=True):
-            if isinstance(outcome, Exception):
-                self._failed(lease, outcome)
-            else:
-                lease.take_in(outcome)
 
-    def _renew_each(self, leases: list[Lease]) -> None:
-        for lease in leases:
-            try:
-                if lease.is_held:
-                    lease.renew()
-            except Exception as error:
-                self._failed(lease, error)
-
-    def _failed(self, lease: Lease, error: Exception) -> None:
-        if isinstance(error, RunConflict | RunNotFound):
-            self.leases.discard(lease)  # The owner learns of it at its next commit.
-        else:
-            log.warning("Could not renew run %r's lease: %s", lease.run_id, describe(error))
+def _renew_singly(store: Store, terms: Sequence[tuple[str, str, float]]) -> Iterator[Any]:
+    """Stands in for a store's `renew_many`, with a few requests at a time."""
+    for start in range(0, len(terms), _SINGLE_RENEWALS):
+        some = terms[start : start + _SINGLE_RENEWALS]
+        for renewal in [in_thread_or_here(store.renew, *each) for each in some]:
+            yield renewal.exception() or renewal.result()
 
 
 keeper = PerProcess(Keeper)
