@@ -24,7 +24,6 @@ from turnwheel.errors import (
     RunNotFound,
     StoreError,
 )
-from turnwheel.history.history import Interval, Transition
 from turnwheel.records.model import (
     Citation,
     File,
@@ -64,12 +63,12 @@ from turnwheel.runtime.plugins import open_store
 from turnwheel.runtime.process import after_fork
 
 if TYPE_CHECKING:
-    from turnwheel.history.digests import Digest
-    from turnwheel.history.redaction import stand_ins
     from turnwheel.history.replay import Divergence, Replay, ReplayReport
     from turnwheel.history.replays import ReplaySummary
     from turnwheel.history.reruns import Rerun
-    from turnwheel.history.stats import Stats
+    from turnwheel.history.search import Stats
+    from turnwheel.history.story import Digest, Interval, Transition
+    from turnwheel.history.text import stand_ins
 
 __all__ = [
     "MAX_VALUE_BYTES",
@@ -151,11 +150,11 @@ __all__ = [
 # A process that only drives runs starts sooner without these, so they load on first use.
 _DEBUGGING = {
     **dict.fromkeys(("Divergence", "Replay", "ReplayReport"), "history.replay"),
-    "Digest": "history.digests",
+    **dict.fromkeys(("Digest", "Interval", "Transition"), "history.story"),
     "ReplaySummary": "history.replays",
     "Rerun": "history.reruns",
-    "Stats": "history.stats",
-    "stand_ins": "history.redaction",
+    "Stats": "history.search",
+    "stand_ins": "history.text",
 }
 
 if not TYPE_CHECKING:  # A type checker would take any misspelt name for one of these.

@@ -78,7 +78,7 @@ def test_a_review_is_answered_without_code(cli):
 
 def test_a_second_try_must_name_its_pause(cli, paid):
     paused = cli("run @bank hi --id a", code=3)
-    assert "was interrupted" in paused.stderr
+    assert "asks whether it ran" in paused.stderr
     assert "Pass --pause" in cli("approve a c1 --agent @bank", code=1).stderr
     assert paid() == ["5"]
     assert cli(suggested(paused, "approve")).stdout == "Heard: wired\n"
@@ -149,7 +149,7 @@ def test_the_demo_needs_no_input_and_leaves_nothing(cli, folder, monkeypatch):
     shown = cli("demo").stdout
     for part in (
         "model is scripted",
-        "refund needs approval",
+        "refund asks for approval",
         "I refunded $49.00",
         "no divergence",
     ):

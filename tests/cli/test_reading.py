@@ -96,7 +96,7 @@ def test_a_run_of_the_crate_is_imported_and_answered(cli):
     recorded = Path(__file__).parents[1] / "engine/reference-runs/approval.json"
     paused = json.loads(recorded.read_bytes())["calls"][0]["result"]
     run = cli("import - --json", input=json.dumps(paused)).data["run"]
-    assert "needs approval" in cli("show", run["id"]).stdout
+    assert "asks for approval" in cli("show", run["id"]).stdout
     cli("approve", run["id"], run["pause"]["pending_tool_calls"][0]["call"]["id"])
     assert ids(cli("runs --due --json")) == [run["id"]]
 

@@ -12,7 +12,7 @@ import pytest
 from tests.support.kit import call, make, recorder, tool
 from turnwheel import Image, InvalidValue, Message, Sleep, define_tool, window
 from turnwheel.features.context_edits import apply_edits, edits_for, is_same
-from turnwheel.history.diffs import diff
+from turnwheel.history.text import diff
 from turnwheel.records import packed as attachments
 from turnwheel.records import values
 from turnwheel.runtime.reading import load

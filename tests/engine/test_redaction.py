@@ -28,8 +28,7 @@ from turnwheel import (
     define_tool,
     stand_ins,
 )
-from turnwheel.history.redaction import fixed_texts
-from turnwheel.history.texts import Rewriter
+from turnwheel.history.text import Rewriter, fixed_texts
 
 SECRET = "Zqxjkv"
 ID = "0f8fad5b-d9cb-469f-a165-70867728950e"

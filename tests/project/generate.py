@@ -12,7 +12,7 @@ import click
 
 import turnwheel
 import turnwheel.cli
-from turnwheel.history.schema import export_schema
+from tests.project.export_schema import export_schema
 from turnwheel.kernel.machine import CALL_TABLE, RUN_TABLE
 
 ROOT = Path(__file__).parents[2]

@@ -12,8 +12,6 @@ from attrs import evolve
 
 from turnwheel.api.inputs import AnswerOptions, answers_of, check_keywords, context_keys, user_turn
 from turnwheel.errors import ConfigError, InvalidAnswer, InvalidValue, RunConflict, RunNotFound
-from turnwheel.history import history
-from turnwheel.history.history import Interval, Transition
 from turnwheel.kernel.answers import answer, check_in_time
 from turnwheel.kernel.codec import fold
 from turnwheel.kernel.results import result_of, summary_of
@@ -42,9 +40,9 @@ from turnwheel.services.listing import (
 )
 
 if TYPE_CHECKING:
-    from turnwheel.history.digests import Digest
-    from turnwheel.history.redaction import Redact
-    from turnwheel.history.stats import Stats
+    from turnwheel.history.search import Stats
+    from turnwheel.history.story import Digest, Interval, Transition
+    from turnwheel.history.text import Redact
     from turnwheel.services.upkeep import Copied
 
 RunRef = str | RunResult[Any] | RunSummary
@@ -98,27 +96,27 @@ class Runs:
 
     def search(self, **filters: Unpack[SearchFilters]) -> Iterator[RunSummary]:
         """`scan`, with filters on what a run holds. Summaries come as they are found."""
-        from turnwheel.history.finding import find
+        from turnwheel.history.search import find
 
         return (found.run for found in find(self.host, filters))
 
     def digests(self, **filters: Unpack[SearchFilters]) -> Iterator[Digest]:
         """`search`, with each run's request, stop reason, calls and model requests."""
-        from turnwheel.history.finding import find
+        from turnwheel.history.search import find
 
         return (each.digest for each in find(self.host, filters, with_digests=True) if each.digest)
 
     def digest(self, run: RunRef) -> Digest:
         """The digest of one run."""
-        from turnwheel.history.digests import digest_of
+        from turnwheel.history.story import story_of
 
         snapshots = read(self.store, id_of(run))
         summary = run if isinstance(run, RunSummary) else summary_of(fold(id_of(run), snapshots))
-        return digest_of(summary, snapshots)
+        return story_of(summary.id, snapshots).digest(summary)
 
     def stats(self, by: str = "agent", **filters: Unpack[SearchFilters]) -> builtins.list[Stats]:
         """Statistics by `tool`, `model`, `agent`, `day`, `version` or `label:NAME`."""
-        from turnwheel.history.stats import stats_of
+        from turnwheel.history.search import stats_of
 
         return stats_of(self.digests(**filters), by)
 
@@ -141,23 +139,29 @@ class Runs:
 
     def history(self, run: RunRef, start: int = 0) -> builtins.list[Transition]:
         """The transitions from snapshot `start` on."""
+        from turnwheel.history.story import transitions
+
         run_id, start = check_name(id_of(run), "A run id", RunNotFound), max(start, 0)
         snapshots = on_store(self.store.read, run_id, start, None)
-        return [history.transition(run_id, *each) for each in enumerate(snapshots, start)]
+        return transitions(run_id, snapshots, start)
 
     def timeline(self, run: RunRef, seq: int | None = None) -> builtins.list[Interval]:
         """Where the time went: model requests, calls and waits, in order of their start."""
-        return history.timeline(id_of(run), read(self.store, id_of(run), seq))
+        from turnwheel.history.story import story_of
+
+        return story_of(id_of(run), read(self.store, id_of(run), seq)).intervals
 
     def request(
         self, run: RunRef, step: int | None = None, *, seq: int | None = None
     ) -> ModelRequest:
         """The exact model request of `step`; by default, the latest as of snapshot `seq`."""
-        return history.request_of(id_of(run), read(self.store, id_of(run), seq), step)
+        from turnwheel.history.story import request_at
+
+        return request_at(id_of(run), read(self.store, id_of(run), seq), step)
 
     def diff(self, before: RunRef, after: RunRef, *, ids: bool = False) -> str:
         """A unified diff of two runs, or of two snapshots from `get`. `ids` adds ids and times."""
-        from turnwheel.history.diffs import diff, without_ids
+        from turnwheel.history.text import diff, without_ids
 
         a, b = (run if isinstance(run, RunResult) else self.get(run) for run in (before, after))
         names = f"{a.run.id}@{a.seq}", f"{b.run.id}@{b.seq}"
@@ -235,7 +239,7 @@ class Runs:
         `redact` maps each piece of text to its replacement. Attachments are then dropped.
         """
         from turnwheel.history.exports import write_export
-        from turnwheel.history.redaction import redacted
+        from turnwheel.history.text import redacted
 
         ids = [load(self.store, id_of(run)).id]
         ids += [child.id for child in descendants(self.host, ids[0])]

@@ -7,17 +7,7 @@ from typing import Any
 
 import click
 
-from turnwheel.cli import (
-    answering,
-    demo,
-    driving,
-    many,
-    reading,
-    replaying,
-    rerunning,
-    serving,
-    upkeep,
-)
+from turnwheel.cli import demo, driving, reading, replaying, upkeep
 from turnwheel.cli.screen import Screen, safe
 from turnwheel.errors import AgentError
 from turnwheel.records.secrets import describe
@@ -83,11 +73,11 @@ def _message(error: Exception) -> str:
 
 
 _SECTIONS = {
-    "Run an agent": [demo.demo, *driving.COMMANDS],
-    "Serve and watch": serving.COMMANDS,
-    "Answer a run": answering.COMMANDS,
-    "Find and inspect": [*many.COMMANDS, *reading.COMMANDS],
-    "Try today's code": [*replaying.COMMANDS, *rerunning.COMMANDS],
+    "Run an agent": [demo.demo, *driving.DRIVING],
+    "Serve and watch": driving.SERVING,
+    "Answer a run": driving.ANSWERING,
+    "Find and inspect": reading.COMMANDS,
+    "Try today's code": replaying.COMMANDS,
     "Manage a store": upkeep.COMMANDS,
 }
 

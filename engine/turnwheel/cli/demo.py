@@ -17,7 +17,7 @@ from turnwheel import (
 )
 from turnwheel.cli import live, options, views
 from turnwheel.cli.screen import Screen
-from turnwheel.cli.words import count
+from turnwheel.records.wording import count
 
 
 @click.command()
@@ -69,10 +69,8 @@ def demo(screen: Screen, model: str | None, store: str | None, ui: bool) -> int:
 def _inspect(screen: Screen, url: str) -> int:
     from turnwheel.cli import shop, showcase
 
-    try:
+    with options.needing("ui"):
         from turnwheel.ui import serve
-    except ImportError as error:
-        raise ConfigError(f"--ui needs an extra: pip install 'turnwheel[ui]' ({error})") from error
     with create_agent(shop.support, store=url) as agent:
         if agent.runs.list(limit=1):
             raise ConfigError("--ui fills its store with made-up runs, so it needs an empty one.")
@@ -96,8 +94,8 @@ def _decide(story: Screen, result: RunResult[Any]) -> dict[str, Any]:
     if story.can_ask:
         return live.ask(story, result)
     waiting = result.run.pause.pending_tool_calls
-    for each in waiting:
-        views.pending(story, each)
+    for each in views.waits_in(result):
+        views.wait(story, each)
     story.line(("There is no terminal to ask, so the demo approves.", "dim"))
     return {"approvals": [ToolDecision(each.call.id, by="demo") for each in waiting]}
 

@@ -1,14 +1,18 @@
-"""Commands that run an agent's code."""
+"""Commands that move runs on: by driving them, by answering them, or as a worker or a server."""
 
 from __future__ import annotations
 
+import time
+from collections import deque
 from typing import Any
 
 import click
 
+from turnwheel import RunResult, Runs, RunStatus, ToolDecision, Transition
 from turnwheel.cli import live, options, views
-from turnwheel.cli.options import EXIT_CODES, agent_in, parsed, with_budget
+from turnwheel.cli.options import EXIT_CODES, agent_in, parsed, runs_in, with_budget
 from turnwheel.cli.screen import Screen
+from turnwheel.records.runs import ACTIVE, FINISHED
 
 _input = click.argument("input", callback=parsed(options.text_or_stdin))
 
@@ -95,7 +99,9 @@ def recover(screen: Screen, store: str, target: str, run: str | None, **given: A
         driven = agent.recover(run_id, **given)
     finally:
         screen.busy(None)
-    screen.json(driven) if screen.as_json else views.summaries(screen, driven)
+    screen.json(driven) if screen.as_json else screen.table(
+        views.RUN_COLUMNS, map(views.run_row, driven)
+    )
     if not driven:
         screen.notes.line("No run was driven.")
     return max((EXIT_CODES.get(each.status, 0) for each in driven), default=0)
@@ -123,4 +129,228 @@ def fork(screen: Screen, store: str, target: str, run: str, **given: Any) -> int
     return live.conclude(narrator, agent, result)
 
 
-COMMANDS = [run, continue_, follow_up, recover, fork]
+DRIVING = [run, continue_, follow_up, recover, fork]
+
+_answers = options.together(
+    options.pause,
+    click.option(
+        "--agent",
+        "target",
+        metavar="AGENT",
+        help="Go on with the run now. Without it, the run is left ready for `recover`.",
+    ),
+    options.common,
+)
+_decides = options.together(
+    options.run,
+    click.argument("calls", metavar="CALL...", nargs=-1),
+    click.option("--reason", help="Why. It is stored, and the model reads a rejection's."),
+    click.option("--by", metavar="NAME", help="Who decided."),
+)
+
+
+def _give(screen: Screen, store: str, target: str | None, run: str, **answers: Any) -> int:
+    if target:
+        agent = agent_in(store, target)
+        return live.drive(screen, agent, run=agent.runs.resolve(run), **answers)
+    runs = runs_in(store)
+    return _report(screen, runs.answer(runs.resolve(run), **answers))
+
+
+def _report(screen: Screen, result: RunResult[Any]) -> int:
+    screen.show(result, views.standing)
+    return 0
+
+
+def _decisions(given: dict[str, Any], input: Any = None) -> list[ToolDecision]:
+    calls, reason, by = (given.pop(name) for name in ("calls", "reason", "by"))
+    if not calls:
+        raise click.UsageError("Name the call by its whole id, which `turnwheel show RUN` prints.")
+    if input is not None and len(calls) > 1:
+        raise click.UsageError("--input edits one call at a time.")
+    return [ToolDecision(call, reason, input, by) for call in calls]
+
+
+@click.command()
+@_decides
+@click.option(
+    "--input",
+    metavar="JSON",
+    callback=parsed(options.json_object),
+    help="Run the call with these arguments instead.",
+)
+@_answers
+def approve(input: Any, **given: Any) -> int:
+    """Let pending calls run.
+
+    Each CALL is a whole id, so that a repeated command approves nothing new.
+    """
+    approvals = _decisions(given, input)
+    return _give(**given, approvals=approvals)
+
+
+@click.command()
+@_decides
+@_answers
+def reject(**given: Any) -> int:
+    """Refuse pending calls. The model is told."""
+    rejections = _decisions(given)
+    return _give(**given, rejections=rejections)
+
+
+@click.command()
+@options.run
+@options.output("Supply the result of an external or interrupted call.")
+@options.review
+@_answers
+def answer(**given: Any) -> int:
+    """Supply a call's output, or answer a review."""
+    if not (given["tool_outputs"] or given["accept"] or given["human_input"] is not None):
+        raise click.UsageError("Give --output, --accept or --reply.")
+    return _give(**given)
+
+
+@click.command()
+@options.run
+@click.argument("text", callback=parsed(options.text_or_stdin))
+@click.option("--key", help="Make the command safe to repeat: one key gives one message.")
+@click.option(
+    "--agent", "target", metavar="AGENT", help="The run's agent. Needed if it has a check_input."
+)
+@options.common
+def send(
+    screen: Screen, store: str, run: str, text: str, key: str | None, target: str | None
+) -> int:
+    """Add a user message to a run.
+
+    The model reads it with the run's next request. A TEXT of - is read from standard input.
+    """
+    runs = agent_in(store, target).runs if target else runs_in(store)
+    return _report(screen, runs.send(runs.resolve(run), text, key=key))
+
+
+@click.command()
+@options.run
+@options.common
+def cancel(screen: Screen, store: str, run: str) -> int:
+    """End an open run and its sub-agents.
+
+    If a worker is driving the run, it saves the results in flight and then ends it.
+    """
+    runs = runs_in(store)
+    result = runs.cancel(runs.resolve(run))
+    if result.run.status in ACTIVE and not screen.as_json:
+        screen.line((result.run.id, "bold"), " will end at its owner's next commit.")
+        return 0
+    return _report(screen, result)
+
+
+ANSWERING = [approve, reject, answer, send, cancel]
+
+_PAUSE_POLL_SECONDS = 0.2
+
+
+@click.command()
+@click.argument("targets", metavar="AGENT...", nargs=-1, required=True)
+@options.label("Only runs with this label. Repeatable.")
+@click.option(
+    "--concurrency",
+    type=click.IntRange(1),
+    default=10,
+    show_default=True,
+    help="Drive this many runs of each agent at once.",
+)
+@click.option(
+    "--grace-seconds",
+    type=click.FloatRange(0),
+    default=25,
+    show_default=True,
+    help="How long what is in flight may take after SIGTERM or Ctrl-C.",
+)
+@options.store
+def worker(store: str, targets: tuple[str, ...], **given: Any) -> None:
+    """Drive the agents' due runs until stopped.
+
+    On SIGTERM or Ctrl-C it starts nothing more, and lets what is in flight finish.
+    """
+    from turnwheel.services.workers import until_signalled
+
+    agents = [agent_in(store, target, create=True) for target in targets]
+    Screen().notes.line(f"Working for {', '.join(agent.definition.id for agent in agents)}.")
+    until_signalled(*(agent.awork(**given) for agent in agents))
+
+
+@click.command()
+@options.agent
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    show_default=True,
+    help="0 picks a free one.",
+)
+@options.store
+def serve(store: str, target: str, port: int) -> None:
+    """Serve a chat backend on 127.0.0.1, for development. Needs the `web` extra.
+
+    Every request counts as one caller, who sees every tool and may approve every call.
+    """
+    with options.needing("web"):
+        from turnwheel.web import app
+    app.serve(agent_in(store, target, create=True), port)
+
+
+@click.command()
+@options.run
+@click.option("--through-pauses", is_flag=True, help="Keep watching until the run ends.")
+@options.common
+def watch(screen: Screen, store: str, run: str, through_pauses: bool) -> int:
+    """Print a run's transitions live, until it pauses or ends.
+
+    On PostgreSQL and Redis, replies are shown as they are written, and so is the progress of tools.
+    With --json, only the transitions are printed, one on each line.
+    """
+    runs = runs_in(store)
+    log = _RunLog(screen, runs, runs.resolve(run))
+    last = FINISHED if through_pauses else {*FINISHED, RunStatus.PAUSED}
+    while (latest := log.until_at_rest()).status not in last:
+        time.sleep(_PAUSE_POLL_SECONDS)
+    if not screen.as_json:
+        views.standing(screen, runs.get(log.run_id, latest.seq))
+    return EXIT_CODES.get(latest.status, 0)
+
+
+class _RunLog:
+    """Prints each transition once, with the deltas and progress that came between them."""
+
+    def __init__(self, screen: Screen, runs: Runs, run_id: str) -> None:
+        self.screen, self.runs, self.run_id = screen, runs, run_id
+        self._unprinted: deque[Transition] = deque()
+        self._latest: Transition | None = None
+        self._position: int | None = None
+
+    def until_at_rest(self) -> Transition:
+        screen = self.screen
+        for event in self.runs.watch(self.run_id, self._position):
+            if event.position is not None:
+                self._position = event.position
+                self._print_through(event.seq)
+            elif event.event_type == "model.text.delta" and not screen.as_json:
+                screen.stream(event.details["text"])
+            elif event.event_type == "tool.progress" and not screen.as_json:
+                screen.block(event.details["text"], "dim")
+        self._print_through(float("inf"))
+        assert self._latest
+        return self._latest
+
+    def _print_through(self, seq: float) -> None:
+        unprinted = self._unprinted
+        known = unprinted[-1] if unprinted else self._latest
+        if known is None or known.seq < seq:
+            unprinted += self.runs.history(self.run_id, known.seq + 1 if known else 0)
+        while unprinted and unprinted[0].seq <= seq:
+            self._latest = each = unprinted.popleft()
+            self.screen.json(each, None) if self.screen.as_json else views.moved(self.screen, each)
+
+
+SERVING = [worker, serve, watch]

@@ -13,7 +13,6 @@ from turnwheel import (
     AgentError,
     AgentEvent,
     InvalidAnswer,
-    PendingToolCall,
     RunResult,
     ToolDecision,
     ToolOutput,
@@ -21,15 +20,10 @@ from turnwheel import (
 from turnwheel.cli import views
 from turnwheel.cli.options import EXIT_CODES, json_object
 from turnwheel.cli.screen import Screen
-from turnwheel.cli.words import plain
-from turnwheel.records.wording import brief
+from turnwheel.kernel.waits import Wait
+from turnwheel.records.wording import brief, plain
 
 Result = RunResult[Any]
-_CHOICES = {
-    "approval": ("approve", "reject", "edit", "later"),
-    "external_output": ("output", "reject", "later"),
-    "interrupted": ("approve", "output", "reject", "later"),
-}
 
 
 class Narrator:
@@ -39,18 +33,16 @@ class Narrator:
         self.screen = screen
         self.said = ""
         self._root: str | None = None
-        self._streaming = False
 
     def __call__(self, event: AgentEvent) -> None:
         screen, details = self.screen, event.details
         self._root = self._root or event.run_id
         who = "" if event.run_id == self._root else f"{event.agent_id}: "
         if event.event_type == "model.text.delta":
-            screen.fragment(details["text"] if self._streaming else f"  {who}{details['text']}")
-            self._streaming = True
+            screen.stream(details["text"], who)
         if event.event_type.endswith(".delta"):
             return
-        streamed = self.finish_line()
+        streamed = screen.end_stream()
         match event.event_type:
             case "run.started" if not who:
                 screen.line((f"{event.run_id} started", "dim"))
@@ -73,13 +65,6 @@ class Narrator:
                 style = "red" if details["is_error"] else "dim"
                 screen.line((f"← {who}{details['name']} {brief(details['output'])}", style))
 
-    def finish_line(self) -> bool:
-        """End the text that is being streamed, and say whether there was any."""
-        streamed, self._streaming = self._streaming, False
-        if streamed:
-            self.screen.fragment("\n", indent=0)
-        return streamed
-
     def saved(self, drive: Callable[[], Result]) -> Result:
         """The run that `drive` leaves, even if it failed."""
         try:
@@ -89,7 +74,6 @@ class Narrator:
                 raise
             return error.result
         finally:
-            self.finish_line()
             self.screen.busy(None)
 
     def stream(self, agent: Agent[Any], *input: Any, **options: Any) -> Result:
@@ -139,23 +123,22 @@ def ask(screen: Screen, result: Result) -> dict[str, Any]:
     """A person's answers to a pause, as arguments of `continue_run`. None are given for later."""
     assert result.run.pause
     views.warnings(screen, result.run.pause)
-    if not result.run.pause.pending_tool_calls:
-        views.review(screen, result)
-        choice = screen.choose("accept", "reply", "later")
-        if choice == "reply":
-            return {"human_input": screen.ask("  Your reply")}
-        return {"accept": True} if choice == "accept" else {}
     answers: dict[str, Any] = {}
-    for waiting in result.run.pause.pending_tool_calls:
-        views.pending(screen, waiting)
-        if waiting.kind != "timer" and (answer := _ask_about(screen, waiting)):
+    for wait in views.waits_in(result):
+        views.wait(screen, wait)
+        if not wait.call:
+            choice = screen.choose("accept", "reply", "later")
+            if choice == "reply":
+                return {"human_input": screen.ask("  Your reply")}
+            return {"accept": True} if choice == "accept" else {}
+        if wait.kind.is_for_a_person and (answer := _ask_about(screen, wait, wait.call.id)):
             answers.setdefault(answer[0], []).append(answer[1])
     return answers
 
 
-def _ask_about(screen: Screen, waiting: PendingToolCall) -> tuple[str, Any] | None:
-    id = waiting.call.id
-    match screen.choose(*_CHOICES[waiting.kind]):
+def _ask_about(screen: Screen, wait: Wait, id: str) -> tuple[str, Any] | None:
+    can_edit = "approve" in wait.kind.answers and not (wait.reply or wait.kind.may_have_run)
+    match screen.choose(*wait.kind.answers, *["edit"] * can_edit, "later"):
         case "approve":
             return "approvals", ToolDecision(id)
         case "edit":

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import reduce
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ import click
 
 from turnwheel import Agent, Budget, Runs, RunStatus, ToolOutput, open_runs
 from turnwheel.cli.screen import Screen
+from turnwheel.errors import ConfigError
 from turnwheel.history.dates import age_seconds, bound_ms
 from turnwheel.records.values import MAX_VALUE_BYTES
 from turnwheel.runtime.process import now_ms
@@ -189,6 +191,15 @@ def with_budget(options: dict[str, Any]) -> dict[str, Any]:
     limits = {name: options.pop(f"budget_{name}") for name in ("tokens", "cost", "seconds")}
     given = any(limit is not None for limit in limits.values())
     return {**options, "budget": Budget(**limits) if given else None}
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        advice = f"This needs the {extra!r} extra: pip install 'turnwheel[{extra}]'"
+        raise ConfigError(f"{advice} ({error})") from error
 
 
 def runs_in(store: str | None, *, create: bool = False) -> Runs:

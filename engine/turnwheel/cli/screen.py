@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
@@ -63,6 +63,7 @@ class Screen:
         self.as_json = as_json
         self._stream = stream or sys.stdout
         self._status: Status | None = None
+        self._is_in_text = False
         if reconfigure := getattr(self._stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
 
@@ -87,28 +88,23 @@ class Screen:
         width = None if self._stream.isatty() else 10_000  # A pipe gets whole lines.
         return Console(file=self._stream, width=width, markup=False, emoji=False, highlight=False)
 
-    def json(self, value: Any, indent: int | None = 2) -> None:
+    def json(self, value: Any, indent: int | None = 2, lead: str = "") -> None:
         """ASCII JSON, whose escapes are exact and harmless."""
-        print(
-            json.dumps(msgspec.to_builtins(value, enc_hook=list), indent=indent),
-            file=self._stream,
-            flush=True,
-        )
+        text = json.dumps(msgspec.to_builtins(value, enc_hook=list), indent=indent)
+        print(lead + text, file=self._stream, flush=True)
 
     def json_list(self, items: Iterable[Any]) -> int:
         """A JSON list with an item on each line, printed as they come. Returns their number."""
         number = 0
         for number, item in enumerate(items, 1):
             self.notes.busy(None)
-            lead = "[" if number == 1 else ","
-            print(
-                lead,
-                json.dumps(msgspec.to_builtins(item, enc_hook=list)),
-                file=self._stream,
-                flush=True,
-            )
+            self.json(item, None, "[ " if number == 1 else ", ")
         print("]" if number else "[]", file=self._stream, flush=True)
         return number
+
+    def show(self, value: T, draw: Callable[[Screen, T], object]) -> None:
+        """A command's result: as JSON if that was asked for, and otherwise as `draw` has it."""
+        self.json(value) if self.as_json else draw(self, value)
 
     def line(self, *spans: Span) -> None:
         self.busy(None)
@@ -116,12 +112,25 @@ class Screen:
 
     def block(self, text: str, style: str = "", indent: int = 2) -> None:
         """Text of any length. The indent keeps it from passing for the command's own lines."""
-        self.fragment(" " * indent + text.rstrip("\n"), style, indent)
-        self.fragment("\n", indent=0)
-
-    def fragment(self, text: str, style: str = "", indent: int = 2) -> None:
-        """Part of a block, with no line break after it."""
         self.busy(None)
+        self._write(" " * indent + text.rstrip("\n"), style, indent)
+        self._write("\n", indent=0)
+
+    def stream(self, text: str, lead: str = "") -> None:
+        """The next piece of a block that begins with `lead`. Any other output ends the block."""
+        if not self._is_in_text:
+            self.busy(None)
+            text, self._is_in_text = f"  {lead}{text}", True
+        self._write(text)
+
+    def end_stream(self) -> bool:
+        """End the block that is being streamed, and say whether there was one."""
+        was_in_text, self._is_in_text = self._is_in_text, False
+        if was_in_text:
+            self._write("\n", indent=0)
+        return was_in_text
+
+    def _write(self, text: str, style: str = "", indent: int = 2) -> None:
         text = safe(text, lines=True).replace("\n", "\n" + " " * indent)
         if style:
             self._console.out(text, style=style, end="")
@@ -177,6 +186,7 @@ class Screen:
 
     def busy(self, doing: str | None) -> None:
         """Show a spinner until the next output."""
+        self.end_stream()
         if self._status:
             self._status.stop()
             self._status = None

@@ -15,7 +15,7 @@ from turnwheel import InvalidValue
 from turnwheel.cli import options, views
 from turnwheel.cli.options import parsed, runs_in
 from turnwheel.cli.screen import Screen, safe
-from turnwheel.history.redaction import Redact, fixed_texts, stand_ins
+from turnwheel.history.text import Redact, fixed_texts, stand_ins
 from turnwheel.records.wording import count, reveal
 
 
@@ -101,7 +101,7 @@ def import_(screen: Screen, store: str, file: str) -> None:
     data = read_export(file)
     exports.read_export(data)  # A file that is refused must leave no new store behind.
     result = runs_in(store, create=True).load(data)
-    screen.json(result) if screen.as_json else views.standing(screen, result)
+    screen.show(result, views.standing)
 
 
 @click.command()

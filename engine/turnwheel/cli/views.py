@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import click
@@ -14,7 +14,6 @@ from turnwheel import (
     Interval,
     Message,
     ModelRequest,
-    PendingToolCall,
     RunRecord,
     RunResult,
     RunStatus,
@@ -23,29 +22,37 @@ from turnwheel import (
     scrub,
 )
 from turnwheel.cli.screen import Screen, Span
-from turnwheel.cli.words import labels, plain, spent, told
 from turnwheel.kernel.codec import converter
+from turnwheel.kernel.results import wait_of
+from turnwheel.kernel.waits import REVIEW, Wait
+from turnwheel.records.model import NO_USAGE
 from turnwheel.records.runs import ACTIVE
-from turnwheel.records.wording import brief, dollars, duration, moment
+from turnwheel.records.wording import brief, count, dollars, duration, joined, moment, plain
 
 _COLOURS = {RunStatus.COMPLETED: "green", RunStatus.FAILED: "red", RunStatus.PAUSED: "yellow"}
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
-_NEEDS = {
-    "approval": "needs approval",
-    "external_output": "needs an output",
-    "interrupted": "was interrupted",
-    "timer": "sleeps",
-}
+RUN_COLUMNS = ("run", "agent", "status", ">steps", ">tokens", ">cost", "updated", "labels")
 
 
 def status(value: RunStatus) -> Span:
     return value.value, f"bold {_COLOURS.get(value, 'cyan')}"
 
 
+def labels(pairs: Mapping[str, str]) -> str:
+    return " ".join(map("=".join, pairs.items()))
+
+
+def tokens(number: int) -> str:
+    return f"{number:,}" if number else ""
+
+
 def headline(screen: Screen, result: RunResult[Any]) -> None:
     run = result.run
     why = f" ({run.stop_reason})" if run.stop_reason else ""
-    totals = spent(run.step_count, result.usage)
+    used = count(result.usage.total_tokens, "token") if result.usage.total_tokens else ""
+    totals = ", ".join(
+        filter(None, [count(run.step_count, "step"), used, dollars(result.usage.cost)])
+    )
     screen.line((run.id, "bold"), " ", status(run.status), why, (f"  {totals}", "dim"))
 
 
@@ -64,12 +71,10 @@ def standing(
         screen.line(f"  It starts at {moment(run.due_at_ms)}.")
     if run.pause and not asked:
         warnings(screen, run.pause)
-        if not run.pause.pending_tool_calls:
-            review(screen, result)
-        for each in run.pause.pending_tool_calls:
-            pending(screen, each)
+        for each in waits_in(result):
+            wait(screen, each)
     if is_current and not run.parent_id:
-        for command in _next_commands(run):
+        for command in _next_commands(result):
             screen.line(("  $ ", "dim"), command)
 
 
@@ -83,35 +88,34 @@ def warnings(screen: Screen, pause: HumanPause) -> None:
         _body(screen, message)
 
 
-def _deadline(screen: Screen, due_at_ms: int | None) -> None:
-    if due_at_ms is not None:
-        screen.line((f"  With no answer by {moment(due_at_ms)}, it counts as refused.", "dim"))
+def waits_in(result: RunResult[Any]) -> list[Wait]:
+    if not (pause := result.run.pause):
+        return []
+    if pause.pending_tool_calls:
+        return [*map(wait_of, pause.pending_tool_calls)]
+    return [Wait(REVIEW, pause.reason, pause.payload, pause.due_at_ms, reply=result.last_message)]
 
 
-def review(screen: Screen, result: RunResult[Any]) -> None:
-    assert result.run.pause
-    screen.line(("? ", "yellow"), ("The response needs review: ", "bold"), result.run.pause.reason)
-    _body(screen, next(each for each in reversed(result.messages) if each.role == "assistant"))
-    if result.run.pause.payload is not None:
-        screen.block(plain(result.run.pause.payload, 2), "dim")
-    _deadline(screen, result.run.pause.due_at_ms)
+def wait(screen: Screen, wait: Wait) -> None:
+    """A call's arguments are never shortened: what is shown is what runs."""
+    call = wait.call
+    title = f"{call.name if call and not wait.reply else 'The response'} {wait.kind.phrase}"
+    reason = f"{call.id}: {wait.reason}" if call else wait.reason
+    screen.line(("? ", "yellow"), (title, "bold"), (f"  {reason}", "dim"))
+    if wait.reply:
+        _body(screen, wait.reply)
+    elif call:
+        screen.block(plain(call.input, 2))
+    if wait.payload is not None:
+        screen.block(plain(wait.payload, 2), "dim")
+    if wait.due_at_ms is not None:
+        is_a_deadline = wait.kind.is_for_a_person
+        note = "With no answer by {}, it counts as refused." if is_a_deadline else "It wakes at {}."
+        screen.block(note.format(moment(wait.due_at_ms)), "dim")
 
 
-def pending(screen: Screen, waiting: PendingToolCall) -> None:
-    """A waiting call. Its arguments are never shortened: what is shown is what runs."""
-    call = waiting.call
-    title = f"{call.name} {_NEEDS[waiting.kind]}"
-    screen.line(("? ", "yellow"), (title, "bold"), (f"  {call.id}: {waiting.reason}", "dim"))
-    screen.block(plain(call.input, 2))
-    if waiting.payload is not None:
-        screen.block(plain(waiting.payload, 2), "dim")
-    if waiting.kind != "timer":
-        _deadline(screen, waiting.due_at_ms)
-    elif waiting.due_at_ms is not None:
-        screen.line((f"  It wakes at {moment(waiting.due_at_ms)}.", "dim"))
-
-
-def _next_commands(run: RunRecord) -> Iterator[str]:
+def _next_commands(result: RunResult[Any]) -> Iterator[str]:
+    run = result.run
     ctx = click.get_current_context()
     store, target = ctx.params.get("store"), ctx.params.get("target")
     options = []
@@ -129,34 +133,21 @@ def _next_commands(run: RunRecord) -> Iterator[str]:
     if not run.pause:
         return
     options += ["--pause", run.pause.id, *(["--agent", target] if target else [])]
-    if not run.pause.pending_tool_calls:
-        yield from (command(f"answer {how}", run.id) for how in ("--accept", "--reply TEXT"))
-    for each in run.pause.pending_tool_calls:
-        if each.kind in ("approval", "interrupted"):
-            yield command("approve", run.id, each.call.id)
-        if each.kind != "approval":
-            yield command(f"answer --output {each.call.id} TEXT", run.id)
-        if each.kind != "timer":
-            yield command("reject", run.id, each.call.id)
+    for each in waits_in(result):
+        if not each.call:
+            yield from (command(f"answer {how}", run.id) for how in ("--accept", "--reply TEXT"))
+            continue
+        for answer in each.kind.answers:
+            if answer == "output":
+                yield command(f"answer --output {each.call.id} TEXT", run.id)
+            else:
+                yield command(answer, run.id, each.call.id)
 
 
-def summaries(screen: Screen, runs: Iterable[RunSummary]) -> None:
-    screen.table(
-        ("run", "agent", "status", ">steps", ">tokens", ">cost", "updated", "labels"),
-        (
-            (
-                run.id,
-                run.agent_id,
-                status(run.status),
-                str(run.step_count),
-                f"{run.total_tokens:,}" if run.total_tokens else "",
-                dollars(run.cost),
-                moment(run.updated_at_ms),
-                labels(run.labels),
-            )
-            for run in runs
-        ),
-    )
+def run_row(run: RunSummary) -> Sequence[Span]:
+    spent = str(run.step_count), tokens(run.total_tokens), dollars(run.cost)
+    updated = moment(run.updated_at_ms)
+    return run.id, run.agent_id, status(run.status), *spent, updated, labels(run.labels)
 
 
 def facts(screen: Screen, run: RunRecord, children: Sequence[RunSummary]) -> None:
@@ -188,29 +179,29 @@ def timeline(
 
 
 def _row(transition: Transition, began: Interval | None, full: bool) -> Sequence[Span]:
-    detail, step, took, tokens, cost = told(transition), "", "", "", ""
+    detail, step, took, usage = transition.line(), "", "", NO_USAGE
     if began:
-        detail = f"{began.name} {detail}".strip()
-        step = str(began.step) if began.kind == "model" else ""
+        # A refused call's line names its tool already.
+        name = "" if began.end_seq == began.seq else began.name
+        detail = joined(f"{name} {detail}".strip(), name and began.is_error and "failed")
+        step, usage = str(began.step) if began.kind == "model" else "", began.usage or usage
         took = "open" if began.end_ms is None else duration(began.end_ms - began.start_ms)
-        if began.usage and began.usage.total_tokens:
-            tokens = f"{began.usage.total_tokens:,}"
-        cost = dollars(began.usage.cost if began.usage else None)
     shown = detail if full else brief(detail)
+    spent = tokens(usage.total_tokens), dollars(usage.cost)
     event = (transition.trigger, _COLOURS.get(transition.status, "cyan"))
-    return (str(transition.seq), "dim"), step, event, took, tokens, cost, shown
+    return (str(transition.seq), "dim"), step, event, took, *spent, shown
 
 
 def moved(screen: Screen, transition: Transition) -> None:
     """One transition, as it happens."""
     when = moment(transition.at_ms).partition(" ")[2]
     event = (f"{transition.trigger:<12}", _COLOURS.get(transition.status, "cyan"))
-    screen.line((f"{transition.seq:>4}  {when}  ", "dim"), event, " ", brief(told(transition)))
+    screen.line((f"{transition.seq:>4}  {when}  ", "dim"), event, " ", brief(transition.line()))
 
 
 def messages(screen: Screen, conversation: Iterable[Message]) -> None:
     for message in conversation:
-        about = (message.name, message.tool_call_id, "error" if message.is_error else None)
+        about = (message.name, message.tool_call_id, message.is_error and message.outcome)
         screen.line((message.role, "bold cyan"), *((f" {each}", "dim") for each in about if each))
         _body(screen, message)
 

@@ -9,7 +9,7 @@ from attrs import evolve
 
 from turnwheel.errors import ConfigError
 from turnwheel.features.context_edits import apply_edits
-from turnwheel.history.texts import Rewriter
+from turnwheel.history.text import Rewriter
 from turnwheel.kernel import changes
 from turnwheel.kernel.changes import Change
 from turnwheel.kernel.codec import converter

@@ -16,8 +16,8 @@ from attrs import define, fields_dict
 from sqlite_utils import Database
 
 from turnwheel.errors import InvalidValue, RunNotFound, StoreError
-from turnwheel.history.digests import Digest, digest_of
-from turnwheel.history.stats import stats_of
+from turnwheel.history.search import TOKENS, stats_of
+from turnwheel.history.story import Digest, story_of
 from turnwheel.kernel.codec import fold
 from turnwheel.kernel.results import summary_of
 from turnwheel.kernel.state import RunState
@@ -28,8 +28,8 @@ from turnwheel.records.wording import moment
 log = logging.getLogger("turnwheel")
 Row = dict[str, Any]
 _APPLICATION_ID = int.from_bytes(b"TwD1")
+_VERSION = 3
 _RUNS_PER_TRANSACTION = 200
-_TOKENS = ("input_tokens", "output_tokens", "cached_tokens", "total_tokens")
 
 
 def _columns(kind: type, names: str) -> dict[str, Any]:
@@ -45,7 +45,7 @@ _RUNS = {
 _PARTS = {
     "steps": {
         **_columns(str, "model error"),
-        **_columns(int, f"step is_compaction took_ms {' '.join(_TOKENS)}"),
+        **_columns(int, f"step is_compaction took_ms {' '.join(TOKENS)}"),
         "cost": float,
     },
     "messages": {
@@ -99,6 +99,10 @@ def _prepared(db: Database, path: str | Path) -> Database:
                 table.create_index(["run_id"])
                 if name in _SEARCHED:
                     table.enable_fts(_SEARCHED[name], create_triggers=True)
+    if db.execute("PRAGMA user_version").fetchone()[0] != _VERSION:
+        with db.atomic():
+            db.execute("UPDATE runs SET seq = -1")  # Each run is written again, as it reads today.
+            db.execute(f"PRAGMA user_version = {_VERSION}")
     db.execute("CREATE TEMP TABLE seen (id TEXT PRIMARY KEY)")
     return db
 
@@ -153,7 +157,7 @@ def _remove(db: Database, run_id: str) -> None:
 def _write(db: Database, run: RunSummary, snapshots: Sequence[bytes]) -> None:
     # The run may have moved on since it was listed, and its rows must agree with each other.
     state = fold(run.id, snapshots)
-    digest = digest_of(summary_of(state), snapshots)
+    digest = story_of(run.id, snapshots).digest(summary_of(state))
     tables = {"runs": [_run_row(digest, state)], **_part_rows(digest, state)}
     _remove(db, run.id)
     for name, rows in tables.items():
@@ -191,7 +195,7 @@ def _part_rows(digest: Digest, state: RunState) -> dict[str, list[Row]]:
             name: getattr(each, name)
             for name in ("step", "model", "error", "is_compaction", "took_ms")
         }
-        | {name: each.usage.get(name, 0) for name in _TOKENS}
+        | {name: each.usage.get(name, 0) for name in TOKENS}
         | {"cost": each.usage.get("cost")}
         for each in digest.requests
     ]

@@ -13,10 +13,9 @@ from turnwheel.definition.tools import Tool
 from turnwheel.errors import ConfigError, RunNotFound
 from turnwheel.history import differences
 from turnwheel.history.differences import Difference
-from turnwheel.history.diffs import diff
-from turnwheel.history.history import Transition, transition
 from turnwheel.history.live_tools import resolved, run_live
-from turnwheel.history.redaction import PROMPTS_KEPT, REDACTED
+from turnwheel.history.story import Transition, transitions
+from turnwheel.history.text import PROMPTS_KEPT, REDACTED, diff
 from turnwheel.kernel import changes, replies
 from turnwheel.kernel.changes import Change
 from turnwheel.kernel.codec import decode, fold, parse, restore
@@ -148,7 +147,7 @@ class Replay(Iterator[Transition]):
         if not self.divergences:
             seq = next(self._steps)
             if not self.divergences:
-                return transition(self._state.id, seq, self._snapshots[seq])
+                return transitions(self._state.id, [self._snapshots[seq]], seq)[0]
         raise StopIteration
 
     def finish(self) -> ReplayReport:

@@ -17,8 +17,8 @@ from turnwheel.errors import (
     StoreError,
 )
 from turnwheel.history.differences import check_kinds
-from turnwheel.history.finding import find
 from turnwheel.history.replay import Divergence, Replay, ReplayOptions, ReplayReport, check_all_ran
+from turnwheel.history.search import find
 from turnwheel.runtime.host import Host
 from turnwheel.runtime.parts import AgentParts, check_live_tools
 

@@ -17,10 +17,10 @@ from turnwheel.definition.agent import AgentDefinition, Toolbox, Tools
 from turnwheel.definition.tools import Delegate, Tool
 from turnwheel.errors import RunConflict, RunNotFound
 from turnwheel.features.context_edits import apply_edits
-from turnwheel.history.digests import RERUN_OF
 from turnwheel.history.live_tools import resolved, run_live
 from turnwheel.history.matching import Matcher
 from turnwheel.history.scripts import Call, Script, Turn
+from turnwheel.history.story import RERUN_OF
 from turnwheel.kernel import changes
 from turnwheel.kernel.limits import cancellation
 from turnwheel.kernel.plan import Facts

@@ -1,19 +1,39 @@
-"""Whether a run's content matches a search. Stores keep opaque bytes, so this is done here."""
+"""Finds runs by what they hold, and adds up statistics over them.
+
+Stores keep opaque bytes, so this is done here, in memory that does not grow with the store.
+"""
 
 from __future__ import annotations
 
 import json
+import logging
 import re
-from collections.abc import Sequence
-from functools import cached_property
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import accumulate
+from typing import Any, NamedTuple
 from unicodedata import normalize
 
-from attrs import frozen
+from attrs import Factory, define, evolve, fields_dict, frozen
 
-from turnwheel.history.digests import ERRORS, Digest
-from turnwheel.history.texts import texts_of
+from turnwheel.errors import ConfigError, RunNotFound, StoreError
+from turnwheel.history.dates import bound_ms
+from turnwheel.history.story import ERRORS, Attempt, Call, Digest, story_of
+from turnwheel.history.text import texts_of
 from turnwheel.kernel.codec import parse
+from turnwheel.records.runs import FAILED, FINISHED
+from turnwheel.records.store import RunSummary, Store
+from turnwheel.records.wording import moment
+from turnwheel.runtime.host import Host
+from turnwheel.runtime.reading import on_store, read
+from turnwheel.services.listing import SearchFilters, query_of, scan
 
+log = logging.getLogger("turnwheel")
+Reader = Callable[[str], Sequence[bytes]]
+_RUNS_PER_READ = 100
+_SNAPSHOTS_PER_READ = 500
+_PROMPTS = ("request", "request_summary")
 _ESCAPES = re.compile(r"(?:\\{1,8}u[0-9a-fA-F]{4})+")
 # Keyboards and editors swap these for one another.
 _ALIKE = {"‘": "'", "’": "'", "“": '"', "”": '"', "ı": "i", "i\u0307": "i"}
@@ -31,29 +51,23 @@ def folded(text: str) -> str:
     return text
 
 
-@frozen(slots=False)
 class Phrase:
     """Text to look for in what users, models, tools and approvers wrote."""
 
-    text: str
-
-    @cached_property
-    def _words(self) -> str:
-        return " ".join(folded(self.text).split())
-
-    @cached_property
-    def _clues(self) -> list[str]:
-        """The parts that JSON spells as they are, the longest first."""
-        return sorted(re.findall(r"\w+", self._words), key=len, reverse=True)
+    def __init__(self, text: str) -> None:
+        self._words = " ".join(folded(text).split())
+        # JSON spells these parts as they are. The longest rules out the most.
+        self._clues = sorted(re.findall(r"\w+", self._words), key=len, reverse=True)
 
     def is_in(self, run_id: str, snapshots: Sequence[bytes]) -> bool:
         # Most runs are ruled out by their bytes, without being parsed.
         if not self._may_be_in(b"\n".join(snapshots)):
+            parse(run_id, 0, snapshots[0])  # Bytes that are encrypted must not pass as a miss.
             return False
         for seq, snapshot in enumerate(snapshots):
             if self._may_be_in(snapshot):
                 data = parse(run_id, seq, snapshot)
-                # A prompt or a tool's description would match every run of its agent.
+                # A request holds prompts, which would match every run of their agent.
                 texts = () if data.get("trigger") in _PROMPTS else texts_of(data)
                 if any(self._words in " ".join(folded(text).split()) for text in texts):
                     return True
@@ -62,9 +76,6 @@ class Phrase:
     def _may_be_in(self, data: bytes) -> bool:
         text = folded(data.decode(errors="replace"))
         return all(clue in text for clue in self._clues)
-
-
-_PROMPTS = ("request", "request_summary")
 
 
 @frozen
@@ -87,3 +98,232 @@ class Criteria:
             and self.stop_reason in (None, reason, reason.partition(":")[0])
             and self.version in (None, digest.version)
         )
+
+
+class Found(NamedTuple):
+    """A run that matched. What the filters did not need to read is `None`."""
+
+    run: RunSummary
+    read: Reader | None = None
+    digest: Digest | None = None
+
+
+def find(
+    host: Host,
+    filters: Mapping[str, Any],
+    *,
+    with_digests: bool = False,
+    with_readers: bool = False,
+) -> Iterator[Found]:
+    """The matching runs, as they are found. The filters are checked at once."""
+    query, now_ms = query_of(filters, SearchFilters), host.clock()
+    for name in ("text", "tool", "stop_reason", "version"):
+        if not isinstance(filters.get(name), str | None):
+            raise ConfigError(f"{name} must be text, not {type(filters[name]).__name__}.")
+    if (since := filters.get("since")) is not None:
+        after_ms = max(bound_ms(since, now_ms) - 1, query.created_after_ms or -1)
+        query = evolve(query, created_after_ms=after_ms)
+    runs: Iterable[RunSummary] = scan(host, query)
+    if (until := filters.get("until")) is not None:
+        before_ms = bound_ms(until, now_ms, end=True)
+        runs = (run for run in runs if run.created_at_ms < before_ms)
+    runs = filters.get("progress", iter)(runs)
+    phrase = Phrase(filters["text"]) if filters.get("text") else None
+    criteria = Criteria(**{name: filters.get(name) for name in fields_dict(Criteria)})
+    needs_digests = with_digests or criteria != Criteria()
+    if phrase or needs_digests:
+        return _matching(host, runs, phrase, criteria if needs_digests else None)
+    return _read_ahead(host.store, runs) if with_readers else map(Found, runs)
+
+
+def _matching(
+    host: Host, runs: Iterable[RunSummary], phrase: Phrase | None, criteria: Criteria | None
+) -> Iterator[Found]:
+    for run, read_run, _ in _read_ahead(host.store, runs):
+        assert read_run
+        try:
+            snapshots = read_run(run.id)
+            if phrase and not phrase.is_in(run.id, snapshots):
+                continue
+            digest = story_of(run.id, snapshots).digest(run) if criteria else None
+        except RunNotFound:  # It was deleted meanwhile.
+            continue
+        except StoreError as error:
+            log.error("Run %r is left out. %s", run.id, error)
+            continue
+        if not (criteria and digest) or criteria.admit(digest):
+            yield Found(run, read_run, digest)
+
+
+def _read_ahead(store: Store, runs: Iterable[RunSummary]) -> Iterator[Found]:
+    """Each run, with a function that reads any run and may have this one at hand."""
+    ahead: Mapping[str, Sequence[bytes]] = {}
+
+    def read_run(run_id: str) -> Sequence[bytes]:
+        return ahead.get(run_id) or read(store, run_id)
+
+    for batch in _batches(runs):
+        ahead = {}
+        if read_many := getattr(store, "read_many", None):
+            with suppress(StoreError):  # Each run is then read alone, and only a bad one fails.
+                ahead = on_store(read_many, [run.id for run in batch])
+        yield from (Found(run, read_run) for run in batch)
+
+
+def _batches(runs: Iterable[RunSummary]) -> Iterator[list[RunSummary]]:
+    batch: list[RunSummary] = []
+    size = 0
+    for run in runs:
+        batch.append(run)
+        size += run.seq + 1
+        if len(batch) == _RUNS_PER_READ or size >= _SNAPSHOTS_PER_READ:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+@frozen(kw_only=True)
+class Stats:
+    """The figures of one group. `key` is `None` for runs that lack the version or label.
+
+    `count`, `errors` and the percentiles are of calls when grouped by tool, of model requests
+    when grouped by model, and otherwise of runs, which `statuses` then counts by their status.
+    `cost` leaves out the `unpriced` replies.
+    """
+
+    key: str | None
+    count: int
+    errors: int
+    error_rate: float
+    calls: int
+    tool_errors: int
+    tool_error_rate: float
+    rejections: int
+    rejection_rate: float
+    p50_ms: int | None
+    p95_ms: int | None
+    p99_ms: int | None
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    cached_tokens: int
+    cache_hit_rate: float
+    cost: float | None
+    unpriced: int
+    waited_ms: int
+    statuses: dict[str, int] = Factory(dict)
+
+
+TOKENS = ("input_tokens", "output_tokens", "cached_tokens", "total_tokens")
+_SUMS = ("count", "errors", "calls", "tool_errors", "rejections", "unpriced", "waited_ms", *TOKENS)
+_GROUPS_OF_RUNS: dict[str, Callable[[Digest], str | None]] = {
+    "agent": lambda digest: digest.run.agent_id,
+    "day": lambda digest: moment(digest.run.created_at_ms)[:10],
+    "version": lambda digest: digest.version,
+}
+
+
+@define
+class _Group:
+    sums: dict[str, int] = Factory(lambda: dict.fromkeys(_SUMS, 0))
+    cost: float | None = None
+    latencies: Counter[int] = Factory(Counter)
+    statuses: Counter[str] = Factory(Counter)
+
+    def add_one(self, is_error: bool, took_ms: int | None) -> None:
+        self.sums["count"] += 1
+        self.sums["errors"] += is_error
+        if took_ms is not None:
+            # Three significant digits keep the number of distinct values small.
+            self.latencies[round(took_ms, 3 - len(str(took_ms)))] += 1
+
+    def add_call(self, call: Call) -> None:
+        self.sums["calls"] += 1
+        self.sums["tool_errors"] += call.outcome in ERRORS
+        self.sums["rejections"] += call.outcome == "rejected"
+
+    def add_usage(self, attempt: Attempt) -> None:
+        for name in TOKENS:
+            self.sums[name] += attempt.usage.get(name, 0)
+        if "cost" in attempt.usage:
+            self.cost = (self.cost or 0) + attempt.usage["cost"]
+        elif attempt.usage or not attempt.error:
+            self.sums["unpriced"] += 1
+
+    def add_run(self, digest: Digest, counts_sub_agents: bool) -> None:
+        """A sub-agent's run and its waits are part of its parent's, and are not counted again."""
+        run, longest_calls = digest.run, dict[int, int]()  # The calls of one step may overlap.
+        for attempt in digest.requests:
+            self.add_usage(attempt)
+        for call in digest.calls:
+            self.add_call(call)
+            longest_calls[call.step] = max(longest_calls.get(call.step, 0), call.took_ms or 0)
+        if run.parent_id is None or counts_sub_agents:
+            took_ms = sum(each.took_ms for each in digest.requests) + sum(longest_calls.values())
+            self.add_one(run.status is FAILED, took_ms if run.status in FINISHED else None)
+            self.statuses[run.status.value] += 1
+        if run.parent_id is None:
+            self.sums["waited_ms"] += digest.waited_ms
+
+    def percentile(self, percent: int) -> int | None:
+        values = sorted(self.latencies)
+        ranks = accumulate(self.latencies[value] for value in values)
+        wanted = self.latencies.total() * percent / 100
+        return next((v for v, rank in zip(values, ranks, strict=True) if rank >= wanted), None)
+
+    def stats(self, key: str | None) -> Stats:
+        sums = self.sums
+        return Stats(
+            key=key,
+            error_rate=sums["errors"] / (sums["count"] or 1),
+            tool_error_rate=sums["tool_errors"] / (sums["calls"] or 1),
+            rejection_rate=sums["rejections"] / (sums["calls"] or 1),
+            cache_hit_rate=sums["cached_tokens"] / (sums["input_tokens"] or 1),
+            p50_ms=self.percentile(50),
+            p95_ms=self.percentile(95),
+            p99_ms=self.percentile(99),
+            cost=self.cost,
+            statuses=dict(self.statuses),
+            **sums,
+        )
+
+
+class Tally:
+    """Adds up digests `by` `tool`, `model`, `agent`, `day`, `version` or `label:NAME`."""
+
+    def __init__(self, by: str) -> None:
+        self._by, self._groups = by, defaultdict[str | None, _Group](_Group)
+        self._key_of = _GROUPS_OF_RUNS.get(by)
+        if by.startswith("label:") and (name := by.removeprefix("label:")):
+            self._key_of = lambda digest: digest.run.labels.get(name)
+        if not self._key_of and by not in ("tool", "model"):
+            known = ", ".join(("tool", "model", *_GROUPS_OF_RUNS))
+            raise ConfigError(f"Runs cannot be grouped by {by!r}. Use {known} or label:NAME.")
+
+    def add(self, digest: Digest) -> None:
+        if self._key_of:
+            self._groups[self._key_of(digest)].add_run(digest, self._by == "agent")
+        elif self._by == "tool":
+            for call in digest.calls:
+                group = self._groups[call.name]
+                group.add_one(call.outcome in ERRORS, call.took_ms)
+                group.add_call(call)
+                group.sums["waited_ms"] += call.waited_ms
+        else:
+            for attempt in digest.requests:
+                group = self._groups[attempt.model]
+                group.add_one(attempt.error is not None, attempt.took_ms)
+                group.add_usage(attempt)
+
+    def rows(self) -> list[Stats]:
+        """Days come in order, and any other groups with the largest first."""
+        rows = [group.stats(key) for key, group in self._groups.items()]
+        return sorted(rows, key=lambda row: (0 if self._by == "day" else -row.count, row.key or ""))
+
+
+def stats_of(digests: Iterable[Digest], by: str = "agent") -> list[Stats]:
+    tally = Tally(by)
+    for digest in digests:
+        tally.add(digest)
+    return tally.rows()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from turnwheel import ModelRequest, RunNotFound, Store, Transition
-from turnwheel.history.history import transition
+from turnwheel.history.story import transitions
 from turnwheel.kernel.results import request_of
 from turnwheel.kernel.state import RunState
 from turnwheel.runtime.reading import load, on_store
@@ -19,8 +19,7 @@ def transitions_before(store: Store, state: RunState) -> Iterator[Transition]:
     for stop in range(state.seq + 1, 0, -SNAPSHOTS_PER_READ):
         start = max(stop - SNAPSHOTS_PER_READ, 0)
         snapshots = on_store(store.read, state.id, start, stop)
-        for seq, snapshot in reversed(list(enumerate(snapshots, start))):
-            yield transition(state.id, seq, snapshot)
+        yield from reversed(transitions(state.id, snapshots, start))
 
 
 def latest_request(store: Store, state: RunState) -> ModelRequest | None:
@@ -34,5 +33,5 @@ def first_message(store: Store, run_id: str) -> str:
     """The request that a run began with."""
     with suppress(RunNotFound):  # It was deleted after it was listed.
         for snapshot in on_store(store.read, run_id, 0, 1):
-            return str(transition(run_id, 0, snapshot).details["message"].get("content", ""))
+            return str(transitions(run_id, [snapshot])[0].details["message"].get("content", ""))
     return ""

@@ -9,7 +9,7 @@ from datetime import date, timedelta
 from attrs import Factory, define
 
 from turnwheel import Digest, Runs, RunStatus, Stats
-from turnwheel.history.stats import stats_of
+from turnwheel.history.search import stats_of
 
 FEWEST_DAYS = 7
 

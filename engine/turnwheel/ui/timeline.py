@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
 from itertools import accumulate, pairwise
 
 from attrs import define
 
 from turnwheel import Interval, Store
-from turnwheel.history.history import Timeline
-from turnwheel.kernel.changes import Change
-from turnwheel.kernel.codec import follow
+from turnwheel.history import story
 from turnwheel.kernel.state import RunState
-from turnwheel.runtime.reading import load, on_store
 
 SNAPSHOTS_PER_PAGE = 100
 
@@ -37,41 +32,18 @@ def stretch(seq: int, end: int | None) -> range:
 
 
 def bars(store: Store, shown: RunState, seqs: range, now_ms: int) -> list[Bar]:
-    # Beginning one snapshot early keeps out the intervals that belong to the page before.
-    state = load(store, shown.id, seqs.start - 2) if seqs.start > 1 else RunState(shown.id)
-    built, triggers = Timeline(), {}
-    retries: Counter[int] = Counter()
-    for change in _changes(store, state, shown.seq):
-        built.update(state, change)
-        triggers[state.seq] = change.trigger
-        still_open = [built.intervals[index].seq for index in built.running.values()]
-        retries.update(still_open if change.trigger == "retry" else ())
-        if state.seq >= seqs.stop and not any(seq in seqs for seq in still_open):
-            break
     found = [
-        Bar(
-            each,
-            _kind(each, triggers[each.seq]),
-            max((each.end_ms or now_ms) - each.start_ms, 0),
-            retries[each.seq],
-        )
-        for each in built.intervals
-        if each.seq in seqs
+        Bar(each, _kind(each), max((each.end_ms or now_ms) - each.start_ms, 0), each.retries)
+        for each in story.stretch(store, shown.id, seqs.start, seqs.stop, shown.seq).intervals
     ]
     place(found)
     return found
 
 
-def _changes(store: Store, state: RunState, last: int) -> Iterator[Change]:
-    for start in range(state.seq + 1, last + 1, SNAPSHOTS_PER_PAGE):
-        stop = min(start + SNAPSHOTS_PER_PAGE, last + 1)
-        yield from follow(state, on_store(store.read, state.id, start, stop))
-
-
-def _kind(interval: Interval, began_with: str) -> str:
-    if began_with == "request_summary":
+def _kind(interval: Interval) -> str:
+    if interval.is_summary:
         return "compaction"
-    return "timer" if (interval.kind, interval.name) == ("waiting", "timer") else interval.kind
+    return "timer" if interval.kind == "waiting" and not interval.is_for_person else interval.kind
 
 
 def place(found: list[Bar]) -> None:
