@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tests.support.kit import ANY_OBJECT, by_step, call, make, recorder, reply, results
 from turnwheel import File, HumanReviewRequest, Image, Message, Tool
-from turnwheel.ui import lists
+from turnwheel.ui import pages
 
 pytestmark = pytest.mark.slow
 
@@ -122,7 +122,7 @@ def test_the_second_half_of_a_double_click_answers_nothing(visit, agent):
 
 
 def test_cards_stay_usable_off_their_page_and_the_count_is_true(visit, agent, monkeypatch):
-    monkeypatch.setattr(lists, "PAUSES_PER_PAGE", 1)
+    monkeypatch.setattr(pages, "PAUSES_PER_PAGE", 1)
     page = visit(agent.runs, "/inbox")
     page.get_by_text("Reject…").click()
     page.get_by_label("Reason").fill("Half a thou")
@@ -159,7 +159,7 @@ def test_a_sub_agents_review_looks_like_a_roots(visit):
     boss = make([reply(call("support", input="Write.")), "Done."], writer.as_tool(), id="boss")
     boss.run("Go.", run_id="r1")
     page = visit(boss.runs, "/run?id=r1", agent=boss)
-    expect(page.locator(".question h2")).to_have_text("Review the response")
+    expect(page.locator(".question h2")).to_have_text("Review")
     page.get_by_text("Reply instead…").click()
     expect(button(page, "Accept")).to_be_disabled()
     page.get_by_label("What the model should do").fill("Be kinder")

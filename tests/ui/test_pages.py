@@ -26,7 +26,7 @@ from turnwheel.cli import shop, showcase
 from turnwheel.declared import load_agent
 from turnwheel.kernel.machine import RUN_TABLE
 from turnwheel.runtime.reading import load
-from turnwheel.ui import conversation, display, lists, questions, site, timeline
+from turnwheel.ui import excerpts, pages, questions, site
 
 
 def ids(page):
@@ -38,11 +38,11 @@ def follow(client, page, text):
 
 
 def test_the_list_filters_and_pages(connect, agent):
-    for number in range(lists.RUNS_PER_PAGE):
+    for number in range(pages.RUNS_PER_PAGE):
         agent.submit("Later.", run_id=f"q{number}")
     client = connect(agent.runs)
     first = client.get("/").text
-    assert len(ids(first)) == lists.RUNS_PER_PAGE
+    assert len(ids(first)) == pages.RUNS_PER_PAGE
     older = follow(client, first, "Older")
     assert ids(older) == ["r1"] and "1,200" in older and "$0.2500" in older
     for query in (
@@ -56,7 +56,7 @@ def test_the_list_filters_and_pages(connect, agent):
 
 
 def test_the_inbox_pages_past_sub_agents(connect, agent, monkeypatch):
-    monkeypatch.setattr(lists, "PAUSES_PER_PAGE", 1)
+    monkeypatch.setattr(pages, "PAUSES_PER_PAGE", 1)
     calls = reply(call("support", input="Refund."))
     make([calls], agent.as_tool(), id="boss", store=agent.runs.store).run("Go.", run_id="root")
     client = connect(agent.runs)
@@ -104,7 +104,7 @@ def test_a_long_run_is_paged_and_long_text_is_clipped(connect):
     agent.run("x" * site.CHARACTERS_SHOWN + "tail", run_id="long")
     client = connect(agent.runs)
     page = client.get("/run?id=long").text
-    assert "52–81 of 81" in page and page.count('class="message ') == conversation.ROWS_PER_PAGE
+    assert "52–81 of 81" in page and page.count('class="message ') == excerpts.ROWS_PER_PAGE
     assert "22–51 of 81" in follow(client, page, "← Earlier")
     first = follow(client, page, "First")
     assert "xtail" not in first and "xtail" in client.get("/run?id=long&end=0&whole=1").text
@@ -140,23 +140,20 @@ def test_replay_reports_agreement_or_the_first_difference(connect, agent):
 )
 def test_arguments_spell_out_what_cannot_be_seen(char):
     value = {f"k{char}": [f"a{char}b", 2**70, "é \\u202e"]}
-    shown = unescape(re.sub("<.*?>", "", display.exact(display.pretty(value))))
-    assert shown == display.source(value)
+    shown = unescape(re.sub("<.*?>", "", site.exact(site.pretty(value))))
+    assert shown == site.source(value)
     assert char not in shown and "é" in shown
     assert json.loads(shown) == value
 
 
 def test_prose_spells_out_controls_and_keeps_emoji():
-    assert display.prose("<a\u202e\n⚠\ufe0f") == "&lt;a<mark>\\u202e</mark>\n⚠\ufe0f"
+    assert site.prose("<a\u202e\n⚠\ufe0f") == "&lt;a<mark>\\u202e</mark>\n⚠\ufe0f"
 
 
 def test_a_long_wait_does_not_hide_the_work():
     intervals = [Interval("model", "m", 0, 0, 0, 500), Interval("waiting", "w", 0, 1, 500)]
-    bars = [
-        timeline.Bar(each, each.kind, ms, 0)
-        for each, ms in zip(intervals, (500, 86_400_000), strict=True)
-    ]
-    timeline.place(bars)
+    bars = [excerpts.Bar(each, ms) for each, ms in zip(intervals, (500, 86_400_000), strict=True)]
+    excerpts.place(bars)
     assert [(bar.left, bar.width) for bar in bars] == [(0, 49.5), (49.5, 49.5)]
 
 
@@ -248,7 +245,8 @@ def test_each_mark_of_the_overview_leads_to_the_runs_that_it_counts(connect, dem
     client = connect(demo.runs)
     page = client.get("/overview").text
     marks = re.findall(r'href="([^"]*)" aria-label="[\d-]+: (\d+) \w+"', page)
-    assert sum(int(count) for _, count in marks) == len(demo.runs.list())
+    counted = sum(day.count for day in demo.runs.stats("day"))
+    assert sum(int(count) for _, count in marks) == counted < len(demo.runs.list())
     for address, count in marks:
         assert len(ids(client.get(unescape(address)).text)) == int(count)
     address, errors = re.search(r'"meter failed" href="([^"]*)">(\d+)', page).groups()
@@ -336,7 +334,7 @@ def test_a_run_of_a_real_model_shows_its_usage(connect):
     ids=["json", "error", "text", "deep"],
 )
 def test_a_result_is_made_readable(result, shown):
-    assert display.readable(result) == shown
+    assert site.readable(result) == shown
 
 
 def test_the_demo_serves_a_temporary_store_with_one_run_waiting(tmp_path):

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
+import sys
 from collections.abc import Callable
 from functools import partial
+from inspect import getattr_static
 from queue import SimpleQueue
 from threading import Event, Thread
 from time import monotonic
@@ -29,7 +32,6 @@ from turnwheel.records.secrets import describe
 from turnwheel.runtime.reading import load
 from turnwheel.ui.questions import questions_of
 from turnwheel.ui.site import Site, number, url
-from turnwheel.ui.sources import Sources
 
 log = logging.getLogger("turnwheel")
 Form = dict[str, str]
@@ -126,7 +128,8 @@ class Actions:
     def _try_answer(self, form: Form, answers: dict[str, Any]) -> str | None:
         """Save the answer and say what comes next, or return `None` if the run is busy."""
         state = load(self.runs.store, form.get("id", ""))
-        asked = {(each.call_id, each.kind) for each in questions_of(state, self.runs.host.clock())}
+        questions = questions_of(state, self.runs.host.clock())
+        asked = {(each.call_id, each.wait.kind.name) for each in questions}
         if state.pause_id != form["pause"] or (form.get("call", ""), form.get("kind")) not in asked:
             raise RunConflict(_TOO_LATE)
         if state.status is not RunStatus.PAUSED:
@@ -196,3 +199,25 @@ def _start(drive: Callable[..., object]) -> None:
     Thread(target=work, name="turnwheel-inspector", daemon=False).start()
     if error := outcome.get():
         raise error
+
+
+class Sources:
+    """The agent's file, if it has one, and the file of each module, as they were at the start."""
+
+    def __init__(self, target: str) -> None:
+        # A plain getattr would make a lazy module load.
+        found = [getattr_static(module, "__file__", None) for module in [*sys.modules.values()]]
+        files = [os.path.abspath(file) for file in (target, *found) if isinstance(file, str)]
+        self._times = {file: _changed_at(file) for file in files}
+
+    def edited(self) -> str | None:
+        """The name of a file that has changed since."""
+        changed = (file for file, at in self._times.items() if _changed_at(file) != at)
+        return next(map(os.path.basename, changed), None)
+
+
+def _changed_at(file: str) -> int | None:
+    try:
+        return os.stat(file).st_mtime_ns
+    except OSError:
+        return None

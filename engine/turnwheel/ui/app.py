@@ -1,4 +1,4 @@
-"""Puts the inspector together, and serves it."""
+"""Puts the inspector together, decides which requests reach it, and serves it."""
 
 from __future__ import annotations
 
@@ -7,20 +7,25 @@ import socket
 import webbrowser
 from collections.abc import Collection
 from contextlib import suppress
+from hashlib import sha256
+from secrets import compare_digest
 from threading import Thread
 from typing import Any
+from urllib.parse import urlsplit
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.middleware.base import BaseHTTPMiddleware, RequestResponseEndpoint
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp
 
 from turnwheel import Agent, AgentError, ConfigError, Runs
 from turnwheel.ui.actions import Actions
-from turnwheel.ui.guard import Guard
-from turnwheel.ui.lists import Lists
-from turnwheel.ui.run_pages import RunPages
+from turnwheel.ui.pages import Lists, RunPages
 from turnwheel.ui.site import Site
 
 _EVERY_INTERFACE = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -115,3 +120,58 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cache-Control": "no-store",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class Guard(BaseHTTPMiddleware):
+    """The token comes in a URL once, and from then on in a cookie."""
+
+    def __init__(self, app: ASGIApp, token: str, hosts: Collection[str], read_only: bool) -> None:
+        super().__init__(app)
+        self.token, self.read_only = token, read_only
+        self.hosts = {*_LOOPBACK, *(host.lower() for host in hosts)}
+        # Ports share their cookies, so each inspector names its own.
+        self.cookie = f"turnwheel_{sha256(token.encode()).hexdigest()[:8]}"
+
+    async def dispatch(self, request: Request, call_next: RequestResponseEndpoint) -> Response:
+        response: Response
+        if problem := self._problem(request):
+            response = PlainTextResponse(problem, 403)
+        else:
+            response = await call_next(request)
+            if "token" in request.query_params:
+                response.set_cookie(self.cookie, self.token, httponly=True, samesite="lax")
+        response.headers.update(_HEADERS)
+        return response
+
+    def _problem(self, request: Request) -> str | None:
+        host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        token = request.query_params.get("token", request.cookies.get(self.cookie, ""))
+        if _name_of(host) not in self.hosts:
+            return "The inspector does not answer to this Host. Use 127.0.0.1 or localhost."
+        if origin not in (None, f"http://{host}", f"https://{host}"):
+            return "The inspector takes no requests from another Origin."
+        if not compare_digest(token.encode(), self.token.encode()):
+            return "The token is missing or wrong. Open the URL that the inspector printed."
+        if self.read_only and request.method not in ("GET", "HEAD"):
+            return "This inspector is read-only. Nothing was changed."
+        return None
+
+
+def _name_of(host: str) -> str | None:
+    try:
+        return urlsplit(f"//{host}").hostname
+    except ValueError:
+        return None

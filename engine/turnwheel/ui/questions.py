@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from math import inf
 
 from attrs import frozen
 
-from turnwheel import Message, PendingToolCall, RunNotFound, Runs, RunStatus, ToolCall
+from turnwheel import Message, RunNotFound, Runs, RunStatus
+from turnwheel.kernel.results import waits_of
 from turnwheel.kernel.state import RunState
+from turnwheel.kernel.waits import Wait
 from turnwheel.runtime.reading import load
-from turnwheel.ui.display import digest
+from turnwheel.ui.site import digest
 
 # A question stays open while the run's other calls are under way.
 _MAY_ASK = (RunStatus.PAUSED, RunStatus.AWAITING_TOOLS)
@@ -19,26 +21,22 @@ _MAY_ASK = (RunStatus.PAUSED, RunStatus.AWAITING_TOOLS)
 
 @frozen
 class Question:
-    """One card. A review has the `reply` to judge, and a `call` only if a sub-agent asks it."""
+    """One card."""
 
     state: RunState
-    kind: str
-    reason: str
-    payload: Any
-    due_at_ms: int | None
-    call: ToolCall | None = None
-    reply: Message | None = None
+    wait: Wait
 
     @property
     def call_id(self) -> str:
-        return self.call.id if self.call else ""
+        return self.wait.call.id if self.wait.call else ""
 
     @property
     def key(self) -> str:
         """Stays the same for as long as the same thing is asked."""
+        kind, call = self.wait.kind, self.wait.call
         # Reviews and second tries can repeat word for word, so only their pause tells them apart.
-        pause = self.state.pause_id if self.kind == "interrupted" or not self.call else None
-        return digest(self.state.origin.nonce, self.kind, self.call, pause)
+        can_repeat = not call or (kind.may_have_run and "approve" in kind.answers)
+        return digest(self.state.origin.nonce, kind.name, call, can_repeat and self.state.pause_id)
 
     @property
     def requests(self) -> Sequence[Message]:
@@ -48,35 +46,20 @@ class Question:
         return [message for message in written if not message.hidden]
 
 
-def _about_call(state: RunState, pending: PendingToolCall) -> Question:
-    call, kind, reply = pending.call, str(pending.kind), None
-    if (
-        call.name == "human_review" and "/pause_" in call.id
-    ):  # A sub-agent's review poses as a call.
-        calls = [ToolCall(**each) for each in call.input["tool_calls"]]
-        kind, reply = "review", Message.assistant(call.input["text"], calls)
-    return Question(state, kind, pending.reason, pending.payload, pending.due_at_ms, call, reply)
-
-
 def questions_of(state: RunState, now_ms: int) -> list[Question]:
     """A root run's open questions and timers. A sub-agent's are asked by its root."""
     if state.status not in _MAY_ASK or not state.pause_id:
         return []
     if state.origin.parent_id or state.is_cancelling:
         return []
-    found = [_about_call(state, pending) for pending in state.questions]
-    if review := state.review:
-        asked, reply = review.request, state.conversation.messages[-1]
-        found = [
-            Question(state, "review", asked.reason, asked.payload, review.due_at_ms, None, reply)
-        ]
-    return [each for each in found if each.due_at_ms is None or each.due_at_ms > now_ms]
+    in_time = (each for each in waits_of(state) if (each.due_at_ms or inf) > now_ms)
+    return [Question(state, wait) for wait in in_time]
 
 
 def for_a_person(runs: Runs, run_id: str) -> list[Question]:
     with suppress(RunNotFound):  # It was deleted after it was listed.
         found = questions_of(load(runs.store, run_id), runs.host.clock())
-        return [each for each in found if each.kind != "timer"]
+        return [each for each in found if each.wait.kind.is_for_a_person]
     return []
 
 

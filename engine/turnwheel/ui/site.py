@@ -1,14 +1,21 @@
-"""What every page shares: the store, the agent, URLs and templates."""
+"""What every page shares: the store, the agent, URLs, templates, and text that hides nothing."""
 
 from __future__ import annotations
 
+import cmath
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
+from hashlib import sha256
+from html import escape
 from typing import Any
 from urllib.parse import urlencode
 
+import msgspec
 from attrs import frozen
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
@@ -20,12 +27,26 @@ from turnwheel import (
     RunConflict,
     RunNotFound,
     Runs,
+    RunStatus,
     Store,
     StoreError,
 )
+from turnwheel.kernel.codec import converter
+from turnwheel.kernel.machine import RUN_TABLE
 from turnwheel.kernel.state import RunState
+from turnwheel.records.values import to_json
+from turnwheel.records.wording import (
+    PART_OF_PROSE,
+    brief,
+    count,
+    dollars,
+    duration,
+    moment,
+    percent,
+    reveal,
+)
+from turnwheel.runtime.process import now_ms
 from turnwheel.runtime.reading import load
-from turnwheel.ui import diagram, display
 
 CHARACTERS_SHOWN = 3000  # This applies to a message or a snapshot, but never to what is approved.
 _HTTP_STATUS: dict[type, int] = {RunNotFound: 404, RunConflict: 409, StoreError: 503}
@@ -45,6 +66,97 @@ def number(fields: Mapping[str, str], name: str) -> int | None:
     return int(text) if text else None
 
 
+_FOREIGN = re.compile(r"[^\n -~]+(?: +[^\n -~]+)*")
+_PIECE = re.compile(r".{1,5000}(?:\n|\Z)|[ -~]{5000,}\n?|.{1,5000}", re.DOTALL)
+_MARKED = "<mark>{}</mark>"
+
+
+def pretty(value: Any) -> str:
+    return json.dumps(converter.unstructure(value), indent=2, ensure_ascii=False)
+
+
+def prose(text: str) -> Markup:
+    """Text, with control and invisible characters spelled out."""
+    return Markup(reveal(escape(text), _MARKED, keep=f"\n\r\t{PART_OF_PROSE}"))
+
+
+def source(value: Any) -> str:
+    """JSON that reads back as `value`, with every invisible character as an escape."""
+    return reveal(pretty(value), keep="\n")
+
+
+def exact(text: str) -> Markup:
+    """JSON text as HTML. What is not ASCII is set apart, so it can neither pose nor reorder."""
+    html = _FOREIGN.sub(r"<bdi>\g<0></bdi>", escape(text))
+    return Markup(reveal(html, _MARKED, keep="\n"))
+
+
+def pieces(text: str) -> list[str]:
+    """Long text in parts that a browser lays out one at a time. Most end where a line does.
+
+    In one part, a megabyte that mixes directions or marks would freeze the tab for a minute.
+    """
+    return _PIECE.findall(text)
+
+
+def digest(*values: object) -> str:
+    """A short name for some content, by which a page can tell that it has not changed."""
+    return sha256(repr(values).encode()).hexdigest()[:16]
+
+
+def readable(result: str) -> str:
+    """A tool's result with its JSON indented. An error that is only a message is that message."""
+    try:
+        value = to_json(msgspec.json.decode(result), "A result")  # This bounds the nesting.
+    except (msgspec.DecodeError, RecursionError, InvalidValue):
+        return result
+    if isinstance(value, dict) and value.keys() == {"error"} and isinstance(value["error"], str):
+        return value["error"]
+    return msgspec.json.format(result)
+
+
+def age(at_ms: int) -> str:
+    """Whole units, so that a page which shows an age seldom changes."""
+    minutes = (now_ms() - at_ms) // 60_000
+    for unit, size in (("d", 1440), ("h", 60), ("min", 1)):
+        if minutes >= size:
+            return f"{minutes // size} {unit} ago"
+    return "just now"
+
+
+_FILTERS: dict[str, Callable[..., object]] = {
+    **{f.__name__: f for f in (prose, source, exact, pretty, readable, digest, age)},
+    **{f.__name__: f for f in (pieces, brief, count, duration, percent)},
+    "moment": partial(moment, utc=True),
+    "dollars": partial(dollars, unknown="–"),
+    "number": "{:,}".format,
+    "words": lambda name: name.replace("_", " "),
+}
+
+# The geometry of the state diagram, which a template turns into SVG.
+_RADIUS = complex(130, 108)
+_CLEARANCE = complex(58, 17)  # This is half a state's box, plus a margin.
+
+
+def _place(index: int) -> complex:
+    turn = cmath.rect(1, cmath.tau * (index / len(RunStatus) - 1 / 4))
+    return complex(round(turn.real * _RADIUS.real), round(turn.imag * _RADIUS.imag))
+
+
+def _path(start: complex, end: complex) -> str:
+    """From the edge of one box to another's, keeping right so that opposite arrows pass."""
+    way = (end - start) / abs(end - start)
+    inset = way / max(abs(way.real) / _CLEARANCE.real, abs(way.imag) / _CLEARANCE.imag)
+    a, b = start + inset + way * 4j, end - inset + way * 4j
+    return f"M{a.real:.0f} {a.imag:.0f}L{b.real:.0f} {b.imag:.0f}"
+
+
+_STATES = {status: _place(index) for index, status in enumerate(RunStatus)}
+_ARROWS = [
+    (a, b, triggers, _path(_STATES[a], _STATES[b]))
+    for (a, b), triggers in RUN_TABLE.edges().items()
+]
+
 _TEMPLATES = Environment(
     loader=PackageLoader("turnwheel.ui"),
     autoescape=True,
@@ -53,8 +165,8 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters.update(display.FILTERS)
-_TEMPLATES.globals.update(url=url, diagram=diagram, limit=CHARACTERS_SHOWN)
+_TEMPLATES.filters.update(_FILTERS)
+_TEMPLATES.globals.update(url=url, states=_STATES, arrows=_ARROWS, limit=CHARACTERS_SHOWN)
 
 
 @frozen
@@ -94,7 +206,7 @@ class Site:
         query = {k: v for k, v in request.query_params.items() if k not in _NOT_FOR_LINKS}
         template = _TEMPLATES.get_template(f"{name}.html")
         html = template.render(values, name=name, query=query, read_only=self.read_only)
-        headers = {"ETag": f'"{display.digest(html)}"'}
+        headers = {"ETag": f'"{digest(html)}"'}
         if status == 200 and request.headers.get("if-none-match") == headers["ETag"]:
             return Response(None, 304, headers)
         return HTMLResponse(html, status, headers)

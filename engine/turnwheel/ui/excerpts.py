@@ -1,0 +1,153 @@
+"""A page of a run's messages or timeline, read at a cost that does not grow with the run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import accumulate, pairwise
+
+from attrs import Factory, define, evolve
+
+from turnwheel import Interval, Message, ModelRequest, RunNotFound, Store, ToolCall
+from turnwheel.history.story import Story, story_of, stretch
+from turnwheel.kernel.results import request_of
+from turnwheel.kernel.state import RunState
+from turnwheel.runtime.reading import load, on_store
+
+ROWS_PER_PAGE = 30
+MOST_ROWS = 300
+SNAPSHOTS_PER_PAGE = 100
+
+
+def page_of(
+    total: int, end: int | None, keep: int | None = None, size: int = ROWS_PER_PAGE
+) -> range:
+    """The page that stops before row `end`, by default the last page.
+
+    An open page asks to `keep` its first row, so that nothing vanishes while it is being read.
+    """
+    stop = total if end is None else min(max(end, size), total)
+    start = stop - size
+    if keep is not None and keep >= stop - MOST_ROWS:
+        start = min(start, keep)
+    return range(max(start, 0), stop)
+
+
+def looking_back(store: Store, state: RunState) -> Iterator[tuple[RunState, Story]]:
+    """Ever longer stories that end at `state`, each with the run as it was when they begin."""
+    start, length = state.seq + 1, SNAPSHOTS_PER_PAGE
+    while start > 0:
+        start, length = max(start - length, 0), length * 4
+        before = load(store, state.id, start - 1) if start else RunState(state.id)
+        story = Story.after(before)
+        yield before, story.read(on_store(store.read, state.id, start, state.seq + 1))
+
+
+def latest_request(store: Store, state: RunState) -> ModelRequest | None:
+    for _, story in looking_back(store, state):
+        if story.request_seq is not None:
+            return request_of(load(store, state.id, story.request_seq))
+    return None
+
+
+def first_message(store: Store, run_id: str) -> str:
+    with suppress(RunNotFound):  # It was deleted after it was listed.
+        return story_of(run_id, on_store(store.read, run_id, 0, 1)).request
+    return ""
+
+
+@define
+class Excerpt:
+    """The messages in `rows` of one of a run's lists, which `source` names.
+
+    The `story` adds tracebacks, timers and summaries. `sub_agents` are keyed by their calls' ids.
+    """
+
+    state: RunState
+    source: str
+    every: Sequence[Message]
+    rows: range
+    story: Story = Factory(lambda: Story(""))
+    sub_agents: dict[str, RunState] = Factory(dict)
+    has_links: bool = True  # A run from another store has no page here.
+
+    @property
+    def total(self) -> int:
+        return len(self.every)
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        return self.every[self.rows.start : self.rows.stop]
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [call for message in self.messages for call in message.tool_calls]
+
+
+def messages_in(store: Store, state: RunState, source: str) -> Sequence[Message]:
+    if source == "request":
+        request = latest_request(store, state)
+        return request.messages if request else ()
+    return state.conversation.waiting if source == "waiting" else state.conversation.messages
+
+
+def annotated(store: Store, state: RunState, latest: RunState, rows: range) -> Excerpt:
+    """Rows of the conversation as of `state`, with what the record adds to them."""
+    story = next(
+        story
+        for before, story in looking_back(store, state)
+        if len(before.conversation.messages) <= rows.start
+    )
+    page = Excerpt(state, "conversation", state.conversation.messages, rows, story)
+    shown = {call.id for call in page.calls}
+    delegated = {call.id for call in story.calls.values() if call.is_delegated} & shown
+    for parent in _lineage(store, latest) if delegated else ():
+        for call_id in delegated - page.sub_agents.keys():
+            with suppress(RunNotFound):
+                page.sub_agents[call_id] = load(store, parent.child_id(call_id), 0)
+    return page
+
+
+def _lineage(store: Store, state: RunState) -> Iterator[RunState]:
+    """A run and then its origins, whose sub-agents made the results that it inherited."""
+    run_id = state.id
+    yield state
+    while origin := state.origin.forked_from:
+        state = load(store, run_id, origin.seq)
+        yield evolve(state, id=origin.run_id)
+
+
+@define
+class Bar:
+    """An interval as it is drawn. `left` and `width` are in percent."""
+
+    interval: Interval
+    ms: int
+    left: float = 0
+    width: float = 0
+
+    @property
+    def kind(self) -> str:
+        interval = self.interval
+        if interval.kind == "waiting" and not interval.is_for_person:
+            return "timer"
+        return "compaction" if interval.is_summary else interval.kind
+
+
+def bars(store: Store, shown: RunState, seqs: range, now_ms: int) -> list[Bar]:
+    """The intervals that began within a stretch of snapshots."""
+    intervals = stretch(store, shown.id, seqs.start, seqs.stop, shown.seq).intervals
+    found = [Bar(each, max((each.end_ms or now_ms) - each.start_ms, 0)) for each in intervals]
+    place(found)
+    return found
+
+
+def place(found: list[Bar]) -> None:
+    """No stretch is drawn longer than the longest piece of work, or a wait would hide the rest."""
+    longest = max([1, *(bar.ms for bar in found if bar.interval.kind != "waiting")])
+    spans = [(bar.interval.start_ms, bar.interval.start_ms + bar.ms) for bar in found]
+    times = sorted({time for span in spans for time in span})
+    drawn = list(accumulate((min(b - a, longest) for a, b in pairwise(times)), initial=0))
+    x = {time: 99 * at / (drawn[-1] or 1) for time, at in zip(times, drawn, strict=False)}
+    for bar, (start, end) in zip(found, spans, strict=True):
+        bar.left, bar.width = round(x[start], 1), round(max(x[end] - x[start], 1), 1)

@@ -1,0 +1,310 @@
+"""The pages that only read: about many runs, one run, or two."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import sys
+from base64 import b64decode
+from datetime import date, timedelta
+from itertools import islice
+from typing import Any
+from urllib.parse import quote, unquote_to_bytes
+
+import msgspec
+from attrs import frozen
+from starlette.datastructures import QueryParams
+from starlette.requests import Request
+from starlette.responses import Response
+
+from turnwheel import (
+    Agent,
+    ConfigError,
+    Divergence,
+    File,
+    Image,
+    InvalidValue,
+    Message,
+    RunNotFound,
+    RunStatus,
+)
+from turnwheel.history.search import Tally
+from turnwheel.history.story import transitions
+from turnwheel.kernel.codec import converter
+from turnwheel.kernel.results import record_of, waits_of
+from turnwheel.kernel.state import RunState
+from turnwheel.runtime.reading import load, on_store
+from turnwheel.ui.excerpts import (
+    ROWS_PER_PAGE,
+    SNAPSHOTS_PER_PAGE,
+    Excerpt,
+    annotated,
+    bars,
+    first_message,
+    latest_request,
+    messages_in,
+    page_of,
+)
+from turnwheel.ui.questions import Waiting, for_a_person, questions_of
+from turnwheel.ui.site import Site, digest, number
+
+RUNS_PER_PAGE = 50
+PAUSES_PER_PAGE = 20
+PAUSES_COUNTED = 1000
+DAY_CHOICES = (7, 30, 90)
+
+_INDEX_FILTERS = ("status", "agent_id", "id_prefix", "parent_id", "forked_from", "since")
+# These may have to look at every run, so their results are not asked for again each second.
+_SEARCH_FILTERS = ("text", "tool", "errored", "until")
+
+
+def _filters(request: Request) -> dict[str, Any]:
+    query = {name: value.strip() for name, value in request.query_params.items()}
+    names = (*_INDEX_FILTERS, *_SEARCH_FILTERS)
+    filters: dict[str, Any] = {name: query[name] for name in names if query.get(name)}
+    if "errored" in filters:
+        filters["errored"] = filters["errored"] != "0"
+    if label := query.get("label"):
+        name, _, value = map(str.strip, label.partition("="))
+        if not (name and value):
+            raise InvalidValue(f"Write a label as name=value, not {label!r:.80}.")
+        filters["labels"] = {name: value}
+    return filters
+
+
+class Lists:
+    def __init__(self, site: Site) -> None:
+        self.site, self.waiting = site, Waiting(site.runs)
+
+    def runs(self, request: Request) -> Response:
+        runs, filters = self.site.runs, _filters(request)
+        page = number(request.query_params, "page") or 1
+        stop = page * RUNS_PER_PAGE
+        only_roots = request.query_params.get("roots")
+        matching = (run for run in runs.search(**filters) if not (only_roots and run.parent_id))
+        found = list(islice(matching, stop - RUNS_PER_PAGE, stop + 1))
+        return self.site.show(
+            request,
+            "list",
+            rows=[(run, first_message(runs.store, run.id)) for run in found[:RUNS_PER_PAGE]],
+            page=page,
+            has_older=len(found) > RUNS_PER_PAGE,
+            is_filtered=bool(filters),
+            is_live=filters.keys().isdisjoint(_SEARCH_FILTERS),
+            statuses=RunStatus,
+        )
+
+    def overview(self, request: Request) -> Response:
+        day_count = number(request.query_params, "days") or 30
+        if day_count not in DAY_CHOICES:
+            raise InvalidValue(f"days must be one of {DAY_CHOICES}, not {day_count}.")
+        agent_id = _filters(request).get("agent_id")
+        today = date.fromtimestamp(self.site.runs.host.clock() / 1000)
+        dates = [today - timedelta(back) for back in reversed(range(day_count))]
+        by_day, by_tool = Tally("day"), Tally("tool")
+        for each in self.site.runs.digests(since=dates[0], until=today, agent_id=agent_id):
+            by_day.add(each)
+            by_tool.add(each)
+        rows = {row.key: row for row in by_day.rows()}
+        while len(dates) > DAY_CHOICES[0] and str(dates[0]) not in rows:
+            del dates[0]
+        return self.site.show(
+            request,
+            "overview",
+            dates=dates,
+            days=[(at, rows[str(day)]) for at, day in enumerate(dates) if str(day) in rows],
+            tools=by_tool.rows(),
+            agent_id=agent_id,
+            day_count=day_count,
+            choices=DAY_CHOICES,
+            statuses=list(reversed(RunStatus)),
+        )
+
+    def inbox(self, request: Request) -> Response:
+        """An open page names the runs that it has `shown`, which stay wherever they now rank."""
+        runs, query = self.site.runs, request.query_params
+        page = number(query, "page") or 1
+        start, stop = (page - 1) * PAUSES_PER_PAGE, page * PAUSES_PER_PAGE
+        most = max(stop, PAUSES_COUNTED)
+        waiting = self.waiting.ids(most + 1)
+        ids = dict.fromkeys([*query.getlist("shown"), *waiting[start:stop]])
+        return self.site.show(
+            request,
+            "inbox",
+            cards=[question for run_id in ids for question in for_a_person(runs, run_id)],
+            total=min(len(waiting), most),
+            has_more=len(waiting) > most,
+            page=page,
+            has_older=len(waiting) > stop,
+        )
+
+
+RELATIVES_SHOWN = 8
+_TABS = {"conversation": "Conversation", "timeline": "Timeline", "request": "Model request"}
+
+
+class RunPages:
+    def __init__(self, site: Site) -> None:
+        self.site, self.runs, self.store = site, site.runs, site.runs.store
+
+    def run(self, request: Request) -> Response:
+        query = request.query_params
+        latest, seq = load(self.store, query.get("id", "")), number(query, "seq")
+        state = latest if seq in (None, latest.seq) else load(self.store, latest.id, seq)
+        tab = query["tab"] if query.get("tab") in _TABS else "conversation"
+        start = max(state.seq - 1, 0)
+        snapshots = on_store(self.store.read, state.id, start, state.seq + 1)
+        *before, change = transitions(state.id, snapshots, start)
+        children = self.runs.list(parent_id=latest.id, limit=RELATIVES_SHOWN)
+        forks = self.runs.list(forked_from=latest.id, limit=RELATIVES_SHOWN)
+        return self.site.show(
+            request,
+            "run",
+            run=record_of(latest),
+            latest=latest,
+            state=state,
+            change=change,
+            status_before=before[0].status if before else None,
+            cards=questions_of(latest, self.runs.host.clock()),
+            waits=waits_of(latest),
+            tabs=_TABS,
+            tab=tab,
+            children=children,
+            tasks={child.id: first_message(self.store, child.id) for child in children},
+            forks=forks,
+            has_agent=self.site.agent_for(latest) is not None,
+            fork_name="fork_" + digest(latest.origin.nonce, [fork.id for fork in forks])[:12],
+            **self._pane(tab, state, latest, query),
+        )
+
+    def _pane(self, tab: str, state: RunState, latest: RunState, query: QueryParams) -> Any:
+        """What a tab shows. Each has a `page` of messages, whose calls a fork can replace."""
+        end, keep = number(query, "end"), number(query, "keep")
+        messages = state.conversation.messages
+        if tab == "conversation":
+            waiting = state.conversation.waiting
+            return {
+                "page": annotated(self.store, state, latest, page_of(len(messages), end, keep)),
+                "queued": Excerpt(state, "waiting", waiting, range(len(waiting))),
+            }
+        if tab == "request" and (asked := latest_request(self.store, state)):
+            rows = page_of(len(asked.messages), end, keep)
+            return {"asked": asked, "page": Excerpt(state, "request", asked.messages, rows)}
+        pane: dict[str, Any] = {"asked": None}
+        if tab == "timeline":
+            pane["seqs"] = page_of(state.seq + 1, end, size=SNAPSHOTS_PER_PAGE)
+            now_ms = self.runs.host.clock() if state is latest else state.updated_at_ms
+            pane["bars"] = bars(self.store, state, pane["seqs"], now_ms)
+        return pane | {"page": Excerpt(state, tab, messages, page_of(len(messages), None))}
+
+    def compare(self, request: Request) -> Response:
+        query = request.query_params
+        ids = [query.get(side, "").strip() for side in "ab"]
+        stores = [*map(self.site.store_with, ids)]
+        states = [*map(load, stores, ids)]
+        a, b = (state.conversation.messages for state in states)
+        differences = (
+            i for i, (x, y) in enumerate(zip(a, b, strict=False)) if _gist(x) != _gist(y)
+        )
+        shared = next(differences, min(len(a), len(b)))
+        total, end = max(len(a), len(b)), number(query, "end")
+        rows = page_of(total, end) if end is not None else range(max(shared - 1, 0), total)
+        rows = rows[:ROWS_PER_PAGE]
+        pages = [
+            annotated(store, state, state, rows)
+            for store, state in zip(stores, states, strict=True)
+        ]
+        for page, store in zip(pages, stores, strict=True):
+            page.has_links = store is self.store
+        return self.site.show(request, "compare", pages=pages, shared=shared, total=total)
+
+    def replay(self, request: Request) -> Response:
+        run_id, target = request.query_params.get("id", ""), self.site.target
+        found = _replay(self.site.require_agent(run_id), run_id, target)
+        children = {each.run_id for each in found.divergences} - {run_id}
+        return self.site.show(
+            request,
+            "replay",
+            report=found,
+            children={id: load(self.store, id, 0).origin for id in children},
+            is_fresh=target is not None,
+        )
+
+    def request(self, request: Request) -> Response:
+        query = request.query_params
+        asked = self.runs.request(query.get("id", ""), seq=number(query, "seq"))
+        data = msgspec.json.encode(converter.unstructure(asked))
+        return Response(msgspec.json.format(data), media_type="application/json")
+
+    def attachment(self, request: Request) -> Response:
+        """An image or a file that the store holds. It is never served as a page or a script."""
+        query = request.query_params
+        store = self.site.store_with(run_id := query.get("id", ""))
+        state = load(store, run_id, number(query, "seq"))
+        messages = messages_in(store, state, query.get("source", ""))
+        try:
+            message = messages[number(query, "row") or 0]
+            items: list[Image | File] = [*message.images, *message.files]
+            item = items[number(query, "item") or 0]
+        except IndexError:
+            raise RunNotFound(f"Run {state.id!r} has no such attachment.") from None
+        return _stored(item.url, getattr(item, "name", None))
+
+    def export(self, request: Request) -> Response:
+        run_id = request.query_params.get("id", "")
+        name = re.sub("[^A-Za-z0-9_-]", "_", run_id)
+        return _download(self.runs.export(run_id), f"{name}.json", "application/json")
+
+
+def _gist(message: Message) -> object:
+    """What a message says, without the ids that differ between any two runs."""
+    calls = [(call.name, call.input) for call in message.tool_calls]
+    return message.role, message.content, message.is_error, calls, message.images, message.files
+
+
+def _stored(url: str, name: str | None) -> Response:
+    header, _, data = url.partition(",")
+    if not header.startswith("data:"):
+        raise RunNotFound("This attachment is not in the store, and the inspector fetches nothing.")
+    try:
+        body = b64decode(data) if header.endswith(";base64") else unquote_to_bytes(data)
+    except ValueError as error:
+        raise InvalidValue(f"This attachment is damaged: {error}.") from None
+    image = re.match(r"data:(image/[a-z0-9.+-]+)", header)
+    return _download(body, name or "attachment", image[1] if image else "application/octet-stream")
+
+
+def _download(body: str | bytes, name: str, media_type: str) -> Response:
+    headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name, safe='')}"}
+    return Response(body, headers=headers, media_type=media_type)
+
+
+SECONDS_ALLOWED = 300
+_REPORT = re.compile(r"^\{$.*?^\}$", re.MULTILINE | re.DOTALL)
+
+
+@frozen
+class Findings:
+    """The parts of a `ReplayReport` that the page shows."""
+
+    divergences: list[Divergence]
+    checked: int
+    unchecked: list[str]
+
+
+def _replay(agent: Agent[Any], run_id: str, target: str | None) -> Findings:
+    """Python cannot safely import a program twice, so a new process loads `target`."""
+    if target is None:
+        report = agent.replay(run_id)
+        return Findings(report.divergences, report.checked, report.unchecked)
+    command = [sys.executable, "-m", "turnwheel", "replay", "--json", "--", target, "-"]
+    export = agent.runs.export(run_id).encode()
+    try:
+        done = subprocess.run(command, input=export, capture_output=True, timeout=SECONDS_ALLOWED)
+    except subprocess.TimeoutExpired:
+        raise ConfigError(f"The replay did not end within {SECONDS_ALLOWED} seconds.") from None
+    # The agent's own code may have printed something before the report.
+    reports = _REPORT.findall("\n".join(done.stdout.decode(errors="replace").splitlines()))
+    if not reports or done.returncode == 1:
+        raise ConfigError(f"The run was not replayed. {done.stderr.decode(errors='replace')}")
+    return msgspec.json.decode(reports[-1], type=Findings)
