@@ -25,6 +25,7 @@ from turnwheel import (
     ToolOutput,
     open_store,
 )
+from turnwheel.history.story import story_of, stretch
 
 SPEC = tomllib.loads((files("turnwheel_specs") / "machine.toml").read_text())
 DECLARED = {
@@ -275,6 +276,23 @@ class Runs(RuleBasedStateMachine):
             assert result.run.pause.kind == "human_review" or result.run.pause.pending_tool_calls
         if summary.parent_id is None:
             assert self.agent.replay(summary.id).divergence is None
+        self.check_story(summary, result)
+
+    def check_story(self, summary, result):
+        """The story is read from plain JSON, and must tell what the kernel makes of the run."""
+        story = story_of(summary.id, self.runs.store.read(summary.id))
+        outcomes = {m.tool_call_id: m.outcome for m in result.messages if m.role == "tool"}
+        assert {c.id: c.outcome for c in story.calls.values() if c.end_seq} == outcomes
+        assert story.stop_reason == result.run.stop_reason
+        spent = sum(each.usage.total_tokens for each in story.intervals if each.usage)
+        assert spent == result.usage.total_tokens
+        waits = [each for each in story.intervals if each.kind == "waiting"]
+        assert (result.run.status == "paused") == any(each.end_ms is None for each in waits)
+        if waits and waits[-1].seq == result.seq:
+            assert waits[-1].name == result.run.pause.kind
+        half = result.seq // 2 + 1
+        later = stretch(self.runs.store, summary.id, half, result.seq + 1)
+        assert later.intervals == [each for each in story.intervals if each.seq >= half]
 
     def teardown(self):
         """From wherever the run stands, a willing person can bring it to completion."""

@@ -184,21 +184,25 @@ class Story:
         self._spent: dict[str, Spending] = {}  # Each sub-agent had spent this at its last report.
         self._questions: dict[str, tuple[WaitKind, int]] = {}  # Each has the time of its asking.
         self._needs_output: set[str] = set()
+        self._approved: dict[str, WaitKind] = {}  # No try has spent these approvals yet.
         self._waiting_since: int | None = None
 
     @classmethod
     def after(cls, state: RunState) -> Self:
         """A story that begins with the snapshot after `state`, and knows the calls open there."""
         story, now = cls(state.id), state.updated_at_ms
-        story.seq, story._status = state.seq, state.status
+        story.seq, story._status, story._now = state.seq, state.status, now
         story._model, story._step = state.request.options.model, state.conversation.step_count
-        story._questions = {each.call.id: (WAITS[each.kind], now) for each in state.questions}
+        for question in state.questions:
+            story._ask(converter.unstructure(question))
         if state.review:
             story._questions[_REVIEW] = REVIEW, now
         story._under_way[None] = Interval("model", state.request.model, story._step, state.seq, now)
         for call in state.calls.values():
             known = story.calls[call.id] = Call(call.id, call.name, call.asked, story._step - 1)
             known.has_started, known.decision = call.tries > 0, call.decision
+            if call.approval:
+                story._approved[call.id] = WAITS[call.approval.question.kind]
             if call.child:
                 known.is_delegated, story._spent[call.id] = True, call.child.spending
         return story
@@ -279,13 +283,21 @@ class Story:
 
     def _abandon_turn(self, data: Snapshot) -> None:
         self._let_go(data)
+        self._approved.clear()
         for id in [*self._questions]:
             self._settle(id)
+
+    def _load(self, data: Snapshot) -> None:
+        """A run that comes from a file asks again for its unspent approvals."""
+        self._let_go(data)
+        for id, kind in self._approved.items():
+            self._questions.setdefault(id, (kind, self._now))
 
     def _fork(self, data: Snapshot) -> None:
         for call in self.calls.values():
             call.is_inherited, call.waited_ms = call.end_seq is not None, 0
         self.attempts, self.waited_ms, self._waiting_since, self._spent = [], 0, None, {}
+        self._approved.clear()
         self._questions = {
             id: (kind, self._now)
             for id, (kind, _) in self._questions.items()
@@ -333,6 +345,7 @@ class Story:
     def _start_call(self, data: Snapshot) -> None:
         call = self.calls[data["call_id"]]
         call.has_started, call.is_delegated = True, data.get("child", False)
+        self._approved.pop(call.id, None)
         self._tries[call.id] = self._begin("tool", call.name, call.step, call.id)
 
     def _end_try(self, data: Snapshot) -> None:
@@ -394,6 +407,7 @@ class Story:
         if call := self.calls.get(result["tool_call_id"]):
             call.outcome, call.result = result["outcome"], result.get("content", "")
             call.end_seq = self.seq
+            self._approved.pop(call.id, None)
             self._settle(call.id)
 
     # Waits.
@@ -415,8 +429,10 @@ class Story:
         for decision in (*data.get("approvals", ()), *data.get("rejections", ())):
             call = self.calls[decision["tool_call_id"]]
             call.decision = ToolDecision(**decision)
-            self._settle(call.id)
-            if call.id in self._needs_output and call.end_seq is None:
+            if question := self._questions.get(call.id):  # A rejection has closed it already.
+                self._approved[call.id] = question[0]
+                self._settle(call.id)
+            if question and call.id in self._needs_output:
                 self._questions[call.id] = EXTERNAL_OUTPUT, self._now
 
     def _settle(self, id: str) -> None:
@@ -446,7 +462,7 @@ _READERS: dict[str, Callable[[Story, Snapshot], None]] = {
     "create": Story._create,
     "drive": Story._drive,
     "suspend": Story._let_go,
-    "load": Story._let_go,
+    "load": Story._load,
     "stop": Story._stop,
     "follow_up": Story._abandon_turn,
     "fork": Story._fork,
