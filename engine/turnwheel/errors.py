@@ -1,17 +1,12 @@
 """Every error that Turnwheel raises."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from turnwheel.records.runs import RunResult
+from typing import Any
 
 
 class AgentError(Exception):
-    """The base of every error. `result` is the saved run, when the error ended one."""
+    """The base of every error. `result` is the saved `RunResult`, when the error ended one."""
 
-    result: RunResult[Any] | None = None
+    result: Any = None
 
     def __init__(self, message: str) -> None:
         super().__init__(message)

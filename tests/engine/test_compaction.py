@@ -7,7 +7,7 @@ from tests.support import kit
 from tests.support.kit import call, recorder, reply
 from turnwheel import Budget, ConfigError, Message, ModelError, Sleep, window
 from turnwheel.definition.agent import Compaction
-from turnwheel.kernel.requests import unpaired
+from turnwheel.kernel.model_turn import unpaired
 
 FACT = re.compile(r"fact-\d+")
 

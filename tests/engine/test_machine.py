@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from turnwheel import IllegalTransition, RunStatus
-from turnwheel.kernel.changes import CHANGES
+from turnwheel.kernel.codec import all_changes
 from turnwheel.kernel.machine import CALL_TABLE, RUN_TABLE, Phase
 
 TABLES = {"run": (RUN_TABLE, RunStatus), "call": (CALL_TABLE, Phase)}
@@ -19,7 +19,7 @@ def test_there_are_exactly_six_states_and_one_record_for_each_trigger():
         "completed",
         "failed",
     ]
-    assert {row.trigger for row in RUN_TABLE.rows} == set(CHANGES)
+    assert {row.trigger for row in RUN_TABLE.rows} == set(all_changes())
 
 
 @pytest.mark.parametrize("name", TABLES)

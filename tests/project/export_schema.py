@@ -4,29 +4,28 @@ from typing import Any
 
 import msgspec
 
-from turnwheel.kernel.changes import CHANGES
-from turnwheel.kernel.codec import FORMAT
+from turnwheel.kernel.codec import FORMAT, all_changes
 
 
 def export_schema() -> dict[str, Any]:
-    _, records = msgspec.json.schema_components(list(CHANGES.values()))
+    _, records = msgspec.json.schema_components(list(all_changes().values()))
     for record in records.values():
         if record.get("type") == "object":
             record["additionalProperties"] = False
-    for trigger, change in CHANGES.items():
+    for trigger, change in all_changes().items():
         record = records[change.__name__]
         record["properties"].update(v={"const": FORMAT}, trigger={"const": trigger})
         record["required"] = ["v", "seq", "at", "trigger", "status", *record["required"]]
     records["Snapshot"] = {
         "type": "object",
         "required": ["trigger"],
-        "properties": {"trigger": {"enum": list(CHANGES)}},
+        "properties": {"trigger": {"enum": list(all_changes())}},
         "allOf": [
             {
                 "if": {"required": ["trigger"], "properties": {"trigger": {"const": trigger}}},
                 "then": {"$ref": f"#/$defs/{change.__name__}"},
             }
-            for trigger, change in CHANGES.items()
+            for trigger, change in all_changes().items()
         ],
     }
     records["Run"] = _object(

@@ -113,7 +113,7 @@ def without_the_checkout(*args, **options):
     ]
 
 
-@patch("turnwheel.kernel.outcomes.format_exception", without_the_checkout)
+@patch("turnwheel.features.unknown_outcomes.format_exception", without_the_checkout)
 def main():
     shutil.rmtree(FOLDER, ignore_errors=True)
     (FOLDER / "exports").mkdir(parents=True)

@@ -9,8 +9,7 @@ from tests.project.format_1_agents import KEY
 from tests.project.format_2_agents import HOUR, PHOTO, START_MS, TERMS, build
 from tests.project.stored_formats import Fixtures, to_the_end
 from turnwheel import RunStatus, open_runs, open_store
-from turnwheel.kernel.changes import CHANGES
-from turnwheel.kernel.codec import fold
+from turnwheel.kernel.codec import all_changes, fold
 from turnwheel.runtime.reading import load
 from turnwheel_stores.encrypted import EncryptedStore
 
@@ -40,7 +39,7 @@ def store(request, tmp_path):
 def test_the_fixtures_hold_every_state_and_every_trigger(tmp_path):
     with open_runs(STORED.copied("runs.db", tmp_path)) as runs:
         triggers = {each.trigger for id in STORED.results for each in runs.history(id)}
-    assert triggers == set(CHANGES)
+    assert triggers == set(all_changes())
     assert set(STORED.statuses.values()) == set(RunStatus)
     assert len(STORED.exports) == len(STORED.results) - 1  # A sub-agent's run has no file.
 

@@ -1,20 +1,26 @@
 """An agent: a definition bound to a store and to model clients."""
 
-from collections.abc import AsyncGenerator, Callable, Generator, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Collection,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from datetime import datetime
+from functools import partial
 from threading import Lock
-from typing import Any, Generic, Self, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
 
-from attrs import evolve
-
-from turnwheel.api.conflicts import check_nothing_is_dropped, what_was_asked
-from turnwheel.api.debugging import Debugging
 from turnwheel.api.inputs import (
     ContinueOptions,
     DriveOptions,
     FollowUpOptions,
     ForkOptions,
     NewRunOptions,
+    RerunOptions,
     RunOptions,
     StreamOptions,
     SubmitOptions,
@@ -22,22 +28,22 @@ from turnwheel.api.inputs import (
     answers_of,
     check_keywords,
     checked_history,
-    context_keys,
     outputs_of,
     overrides_of,
     user_turn,
 )
-from turnwheel.api.runs import RunRef, Runs, announce, id_of, load_root
+from turnwheel.api.runs import RunRef, Runs, id_of
 from turnwheel.api.twins import async_stream, awaitable, blocking, keywords_of, sync_stream
 from turnwheel.definition.agent import AgentDefinition
 from turnwheel.definition.tools import Gate, Tool
 from turnwheel.errors import AgentError, ConfigError, ModelError, RunConflict
-from turnwheel.kernel.answers import check_in_time
+from turnwheel.features.forks import check_live_tools
+from turnwheel.features.sub_agents import SubAgent
 from turnwheel.kernel.results import result_of
 from turnwheel.kernel.state import HOOK_ERROR, NO_OVERRIDES, Answers, RunState
-from turnwheel.kernel.turns import next_turn
 from turnwheel.records.model import ModelClient
 from turnwheel.records.runs import (
+    COMPLETED,
     FINISHED,
     PAUSED,
     AgentEvent,
@@ -48,36 +54,33 @@ from turnwheel.records.runs import (
 )
 from turnwheel.records.store import RunSummary, Store
 from turnwheel.records.values import check_labels, check_name, copy_json, to_json
-from turnwheel.runtime.children import check_forwarded
-from turnwheel.runtime.drive import Drive, Inputs
-from turnwheel.runtime.driver import drive_run
-from turnwheel.runtime.forks import fork_journal
-from turnwheel.runtime.host import DEFAULT_LEASE_SECONDS, Host
+from turnwheel.runtime import commands
+from turnwheel.runtime.driver import Driver
 from turnwheel.runtime.io import IO, Consumer, Operation
-from turnwheel.runtime.journal import Journal
-from turnwheel.runtime.observers import Audience, OnEvent, Tracer
+from turnwheel.runtime.journal import DEFAULT_LEASE_SECONDS, Host, Journal
 from turnwheel.runtime.parts import (
     AgentParts,
+    Audience,
     ClientFactory,
-    SubAgent,
+    Inputs,
+    OnEvent,
+    Tracer,
     check_client,
-    check_live_tools,
 )
 from turnwheel.runtime.plugins import default_store, open_store
 from turnwheel.runtime.process import Clock, now_ms, random_id
-from turnwheel.runtime.reading import load
-from turnwheel.runtime.signals import commit_and_release
+from turnwheel.runtime.reading import load, read
+from turnwheel.services.listing import SearchFilters
+
+if TYPE_CHECKING:
+    from turnwheel.history.replay import Replay, ReplayReport
+    from turnwheel.history.replays import ReplaySummary
+    from turnwheel.history.reruns import Rerun
 
 _NO_INPUT: Any = object()
-_TASK = {
-    "type": "object",
-    "properties": {"input": {"type": "string", "description": "The task, with all it needs."}},
-    "required": ["input"],
-    "additionalProperties": False,
-}
 
 
-class Agent(Debugging, Generic[Output]):
+class Agent(Generic[Output]):
     """Runs one definition. It is safe to share among threads and tasks.
 
     Each method that drives a run has an async twin, named with a leading `a`. `model`,
@@ -116,18 +119,7 @@ class Agent(Debugging, Generic[Output]):
         journal = await self._create(io, input, options, None, start_at_ms=start_ms)
         # A start that counts from now, or that has passed, is another moment at each resend.
         is_fixed = isinstance(start_at, datetime) and (start_ms or 0) > host.clock()
-        state, asked = journal.state, what_was_asked(journal.state, is_fixed)
-        try:
-            await commit_and_release(io, journal)
-        except RunConflict:
-            held = what_was_asked(await io.offload(load, host.store, state.id, 0), is_fixed)
-            if different := [name for name in asked if asked[name] != held[name]]:
-                raise RunConflict(
-                    f"Run {state.id!r} exists with another {different[0]}. Use another id."
-                ) from None
-            state = await io.offload(load, host.store, state.id)
-        await io.offload(announce, self.runs, state)
-        return self._result(state)
+        return self._result(await commands.submit(io, journal, is_fixed))
 
     async def _continue_run(
         self, io: IO, /, run: RunRef, **options: Unpack[ContinueOptions]
@@ -142,12 +134,11 @@ class Agent(Debugging, Generic[Output]):
         inputs = _inputs(state, options, options.get("context"), answers)
         has_news = state.status is PAUSED and (inputs.overrides or inputs.context)
         if answers:
-            check_in_time(state, answers, now_ms)
-            await io.offload(check_forwarded, self.runs.store, state, answers)
+            await commands.check_answers(io, journal, answers)  # This spares `deps` a bad request.
         elif state.is_cancelled:
             raise RunConflict(f"Run {state.id!r} was cancelled. Follow it up, or fork it.")
         elif not (state.is_due(now_ms) or state.has_stopped or has_news):
-            check_nothing_is_dropped(state, inputs)
+            _check_nothing_is_dropped(state, inputs)
             return self._result(state)
         return await self._drive(io, journal, inputs, options)
 
@@ -165,17 +156,11 @@ class Agent(Debugging, Generic[Output]):
         if key is not None and check_name(key, "A key") in state.conversation.keys:
             if not state.has_work:
                 return self._result(state)
-            inputs = evolve(inputs, context=None)  # The first request set it.
+            inputs = inputs._replace(context=None)  # The first request set it.
         elif isinstance(run, RunResult) and run.seq != state.seq:
             raise RunConflict(f"Run {state.id!r} has moved on since this RunResult. Read it again.")
-        elif state.status not in FINISHED:
-            raise RunConflict(
-                f"Run {state.id!r} is {state.status}, not finished. Continue it, or use runs.send."
-            )
         else:
-            upcoming = state.with_context(inputs.context)
-            message = await self._parts.checked_input(io, upcoming, message, inputs.deps)
-            journal.record(next_turn(state, message, key))
+            await commands.follow_up(io, journal, self._parts, message, key, inputs)
         return await self._drive(io, journal, inputs, options)
 
     async def _recover(
@@ -216,6 +201,8 @@ class Agent(Debugging, Generic[Output]):
 
         It asks before every tool that is not read-only, unless `live_tools` names it.
         """
+        from turnwheel.features.forks import fork_journal
+
         outputs, message = outputs_of(options.get("tool_outputs", ())), options.get("message")
         added = None if message is None else user_turn(message)[0]
         if added and self.definition.check_input:
@@ -240,7 +227,7 @@ class Agent(Debugging, Generic[Output]):
                 "The run is complete at that snapshot, so the model would not see the change. "
                 "Fork from an earlier snapshot, or add a message."
             )
-        await commit_and_release(io, journal)
+        await journal.release(io)
         return self._result(journal.state)
 
     run, arun = blocking(_run), awaitable(_run)
@@ -295,10 +282,77 @@ class Agent(Debugging, Generic[Output]):
         require_approval: Gate = False,
     ) -> Tool:
         """This agent as another's tool. Each call is a child run, kept in the parent's store."""
+        from turnwheel.features.sub_agents import TASK_SCHEMA
+
         name = self.definition.id
         description = description or f"Give a task to the agent {name!r}, and get its answer."
         execute = SubAgent(self._parts)
-        return Tool(id or name, description, _TASK, execute, require_approval=require_approval)
+        return Tool(
+            id or name, description, TASK_SCHEMA, execute, require_approval=require_approval
+        )
+
+    def replay(
+        self,
+        run: RunRef,
+        *,
+        live_tools: Collection[str] = (),
+        ignore: Collection[str] = (),
+        deps: Any = None,
+    ) -> "ReplayReport":
+        """Go through a stored run offline, and report each place where today's definition differs.
+
+        Only the tools in `live_tools` run. `ignore` names kinds of difference to let pass.
+        """
+        return self.replay_steps(run, live_tools=live_tools, ignore=ignore, deps=deps).finish()
+
+    def replay_steps(
+        self,
+        run: RunRef,
+        *,
+        live_tools: Collection[str] = (),
+        ignore: Collection[str] = (),
+        deps: Any = None,
+    ) -> "Replay":
+        """`replay` as an iterator of transitions."""
+        from turnwheel.history.replay import Replay
+        from turnwheel.history.replays import options_for
+
+        options = options_for(self._parts, live_tools, ignore, deps)
+        return Replay(self._parts, id_of(run), partial(read, self.runs.store), options)
+
+    def replay_all(
+        self,
+        *,
+        live_tools: Collection[str] = (),
+        ignore: Collection[str] = (),
+        deps: Any = None,
+        **filters: Unpack[SearchFilters],
+    ) -> "ReplaySummary":
+        """Replay each of this agent's runs that matches, and group them by what changed."""
+        from turnwheel.history.replays import options_for, replay_stored
+
+        options = options_for(self._parts, live_tools, ignore, deps)
+        return replay_stored(self._parts, self.runs.host, options, filters)
+
+    def rerun(self, run: RunRef, **options: Unpack[RerunOptions]) -> "Rerun":
+        """Play a run's user turns to a live model, with tool results from the record.
+
+        The new run goes to the store `into`. No tool runs unless it is read-only and live.
+        """
+        (report,) = self.rerun_all([run], **options)
+        return report
+
+    def rerun_all(
+        self, runs: Iterable[RunRef], *, concurrency: int = 1, **options: Unpack[RerunOptions]
+    ) -> "Iterator[Rerun]":
+        """`rerun` for each of `runs`, with `max_cost` dollars for them all.
+
+        What `into` already holds of the same reruns is not asked again.
+        """
+        from turnwheel.history.reruns import rerun_all
+
+        check_keywords("rerun", options, RerunOptions.__annotations__)
+        return rerun_all(self._parts, self.runs.host, map(id_of, runs), concurrency, options)
 
     def close(self) -> None:
         """Close the clients and the store that this agent opened itself."""
@@ -338,9 +392,10 @@ class Agent(Debugging, Generic[Output]):
         self, io: IO, input: Any, options: NewRunOptions, deps: Any, **fields: Any
     ) -> Journal:
         (message, value), labels = user_turn(input), options.get("labels")
-        return await self._parts.create(
+        return await commands.create(
             io,
             self.runs.host,
+            self._parts,
             self._id(options.get("run_id")),
             message,
             overrides_of(options) or NO_OVERRIDES,
@@ -354,9 +409,9 @@ class Agent(Debugging, Generic[Output]):
 
     async def _open(self, io: IO, run: RunRef) -> Journal:
         await io.after_streams(id_of(run))
-        state = await io.offload(load_root, self.runs.store, run)
-        self._parts.check_owns(state)
-        return Journal(self.runs.host, state)
+        journal = await commands.open_root(io, self.runs.host, id_of(run))
+        self._parts.check_owns(journal.state)
+        return journal
 
     def _streamed(
         self, input: Any, run: RunRef | None, options: Mapping[str, Any]
@@ -376,8 +431,8 @@ class Agent(Debugging, Generic[Output]):
     async def _drive(
         self, io: IO, journal: Journal, inputs: Inputs, options: DriveOptions
     ) -> RunResult[Output]:
-        drive = Drive(self._parts, journal, Audience(io, options.get("on_event")))
-        cause = await drive_run(drive, inputs)
+        driver = Driver(self._parts, journal, Audience(io, options.get("on_event")))
+        await driver.run(inputs)
         result = self._result(journal.state)
         if not (error := result.run.error):
             return result
@@ -385,7 +440,7 @@ class Agent(Debugging, Generic[Output]):
         if error.kind != HOOK_ERROR:
             failure = ModelError(**to_json(error, "The error"))
         failure.result = result
-        raise failure from cause
+        raise failure from driver.safe_cause()
 
     def _result(self, state: RunState) -> RunResult[Output]:
         return result_of(state, self._typed)
@@ -406,9 +461,21 @@ def _inputs(
     return Inputs(
         overrides=overrides_of(options),
         answers=[answers] if answers else (),
-        context=context_keys(state, context),
+        context=commands.context_keys(state, context),
         deps=options.get("deps"),
     )
+
+
+def _check_nothing_is_dropped(state: RunState, inputs: Inputs) -> None:
+    """A run that is not driven cannot take the settings that came for it."""
+    changes_context = state.edits_for(inputs.context)
+    if state.status is COMPLETED and changes_context:
+        raise RunConflict(f"Run {state.id!r} has completed. Give the context to follow_up.")
+    if state.status is not COMPLETED and (changes_context or inputs.overrides):
+        raise RunConflict(
+            f"Run {state.id!r} has not started, so nothing was set. Use runs.send for its "
+            "context, or cancel it and submit another."
+        )
 
 
 def create_agent(

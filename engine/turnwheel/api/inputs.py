@@ -7,15 +7,14 @@ from attrs import evolve
 
 from turnwheel.definition.agent import check_model, clamp_steps
 from turnwheel.errors import ConfigError, InvalidAnswer, InvalidValue, ModelError
-from turnwheel.kernel.admission import admit
-from turnwheel.kernel.requests import unpaired
-from turnwheel.kernel.state import Answers, Overrides, RunState, SuppliedOutput
-from turnwheel.kernel.tool_results import tool_message
+from turnwheel.kernel.calls import tool_message
+from turnwheel.kernel.model_turn import admit, unpaired
+from turnwheel.kernel.state import Answers, Overrides, SuppliedOutput
 from turnwheel.records.model import CallOutcome, Message, ModelResponse, ToolCall
 from turnwheel.records.runs import Budget, Moment, RunResult, ToolDecision, ToolOutput
 from turnwheel.records.store import Store
 from turnwheel.records.values import checked_attachments, set_attachments_apart, to_json, to_text
-from turnwheel.runtime.observers import OnEvent
+from turnwheel.runtime.parts import OnEvent
 
 
 class OverrideOptions(TypedDict, total=False):
@@ -184,18 +183,6 @@ def _checked_reply(message: Message, used_ids: set[str]) -> Message:
         return admit(ModelResponse(message), used_ids, "history").message
     except ModelError as error:
         raise InvalidValue(f"A message of history cannot be used. {error.message}") from None
-
-
-def context_keys(state: RunState, context: Any) -> dict[str, Any] | None:
-    """The top-level keys that a later turn sets."""
-    if context is None:
-        return None
-    if not isinstance(context, Mapping) or not isinstance(state.context, dict | None):
-        raise InvalidValue(
-            "On a run that exists, context= sets top-level keys. So it must be a dict, and the "
-            "run's context a dict or None."
-        )
-    return to_json(context, "The context")  # type: ignore[no-any-return]
 
 
 def answers_of(run: object, options: AnswerOptions) -> Answers:

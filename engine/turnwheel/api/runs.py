@@ -10,21 +10,17 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from attrs import evolve
 
-from turnwheel.api.inputs import AnswerOptions, answers_of, check_keywords, context_keys, user_turn
-from turnwheel.errors import ConfigError, InvalidAnswer, InvalidValue, RunConflict, RunNotFound
-from turnwheel.kernel.answers import answer, check_in_time
+from turnwheel.api.inputs import AnswerOptions, answers_of, check_keywords, user_turn
+from turnwheel.errors import ConfigError, InvalidAnswer, InvalidValue, RunNotFound
 from turnwheel.kernel.codec import fold
 from turnwheel.kernel.results import result_of, summary_of
-from turnwheel.kernel.state import RunState
 from turnwheel.records.model import Message, ModelRequest
 from turnwheel.records.runs import FINISHED, AgentEvent, RunResult
 from turnwheel.records.store import Page, RunSummary, Store
 from turnwheel.records.values import check_name
-from turnwheel.runtime import signals
-from turnwheel.runtime.children import check_forwarded
-from turnwheel.runtime.host import Host
+from turnwheel.runtime import commands
 from turnwheel.runtime.io import BLOCKING, finish
-from turnwheel.runtime.journal import Journal
+from turnwheel.runtime.journal import Host
 from turnwheel.runtime.parts import AgentParts
 from turnwheel.runtime.plugins import open_store
 from turnwheel.runtime.reading import load, on_store, read
@@ -54,15 +50,6 @@ def id_of(run: RunRef) -> str:
     return run.run.id if isinstance(run, RunResult) else run
 
 
-def load_root(store: Store, run: RunRef) -> RunState:
-    state = load(store, id_of(run))
-    if state.origin.parent_id is not None:
-        raise RunConflict(
-            f"Run {state.id!r} is a sub-agent's. Go through its parent, {state.origin.parent_id!r}."
-        )
-    return state
-
-
 class Runs:
     """The runs of one store. `run` arguments take an id, a `RunResult` or a summary.
 
@@ -74,7 +61,14 @@ class Runs:
         self._agent = agent
         self.host = store if isinstance(store, Host) else Host(store)
         self.store = self.host.store
-        self.on_due: builtins.list[Callable[[RunSummary], object]] = []
+
+    @property
+    def on_due(self) -> builtins.list[Callable[[RunSummary], object]]:
+        return self.host.on_due
+
+    @on_due.setter
+    def on_due(self, functions: builtins.list[Callable[[RunSummary], object]]) -> None:
+        self.host.on_due = functions
 
     def list(
         self, *, limit: int | None = None, cursor: str | None = None, **filters: Unpack[Filters]
@@ -172,12 +166,7 @@ class Runs:
         check_keywords("answer", options, AnswerOptions.__annotations__)
         if not (answers := answers_of(run, options)):
             raise InvalidAnswer("No answer was given.")
-        journal = Journal(self.host, load_root(self.store, run))
-        check_in_time(journal.state, answers, journal.clock())
-        check_forwarded(self.store, journal.state, answers)
-        journal.record(answer(journal.state, answers))
-        finish(signals.commit_and_release(BLOCKING, journal))
-        return announce(self, journal.state)
+        return result_of(finish(commands.answer(BLOCKING, self.host, id_of(run), answers)))
 
     def send(
         self,
@@ -195,24 +184,8 @@ class Runs:
         message = user_turn(text)[0] if isinstance(text, str | Message) else Message.user("")
         if not (message.content.strip() or message.images or message.files):
             raise InvalidValue("The message must be text that is not blank, or a Message.user.")
-        state = load_root(self.store, run)
-        if key is not None and check_name(key, "A key") in state.conversation.keys:
-            return result_of(state)
-        keys = context_keys(state, context)
-        message = self._checked(state.with_context(keys), message)
-        body = signals.SignalBody(message.content, key, None, message.images, message.files, keys)
-        return announce(self, signals.send(self.host, state.id, body))
-
-    def _checked(self, state: RunState, message: Message) -> Message:
-        agent_id = state.origin.agent_id
-        if self._agent and self._agent.definition.id == agent_id:
-            return finish(self._agent.checked_input(BLOCKING, state, message, None))
-        if state.driving.checks_input:
-            raise ConfigError(
-                f"Agent {agent_id!r} checks its input, so a message must go through its code. "
-                "Use that agent's runs.send, or `turnwheel send --agent`."
-            )
-        return message
+        sending = commands.send(BLOCKING, self.host, self._agent, id_of(run), message, key, context)
+        return result_of(finish(sending))
 
     def watch(self, run: RunRef, after: int | None = None) -> Generator[AgentEvent, None, None]:
         """Yield a run's events, from any process, until it pauses or ends.
@@ -231,7 +204,7 @@ class Runs:
 
     def cancel(self, run: RunRef) -> RunResult[Any]:
         """Cancel a run that has not completed, and its sub-agents."""
-        return result_of(signals.cancel(self.host, load_root(self.store, run)))
+        return result_of(finish(commands.cancel(BLOCKING, self.host, id_of(run))))
 
     def export(self, run: RunRef, *, redact: Redact | None = None) -> str:
         """The run and its sub-agents' runs, with every snapshot, as JSON text.
@@ -253,7 +226,8 @@ class Runs:
 
         histories = read_export(text)
         upkeep.bring_in(self.host, histories)
-        return announce(self, load(self.store, next(iter(histories))))
+        root = load(self.store, next(iter(histories)))
+        return result_of(finish(commands.announce(BLOCKING, self.host, root)))
 
     def copy_to(self, target: str | Store | Runs, *, progress: Progress = iter) -> Copied:
         """Load every run into another store, and return their ids. It is safe to repeat.
@@ -317,14 +291,6 @@ class Runs:
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-
-def announce(runs: Runs, state: RunState) -> RunResult[Any]:
-    """Tell `on_due` of a run that was just left with work to do."""
-    if (summary := summary_of(state)).needs_worker:
-        for notify in runs.on_due:
-            notify(summary)
-    return result_of(state)
 
 
 def open_runs(store: str | Store | None = None, *, create: bool = True) -> Runs:

@@ -123,6 +123,10 @@ class Delegate:
     def __call__(self, input: Any, ctx: RuntimeContext) -> Any:
         raise ConfigError("A sub-agent's tool runs only within a run. Call the agent's run().")
 
+    async def drive(self, parent: Any, call: Any) -> Any:
+        """Start or resume the child run behind one of `parent`'s calls, and give its outcome."""
+        raise NotImplementedError
+
 
 @overload
 def define_tool(function: Tool | Callable[..., Any], /, **options: Unpack[ToolOptions]) -> Tool: ...

@@ -26,8 +26,6 @@ T = TypeVar("T")
 LAYOUT = 3
 _SNAPSHOTS_BETWEEN = 64
 _BLOCK_ITEMS = 64
-# Most runs end within one drive and are never opened again, so they do without until this length.
-_SNAPSHOTS_IN_ONE_DRIVE = 1024
 # Heads make up at most this share of a run's bytes, so that a large context keeps its size linear.
 _HEAD_SHARE = 1 / 8
 # Where snapshots are larger than this, reading them is the cost, and a second copy would not help.
@@ -55,8 +53,6 @@ def is_due(state: RunState) -> bool:
     """A run is packed between two steps, or at a pause, which any number of snapshots can pass."""
     last = state.checkpointed
     if last is None or (state.calls and state.status is not PAUSED):
-        return False
-    if state.driving.drives <= 1 and state.seq < _SNAPSHOTS_IN_ONE_DRIVE:
         return False
     # One snapshot can bring in a whole history, whose messages each cost as much to read.
     count = max(state.seq - last.seq, _settled(state).messages - last.messages)

@@ -1,4 +1,4 @@
-"""The difference between two contexts, so that a growing one is not stored whole each time."""
+"""Changes to a run's context, as differences, so that a growing one is not stored whole."""
 
 from __future__ import annotations
 
@@ -6,26 +6,21 @@ from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from operator import eq
-from typing import Any, Literal
+from typing import Any
 
-from attrs import frozen
+from attrs import evolve
 from msgspec.json import encode
+
+from turnwheel.definition.contexts import ContextUpdates
+from turnwheel.errors import InvalidValue
+from turnwheel.kernel.calls import failure
+from turnwheel.kernel.changes import CallFinished, CallResult
+from turnwheel.kernel.plan import CallHook, Deciding, Facts
+from turnwheel.kernel.state import ContextEdit, RunState
+from turnwheel.records.values import copy_json, to_json
 
 _Path = tuple[str, ...]
 _MOST_INSERTS = 256  # Each one rebuilds its dict.
-
-
-@frozen
-class ContextEdit:
-    """A change at `path`, which holds dict keys, and list indexes as text.
-
-    `extend` adds `value` to a list or a text. With `splice`, `value` is `[start, stop, items]`.
-    With `insert` it is `[place, item]`, for a key that does not come last in its dict.
-    """
-
-    path: Sequence[str]
-    value: Any
-    action: Literal["set", "extend", "splice", "insert", "delete"] = "set"
 
 
 def edits_for(context: dict[str, Any] | None, values: dict[str, Any]) -> tuple[ContextEdit, ...]:
@@ -182,3 +177,30 @@ def in_the_same_order(old: Mapping[str, object], new: Mapping[str, object]) -> l
     while (earlier := before[found[-1]]) is not None:
         found.append(earlier)
     return found[::-1]
+
+
+def with_context_updates(
+    state: RunState, facts: Facts, change: CallResult, updates: ContextUpdates
+) -> Deciding[CallResult]:
+    """Add what the tool wrote to the context. If that cannot be done, the model is told."""
+    now, before = state.context or {}, updates.before or {}
+    values: dict[str, Any] = {}
+    try:
+        for key, value in updates.writes:
+            current = values.get(key, now.get(key))
+            if callable(value):
+                value = yield CallHook(value, (copy_json(current),))
+                value = to_json(value, "The context update")
+            elif updates.was_read and not is_same(before.get(key), now.get(key)):
+                raise InvalidValue(
+                    f"Another call changed {key!r} after this one had read it. The tool should "
+                    "give update_context a function of the value."
+                )
+            values[key] = value
+    except Exception as error:
+        call = state.calls[change.result.tool_call_id or ""]
+        problem = (
+            f"The tool ran, but its change to the context was not saved: {facts.describe(error)}"
+        )
+        return CallFinished(failure(call, problem, "unknown", returned=change.result.content))
+    return evolve(change, edits=edits_for(state.context, values))

@@ -1,14 +1,24 @@
-"""Tells whether an exception leaves open that a request was sent and acted on.
+"""Calls that may have had their effect: how one is noticed, and what may follow.
 
-Libraries share no base class for this, and none of them is imported here. So an exception is
-judged by the names of its classes, its text and its HTTP status, along with all that it wraps.
+Libraries share no base class for a request that was sent and got no answer, and none of them is
+imported here. So an exception is judged by the names of its classes, its text and its HTTP status,
+along with all that it wraps.
 """
 
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from traceback import format_exception
 
-from turnwheel.errors import AgentError, OutcomeUnknown
+from attrs import define
+
+from turnwheel.definition.tools import Delegate, Tool
+from turnwheel.errors import AgentError, NotRun, OutcomeUnknown
+from turnwheel.kernel.calls import MAX_TRIES, failure, interruption
+from turnwheel.kernel.changes import CallFinished, CallHeld, Change, Described, call_details
+from turnwheel.kernel.plan import Decision, Dispatch, Facts
+from turnwheel.kernel.state import OpenCall, Promise, RunState
+from turnwheel.records.secrets import scrub
 
 # These happen only after a request has begun to go out.
 _AFTER_SENDING = re.compile(
@@ -34,6 +44,107 @@ _VAGUE_TEXT = re.compile(
 )
 _GATEWAY_STATUSES = (502, 504, 524)  # A proxy gave up on a server that may still be at work.
 _MAX_WRAPPED = 100
+
+
+@define
+class CallLost(Change):
+    """A try ended with no known outcome, as when it timed out or its connection dropped."""
+
+    trigger = "lose_call"
+    ends_active_time = True
+
+    call_id: str
+    reason: str
+    traceback: str | None = None
+
+    def apply(self, state: RunState) -> None:
+        state.calls[self.call_id].lose(self.reason)
+
+    def event(self, state: RunState) -> Described:
+        details = call_details(state, self.call_id, state.calls[self.call_id].name)
+        return "tool.outcome_unknown", {**details, "reason": self.reason}
+
+    def line(self) -> str:
+        return f"{self.call_id}: {self.reason}"
+
+
+@define
+class ReconcileStarted(Change):
+    """The tool's `reconcile` function is about to be asked what became of a call."""
+
+    trigger = "reconcile_call"
+    role = "decision"
+    ends_active_time = True
+
+    call_id: str
+
+    def apply(self, state: RunState) -> None:
+        state.calls[self.call_id].move("reconcile")
+
+
+@define
+class CallRuledOut(Change):
+    """`reconcile` found that the call did not run, and cannot any more."""
+
+    trigger = "rule_out_call"
+    ends_active_time = True
+
+    call_id: str
+
+    def apply(self, state: RunState) -> None:
+        call = state.calls[self.call_id]
+        call.doubt = None
+        call.move("rule_out")
+
+
+def settle_doubt(call: OpenCall, tool: Tool) -> Decision | None:
+    """What must come before another try of a call that may have run, if anything."""
+    if _may_go_again(call, tool):
+        return None
+    if tool.reconcile and call.doubt and not call.doubt.is_inherited:
+        return Decision(ReconcileStarted(call.id), Dispatch(call.id, tool, reconciles=True))
+    return Decision(interruption(call))
+
+
+def _may_go_again(call: OpenCall, tool: Tool) -> bool:
+    """Whether a call that may have run can be dispatched without asking anyone."""
+    if call.child:
+        return isinstance(tool.execute, Delegate)
+    if tool.read_only:
+        return True
+    # A fork has keys of its own, and after a cancel nobody wants the effect any more.
+    is_unwanted = call.is_abandoned or (call.doubt is not None and call.doubt.is_inherited)
+    is_promised = tool.idempotent and call.promise >= Promise.IDEMPOTENT
+    return is_promised and not is_unwanted and call.tries < MAX_TRIES
+
+
+def unreconciled(
+    facts: Facts, call: OpenCall, error: Exception | None, is_still_running: bool
+) -> CallRuledOut | CallHeld:
+    """What follows when `reconcile` raised `error`, or returned `None`."""
+    if error is None:
+        return interruption(call, "Its reconcile could not tell")
+    if not isinstance(error, NotRun):
+        return interruption(call, f"Its reconcile failed: {facts.describe(error)}")
+    if is_still_running:
+        return interruption(call, "Its reconcile found no effect, but the try has not ended")
+    if call.tries >= MAX_TRIES:
+        return interruption(call, f"Its reconcile found no effect after {call.tries} tries")
+    return CallRuledOut(call.id)
+
+
+def raised(
+    facts: Facts, tool: Tool, call: OpenCall, error: Exception, outside: BaseException | None
+) -> CallFinished | CallLost:
+    """`outside` is whatever the run's caller was handling, which says nothing about this call."""
+    text = facts.describe(error)
+    trace = scrub("".join(format_exception(error)), facts.secrets())
+    # An error on a second try, such as a refused connection, does not settle the first.
+    # Whoever approves one accepts a repeat, unless they count on the key to prevent it.
+    is_unsettled = call.is_in_doubt and (tool.idempotent or not call.approval)
+    if not tool.read_only and (is_unsettled or is_unknown_outcome(error, outside)):
+        return CallLost(call.id, text.rstrip("."), trace)
+    return CallFinished(failure(call, text), traceback=trace)
 
 
 def is_unknown_outcome(error: BaseException, outside: BaseException | None = None) -> bool:

@@ -8,13 +8,22 @@ from typing import Any, NamedTuple
 from attrs import evolve
 
 from turnwheel.errors import ConfigError
+from turnwheel.features.compaction import SummaryRequested
 from turnwheel.features.context_edits import apply_edits
+from turnwheel.features.forks import IN_A_FORK
+from turnwheel.features.unknown_outcomes import ReconcileStarted
 from turnwheel.history.text import Rewriter
-from turnwheel.kernel import changes
-from turnwheel.kernel.changes import Change
+from turnwheel.kernel.changes import (
+    CallHeld,
+    CallRefused,
+    CallStarted,
+    Change,
+    Replied,
+    Requested,
+    Stopped,
+)
 from turnwheel.kernel.codec import converter
 from turnwheel.kernel.results import shown_messages
-from turnwheel.kernel.screening import IN_A_FORK
 from turnwheel.kernel.state import RunState
 from turnwheel.records.model import ToolSpec
 
@@ -64,16 +73,14 @@ def check_kinds(kinds: Collection[str], name: str) -> frozenset[str]:
 
 
 def in_decision(state: RunState, recorded: Change, today: Change | None) -> Iterator[Difference]:
-    if isinstance(recorded, changes.Requested) and isinstance(today, changes.Requested):
+    if isinstance(recorded, Requested) and isinstance(today, Requested):
         if today != recorded:
             yield from _in_request(state, recorded, today)
     elif not _is_same_decision(recorded, today := _in_the_records_form(recorded, today)):
         yield Difference(*_name_decision(state, recorded, today), _shown(recorded), _shown(today))
 
 
-def _in_request(
-    state: RunState, recorded: changes.Requested, today: changes.Requested
-) -> Iterator[Difference]:
+def _in_request(state: RunState, recorded: Requested, today: Requested) -> Iterator[Difference]:
     before, after = (request.options(state.request.options) for request in (recorded, today))
     for name, (kind, summary) in _REQUEST_PARTS.items():
         was, now = getattr(before, name), getattr(after, name)
@@ -114,43 +121,43 @@ def _in_tools(before: Sequence[ToolSpec], after: Sequence[ToolSpec]) -> Iterator
 
 
 def _name_decision(state: RunState, recorded: Change, today: Change | None) -> tuple[str, str]:
-    if isinstance(today, changes.Stopped):
+    if isinstance(today, Stopped):
         return "limit", f"the run now stops with {today.stop.reason}"
-    if isinstance(recorded, changes.Stopped):
+    if isinstance(recorded, Stopped):
         return "limit", f"the run no longer stops with {recorded.stop.reason}"
     if today is None:
         return "limit", "the run now waits"
-    if changes.SummaryRequested in (type(recorded), type(today)):
+    if SummaryRequested in (type(recorded), type(today)):
         if type(recorded) is type(today):
             return "compaction", "the conversation is summarised in another way"
-        when = "now" if isinstance(today, changes.SummaryRequested) else "no longer"
+        when = "now" if isinstance(today, SummaryRequested) else "no longer"
         return "compaction", f"the conversation is {when} summarised here"
     tool = _tool_of(state, today) or _tool_of(state, recorded) or "a call"
     match recorded, today:
-        case changes.CallRefused(), changes.CallRefused():
+        case CallRefused(), CallRefused():
             return "arguments", f"{tool} is refused for another reason"
-        case _, changes.CallRefused():
+        case _, CallRefused():
             return "arguments", f"{tool} is now refused"
-        case changes.CallRefused(), _:
+        case CallRefused(), _:
             return "arguments", f"{tool} is no longer refused"
         case _ if _inputs_differ(recorded, today):
             return "arguments", f"{tool} gets other arguments"
-        case changes.CallHeld(), changes.CallHeld() if recorded.pending.kind == today.pending.kind:
+        case CallHeld(), CallHeld() if recorded.pending.kind == today.pending.kind:
             return "gate", f"{tool} {_QUESTIONS[today.pending.kind]} on other terms"
-        case _, changes.CallHeld():
+        case _, CallHeld():
             return "gate", f"{tool} now {_QUESTIONS[today.pending.kind]}"
-        case changes.CallHeld(), _:
+        case CallHeld(), _:
             return "gate", f"{tool} no longer {_QUESTIONS[recorded.pending.kind]}"
     return "gate", f"{tool} is handled in another way"
 
 
 def _tool_of(state: RunState, change: Change) -> str | None:
     match change:
-        case changes.CallHeld():
+        case CallHeld():
             return change.pending.call.name
-        case changes.CallRefused():
+        case CallRefused():
             return change.result.name
-        case changes.CallStarted() | changes.ReconcileStarted():
+        case CallStarted() | ReconcileStarted():
             return state.calls[change.call_id].name
     return None
 
@@ -158,22 +165,20 @@ def _tool_of(state: RunState, change: Change) -> str | None:
 def _in_the_records_form(recorded: Change, today: Change | None) -> Change | None:
     """Format 1 asked its questions with no final arguments, and with no mark of a fork."""
     match recorded, today:
-        case changes.CallHeld(final=False), changes.CallHeld(final=True):
+        case CallHeld(final=False), CallHeld(final=True):
             reason = today.pending.reason.removeprefix(f"{IN_A_FORK}. ")
-            return changes.CallHeld(
-                evolve(today.pending, call=recorded.pending.call, reason=reason)
-            )
+            return CallHeld(evolve(today.pending, call=recorded.pending.call, reason=reason))
     return today
 
 
 def _is_same_decision(recorded: Change, today: Change | None) -> bool:
     """Format 1 recorded no final arguments, and took an idempotent tool for a harmless one."""
     match recorded, today:
-        case changes.CallStarted(), changes.CallStarted():
+        case CallStarted(), CallStarted():
             return recorded.raw or not _inputs_differ(recorded, today)
-        case changes.CallStarted(raw=True, idempotent=True), changes.CallHeld():
+        case CallStarted(raw=True, idempotent=True), CallHeld():
             return today.pending.kind == "interrupted" or today.pending.reason == IN_A_FORK
-        case changes.CallHeld(), changes.CallHeld():
+        case CallHeld(), CallHeld():
             if recorded.pending.kind == today.pending.kind == "interrupted":
                 return True
     return recorded == today
@@ -181,14 +186,14 @@ def _is_same_decision(recorded: Change, today: Change | None) -> bool:
 
 def _inputs_differ(recorded: Change, today: Change | None) -> bool:
     match recorded, today:
-        case changes.CallStarted(), changes.CallStarted():
+        case CallStarted(), CallStarted():
             return recorded.input != today.input
-        case changes.CallHeld(), changes.CallHeld():
+        case CallHeld(), CallHeld():
             return recorded.final and recorded.pending.call != today.pending.call
     return False
 
 
-def in_reply(recorded: changes.Replied, today: changes.Replied) -> Iterator[Difference]:
+def in_reply(recorded: Replied, today: Replied) -> Iterator[Difference]:
     if today == recorded:
         return
     if (judged := evolve(today, review=recorded.review)) != recorded:
@@ -226,6 +231,6 @@ def _shown(change: Change | None) -> dict[str, Any]:
     if change is None:
         return {"trigger": None}
     data = {"trigger": change.trigger, **converter.unstructure(change)}
-    if isinstance(change, changes.Stopped):
+    if isinstance(change, Stopped):
         data["reason"] = change.stop.reason
     return {key: value for key, value in data.items() if key not in ("seq", "at", "status")}

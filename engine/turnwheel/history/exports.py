@@ -16,10 +16,20 @@ from attrs import evolve, frozen
 
 from turnwheel.errors import IllegalTransition, InvalidValue, RunNotFound, StoreError
 from turnwheel.features.old_formats import stop_from_reason, upgrade
-from turnwheel.kernel import changes
-from turnwheel.kernel.changes import Change
+from turnwheel.kernel.changes import (
+    CallFinished,
+    CallHeld,
+    Change,
+    Created,
+    Paused,
+    Received,
+    Replied,
+    Requested,
+    Retried,
+    Stopped,
+)
 from turnwheel.kernel.codec import FORMAT, converter, encode, fold, parse
-from turnwheel.kernel.requests import unpaired
+from turnwheel.kernel.model_turn import unpaired
 from turnwheel.kernel.state import Overrides, RunState, Stop
 from turnwheel.records.model import Message, ModelResponse, UsageSummary
 from turnwheel.records.runs import HumanReviewRequest, PendingToolCall, RunError, RunStatus, RunStep
@@ -232,7 +242,7 @@ def _inconsistent(cause: str) -> InvalidValue:
 def _changes(result: _Result) -> Iterator[Change]:
     run, steps = result.run, iter(result.steps)
     first, *rest = result.messages
-    yield changes.Created(
+    yield Created(
         run.agent_id,
         sha256(f"{run.id}/{run.created_at_ms}".encode()).hexdigest()[:24],
         run.model,
@@ -246,30 +256,28 @@ def _changes(result: _Result) -> Iterator[Change]:
         if message.role == "assistant":
             yield from _step(run, next(steps), message, is_last=message is rest[-1])
         else:
-            yield (changes.CallFinished if message.role == "tool" else changes.Received)(message)
+            yield (CallFinished if message.role == "tool" else Received)(message)
     if run.pause and run.pause.pending_tool_calls:
         asked = [call for message in rest for call in message.tool_calls]
         for pending in run.pause.pending_tool_calls:
             if pending.call not in asked or "/" in pending.call.id:
                 raise _inconsistent(f"pending call {pending.call.id!r} is not one of the model's")
-            yield changes.CallHeld(pending)
-        yield changes.Paused()
+            yield CallHeld(pending)
+        yield Paused()
     if run.status == "stopped":
-        yield changes.Stopped(
-            converter.structure(stop_from_reason(run.stop_reason or "stopped"), Stop)
-        )
+        yield Stopped(converter.structure(stop_from_reason(run.stop_reason or "stopped"), Stop))
 
 
 def _step(run: _Run, step: RunStep, message: Message, is_last: bool) -> Iterator[Change]:
     if step.model_attempts > _MAX_ATTEMPTS:
         raise _inconsistent(f"step {step.index} has over {_MAX_ATTEMPTS} attempts")
-    yield changes.Requested(run.model)
+    yield Requested(run.model)
     for _ in range(step.model_attempts - 1):
-        yield changes.Retried(_LOST_ATTEMPT, 0)
+        yield Retried(_LOST_ATTEMPT, 0)
     response = ModelResponse(
         message, step.usage, step.request_id, step.provider, step.model, step.finish_reason
     )
     review = None
     if is_last and run.pause and run.pause.kind == "human_review":
         review = HumanReviewRequest(run.pause.reason, run.pause.payload)
-    yield changes.Replied(response, final=is_last and not message.tool_calls, review=review)
+    yield Replied(response, final=is_last and not message.tool_calls, review=review)

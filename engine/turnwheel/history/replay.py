@@ -11,25 +11,34 @@ from attrs import Factory, define, field, frozen
 
 from turnwheel.definition.tools import Tool
 from turnwheel.errors import ConfigError, RunNotFound
+from turnwheel.features.sub_agents import SubAgent
 from turnwheel.history import differences
 from turnwheel.history.differences import Difference
-from turnwheel.history.live_tools import resolved, run_live
+from turnwheel.history.live_tools import run_live
 from turnwheel.history.story import Transition, transitions
 from turnwheel.history.text import PROMPTS_KEPT, REDACTED, diff
-from turnwheel.kernel import changes, replies
-from turnwheel.kernel.changes import Change
+from turnwheel.kernel.calls import screen
+from turnwheel.kernel.changes import (
+    CallHeld,
+    CallResult,
+    CallStarted,
+    Change,
+    GaveUp,
+    Replied,
+    Role,
+    Stopped,
+)
 from turnwheel.kernel.codec import decode, fold, parse, restore
-from turnwheel.kernel.decide import decide
+from turnwheel.kernel.decide import decide, next_undecided
 from turnwheel.kernel.machine import Phase
-from turnwheel.kernel.plan import Facts
-from turnwheel.kernel.requests import next_request
+from turnwheel.kernel.model_turn import after_failure, judge, next_request
+from turnwheel.kernel.plan import Facts, plan_for
 from turnwheel.kernel.results import result_of
-from turnwheel.kernel.screening import screen
 from turnwheel.kernel.state import IN_FLIGHT, UNDECIDED, RunState
 from turnwheel.records.runs import AWAITING_TOOLS, RUNNING, RunResult
 from turnwheel.records.secrets import describe
-from turnwheel.runtime.io import BLOCKING, finish
-from turnwheel.runtime.parts import AgentParts, SubAgent
+from turnwheel.runtime.io import BLOCKING, finish, resolved
+from turnwheel.runtime.parts import AgentParts
 
 # Today's change in place of a recorded one, and how the two differ.
 Finding = tuple[Change | None, Iterable[Difference]]
@@ -112,7 +121,7 @@ class Replay(Iterator[Transition]):
         self._read, self._snapshots = read, read(run_id)
         self._state = RunState(run_id)
         agent.check_owns(fold(run_id, self._snapshots[:1]))
-        self._facts = Facts(agent.definition, self._deps())
+        self._facts = Facts(agent.definition, self._state, self._deps())
         self._agreed: RunResult[Any] | None = None
         self._latest: dict[str, Difference] = {}
         self._checked = self._skipped = 0
@@ -184,7 +193,7 @@ class Replay(Iterator[Transition]):
         self._skipped = self._last_fork()
         for seq, snapshot in enumerate(self._snapshots):
             change = decode(state, seq, snapshot)
-            if (check := _CHECKS.get(change.trigger)) and seq >= self._skipped:
+            if (check := _CHECKS.get(change.role)) and seq >= self._skipped:
                 if state.driving.drives:
                     self._checked += 1
                     change = self._take(change, *check(self, change))
@@ -210,6 +219,8 @@ class Replay(Iterator[Transition]):
 
     def _apply(self, change: Change) -> None:
         restore(self._state, change)
+        if change.role == "outside":  # It may have brought a budget, or made the run a fork.
+            self._facts.plan = plan_for(self._agent.definition, self._state)
 
     def _counts(self, difference: Difference) -> bool:
         """Today's code cannot match the stand-ins of a redacted run word for word."""
@@ -240,11 +251,11 @@ class Replay(Iterator[Transition]):
 
     def _decided_without_limits(self) -> Change | None:
         state, facts = self._state, self._facts
-        calls = [call for call in state.calls.values() if call.phase in UNDECIDED]
         with suppress(Exception):  # A hook that fails has been reported as the stop.
             if state.status is RUNNING:
                 return resolved(next_request(state, facts))
-            return resolved(screen(state, facts, calls[0])).change if calls else None
+            if call := next_undecided(state):
+                return resolved(screen(state, facts, call)).change
         return None
 
     def _decision(self, recorded: Change) -> Finding:
@@ -253,13 +264,13 @@ class Replay(Iterator[Transition]):
             return _NOTHING
         today = self._decided()
         found = [*differences.in_decision(state, recorded, today)]
-        if isinstance(today, changes.Stopped) and not isinstance(recorded, changes.Stopped):
+        if isinstance(today, Stopped) and not isinstance(recorded, Stopped):
             # A new limit must not hide what else has changed.
             if behind := self._decided_without_limits():
                 found += differences.in_decision(state, recorded, behind)
         elif found and _has_a_fresh_default(recorded, today, self._decided):
             found = []
-        if isinstance(recorded, changes.CallStarted):
+        if isinstance(recorded, CallStarted):
             self._replay_child(recorded.call_id)
         return today, found
 
@@ -280,16 +291,17 @@ class Replay(Iterator[Transition]):
                 return
             self._checked += child.report().checked
 
-    def _reply(self, recorded: changes.Replied) -> Finding:
-        today = resolved(replies.judge(self._state, self._facts, recorded.response))
+    def _reply(self, recorded: Replied) -> Finding:
+        today = resolved(judge(self._state, self._facts, recorded.response))
+        assert isinstance(today, Replied)
         today.response = recorded.response
         return today, differences.in_reply(recorded, today)
 
-    def _failure(self, recorded: changes.GaveUp) -> Finding:
-        today = replies.after_failure(self._state, self._facts, recorded.error, 0)
+    def _failure(self, recorded: GaveUp) -> Finding:
+        today = after_failure(self._state, self._facts, recorded.error, 0)
         return today, differences.in_failure(recorded, today)
 
-    def _result(self, recorded: changes.CallFinished | changes.CallSlept) -> Finding:
+    def _result(self, recorded: CallResult) -> Finding:
         state = self._state
         call = state.calls[recorded.result.tool_call_id or ""]
         if call.phase in UNDECIDED and not call.child:
@@ -309,9 +321,9 @@ class Replay(Iterator[Transition]):
 
 def _is_a_fact(state: RunState, recorded: Change) -> bool:
     """Whether the change came from outside the run, and so was not the core's to decide."""
-    if isinstance(recorded, changes.Stopped):
+    if isinstance(recorded, Stopped):
         return recorded.stop.kind in ("cancelled", "parent_budget")
-    if isinstance(recorded, changes.CallHeld):
+    if isinstance(recorded, CallHeld):
         return state.calls[recorded.pending.call.id].phase in IN_FLIGHT
     return False
 
@@ -320,14 +332,13 @@ def _has_a_fresh_default(
     recorded: Change, today: Change | None, decide_again: Callable[[], Change | None]
 ) -> bool:
     """A default such as a fresh id makes a call's arguments differ every time."""
-    is_a_call = isinstance(recorded, changes.CallStarted | changes.CallHeld)
+    is_a_call = isinstance(recorded, CallStarted | CallHeld)
     return is_a_call and type(today) is type(recorded) and decide_again() != today
 
 
-_CHECKS: dict[str, Callable[[Replay, Any], Finding]] = {
-    **dict.fromkeys(("request", "request_summary", "pause", "proceed", "stop"), Replay._decision),
-    **dict.fromkeys(("start_call", "reconcile_call", "hold_call", "refuse_call"), Replay._decision),
-    **dict.fromkeys(("retry", "fall_back", "give_up", "overflow"), Replay._failure),
+_CHECKS: dict[Role, Callable[[Replay, Any], Finding]] = {
+    "decision": Replay._decision,
+    "failure": Replay._failure,
     "reply": Replay._reply,
-    **dict.fromkeys(("finish_call", "sleep_call"), Replay._result),
+    "result": Replay._result,
 }

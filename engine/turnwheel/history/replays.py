@@ -16,11 +16,12 @@ from turnwheel.errors import (
     RunNotFound,
     StoreError,
 )
+from turnwheel.features.forks import check_live_tools
 from turnwheel.history.differences import check_kinds
 from turnwheel.history.replay import Divergence, Replay, ReplayOptions, ReplayReport, check_all_ran
 from turnwheel.history.search import find
-from turnwheel.runtime.host import Host
-from turnwheel.runtime.parts import AgentParts, check_live_tools
+from turnwheel.runtime.journal import Host
+from turnwheel.runtime.parts import AgentParts
 
 _EXAMPLES = 20
 

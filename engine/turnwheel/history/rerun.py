@@ -17,29 +17,26 @@ from turnwheel.definition.agent import AgentDefinition, Toolbox, Tools
 from turnwheel.definition.tools import Delegate, Tool
 from turnwheel.errors import RunConflict, RunNotFound
 from turnwheel.features.context_edits import apply_edits
-from turnwheel.history.live_tools import resolved, run_live
+from turnwheel.features.reviews import sent_back
+from turnwheel.features.timers import Woken, wake
+from turnwheel.features.unknown_outcomes import CallLost
+from turnwheel.history.live_tools import run_live
 from turnwheel.history.matching import Matcher
 from turnwheel.history.scripts import Call, Script, Turn
 from turnwheel.history.story import RERUN_OF
-from turnwheel.kernel import changes
-from turnwheel.kernel.limits import cancellation
+from turnwheel.kernel.changes import Answered, Received, Stopped
+from turnwheel.kernel.decide import cancellation, next_turn
 from turnwheel.kernel.plan import Facts
 from turnwheel.kernel.state import OpenCall, Overrides, RunState, Stop
-from turnwheel.kernel.timers import wake
-from turnwheel.kernel.tool_results import close_unstarted
-from turnwheel.kernel.turns import next_turn
 from turnwheel.records.model import Message
 from turnwheel.records.runs import FINISHED, PAUSED, ToolDecision
 from turnwheel.records.values import MAX_NAME_CHARS
-from turnwheel.runtime.drive import Drive, Inputs
-from turnwheel.runtime.driver import drive_run
-from turnwheel.runtime.host import Host
-from turnwheel.runtime.io import BLOCKING, finish
-from turnwheel.runtime.journal import Journal
-from turnwheel.runtime.observers import Audience
-from turnwheel.runtime.parts import AgentParts
-from turnwheel.runtime.reading import load, on_store
-from turnwheel.runtime.signals import commit_and_release
+from turnwheel.runtime.commands import create, open_run
+from turnwheel.runtime.driver import Driver
+from turnwheel.runtime.io import BLOCKING, finish, resolved
+from turnwheel.runtime.journal import Host, Journal
+from turnwheel.runtime.parts import AgentParts, Audience, Inputs
+from turnwheel.runtime.reading import on_store
 
 OFF_THE_RECORD, END_OF_RECORD = "off_the_record", "end_of_record"
 _POLLS_PER_LEASE = 10
@@ -102,10 +99,10 @@ class Player:
         while (context := self._record_next(journal, may_retry)) is not None:
             try:
                 if journal.state.status in FINISHED and journal.unsaved:
-                    finish(commit_and_release(BLOCKING, journal))
+                    finish(journal.release(BLOCKING))
                 elif may_spend(self.new):
-                    drive = Drive(self.actor, journal, Audience(BLOCKING, None))
-                    finish(drive_run(drive, Inputs(context=context, deps=self.deps)))
+                    driver = Driver(self.actor, journal, Audience(BLOCKING, None))
+                    finish(driver.run(Inputs(context=context, deps=self.deps)))
                 else:
                     return False
                 may_retry, deadline = False, time.monotonic() + 2 * lease_seconds
@@ -120,12 +117,13 @@ class Player:
         store, new, created = self.host.store, self.new, self.old.created
         try:
             new.read_on(on_store(store.read, new.state.id, new.state.seq + 1, None))
-            return Journal(self.host, load(store, new.state.id))
+            return finish(open_run(BLOCKING, self.host, new.state.id))
         except RunNotFound:
             overrides = created.overrides
-            creating = self.actor.create(
+            creating = create(
                 BLOCKING,
                 self.host,
+                self.actor,
                 new.state.id,
                 created.message,
                 Overrides(self.model, overrides.max_steps, overrides.budget),
@@ -161,7 +159,7 @@ class Player:
         for turn in upcoming:
             if turn.after_steps is None or turn.after_steps > steps:
                 break
-            journal.record(changes.Received(turn.message))
+            journal.record(Received(turn.message))
             context, steps, played = context | turn.context, 0, played + 1
         turn = self.old.turns[played - 1]
         if state.review:
@@ -181,14 +179,11 @@ class Player:
         used = sum(len(turn.reviews) for turn in self.new.turns[start:])
         assert state.review
         match recorded[used:]:
-            case [changes.Answered(message=None), *_]:
-                journal.record(changes.Answered())
-            case [changes.Answered(message=reply), *_]:
-                why = "a person reviewed this response and replied instead"
-                journal.record(
-                    changes.Answered(results=close_unstarted(state, why, "rejected"), message=reply)
-                )
-            case [changes.Woken(), *_] if expiry := wake(state, state.review.due_at_ms or 0):
+            case [Answered(message=None), *_]:
+                journal.record(Answered())
+            case [Answered(message=Message() as reply), *_]:
+                journal.record(sent_back(state, reply))
+            case [Woken(), *_] if expiry := wake(state, state.review.due_at_ms or 0):
                 journal.record(expiry)
             case [] if self.old.state.review and stop == len(turns):
                 _stop(journal, END_OF_RECORD)
@@ -196,7 +191,7 @@ class Player:
                 _stop(journal, f"{OFF_THE_RECORD}:review")
 
     def _answer_calls(self, journal: Journal) -> dict[str, Any]:
-        state, facts = journal.state, Facts(self.agent.definition, self.deps)
+        state, facts = journal.state, Facts(self.agent.definition, journal.state, self.deps)
         toolbox, context = resolved(facts.toolbox(state)), dict[str, Any]()
         matches = self._matcher.catch_up(self.new, toolbox)
         answers: list[_Answer] = []
@@ -214,7 +209,7 @@ class Player:
             answers.append(answer)
             context |= answer.context
         journal.record(
-            changes.Answered(
+            Answered(
                 [answer.approval for answer in answers if answer.approval],
                 [answer.rejection for answer in answers if answer.rejection],
                 [answer.result for answer in answers],
@@ -232,7 +227,7 @@ class Player:
         """`pending` has what the earlier calls of this step set in the context."""
         state = evolve(state, context={**(state.context or {}), **pending}) if pending else state
         change = run_live(state, facts, tool, call, self.host.clock(), tool.timeout)
-        assert not isinstance(change, changes.CallLost)  # A read-only call is never in doubt.
+        assert not isinstance(change, CallLost)  # A read-only call is never in doubt.
         context = apply_edits(state.context, change.edits)
         return _Answer(
             change.result, {edit.path[0]: context[edit.path[0]] for edit in change.edits}
@@ -257,5 +252,5 @@ def _repeat_cancel(journal: Journal, turn: Turn, steps: int) -> None:
 
 
 def _stop(journal: Journal, reason: str) -> dict[str, Any]:
-    journal.record(changes.Stopped(Stop("condition", text=reason)))
+    journal.record(Stopped(Stop("condition", text=reason)))
     return {}

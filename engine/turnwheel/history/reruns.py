@@ -19,22 +19,22 @@ from attrs import Factory, define, field, frozen
 from turnwheel.api.inputs import RerunOptions
 from turnwheel.definition.agent import check_model
 from turnwheel.errors import ConfigError, RunNotFound
+from turnwheel.features.budgets import cost_unknown
+from turnwheel.features.forks import check_live_tools
 from turnwheel.history.replay import Replay, ReplayOptions
 from turnwheel.history.rerun import END_OF_RECORD, OFF_THE_RECORD, Player, disarmed
 from turnwheel.history.scripts import Script
-from turnwheel.kernel.limits import cost_unknown
 from turnwheel.kernel.results import result_of
 from turnwheel.records.model import ToolCall
 from turnwheel.records.runs import RunResult
 from turnwheel.records.secrets import describe
 from turnwheel.records.store import Store
 from turnwheel.records.values import to_text
-from turnwheel.runtime.host import Host
-from turnwheel.runtime.io import BLOCKING, finish
-from turnwheel.runtime.parts import AgentParts, check_live_tools
+from turnwheel.runtime.io import BLOCKING, UserCall, finish
+from turnwheel.runtime.journal import Host
+from turnwheel.runtime.parts import AgentParts
 from turnwheel.runtime.plugins import open_store
 from turnwheel.runtime.reading import read
-from turnwheel.runtime.user_code import UserCall
 
 log = logging.getLogger("turnwheel")
 Outcome = Literal["same", "other_calls", "other_answer", "off_the_record", "failed", "unfinished"]

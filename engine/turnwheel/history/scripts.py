@@ -7,11 +7,27 @@ from typing import Any
 
 from attrs import Factory, define
 
-from turnwheel.features.context_edits import ContextEdit
-from turnwheel.kernel import changes
+from turnwheel.features.compaction import READ_RESULT
+from turnwheel.features.forks import Forked
+from turnwheel.features.sub_agents import ChildReported
+from turnwheel.features.timers import CallSlept, Woken
+from turnwheel.kernel.changes import (
+    Answered,
+    CallFinished,
+    CallHeld,
+    CallRefused,
+    CallStarted,
+    Change,
+    Created,
+    Driven,
+    FollowedUp,
+    Received,
+    Replied,
+    Requested,
+    Stopped,
+)
 from turnwheel.kernel.codec import follow
-from turnwheel.kernel.paging import READ_RESULT
-from turnwheel.kernel.state import RunState, Spending
+from turnwheel.kernel.state import ContextEdit, RunState, Spending
 from turnwheel.records.model import Message
 from turnwheel.records.runs import COMPLETED, FINISHED, ToolDecision
 
@@ -29,7 +45,7 @@ class Turn:
     first_step: int
     after_steps: int | None = None
     context: dict[str, Any] = Factory(dict)
-    reviews: list[changes.Answered | changes.Woken] = Factory(list)
+    reviews: list[Answered | Woken] = Factory(list)
     cancelled_after: int | None = None
 
     def is_cancelled_by(self, steps: int) -> bool:
@@ -63,7 +79,7 @@ class Script:
 
     def __init__(self, run_id: str, snapshots: Sequence[bytes] = ()) -> None:
         self.state = RunState(run_id)
-        self.created: changes.Created
+        self.created: Created
         self.turns: list[Turn] = []
         self.calls: dict[str, Call] = {}
         self.answers: list[Any] = []
@@ -74,56 +90,56 @@ class Script:
         state = self.state
         spent, status, review = state.spending, state.status, state.review
         for change in follow(state, snapshots):
-            if review and isinstance(change, changes.Answered | changes.Woken):
+            if review and isinstance(change, Answered | Woken):
                 self.turns[-1].reviews.append(change)
             self._take_message(change, was_finished=status in FINISHED)
             self._take_calls(change)
-            if not isinstance(change, changes.ChildReported):
+            if not isinstance(change, ChildReported):
                 self.spending += state.spending - spent
             if state.status is COMPLETED and status is not COMPLETED:
                 self.answers.append(state.output)
             spent, status, review = state.spending, state.status, state.review
 
-    def _take_message(self, change: changes.Change, was_finished: bool) -> None:
+    def _take_message(self, change: Change, was_finished: bool) -> None:
         step = self.state.conversation.step_count
         match change:
-            case changes.Created():
+            case Created():
                 self.created = change
                 self.turns.append(Turn(change.message, step))
-            case changes.FollowedUp() | changes.Received() | changes.Forked() if change.message:
-                is_next_turn = was_finished or isinstance(change, changes.FollowedUp)
+            case FollowedUp() | Received() | Forked() if change.message:
+                is_next_turn = was_finished or isinstance(change, FollowedUp)
                 after_steps = None if is_next_turn else step - self.turns[-1].first_step
                 self.turns.append(Turn(change.message, step, after_steps))
                 self.turns[-1].context |= self._keys_set_by(getattr(change, "edits", ()))
-            case changes.Stopped() if change.stop.kind == "cancelled" and not change.next_turn:
+            case Stopped() if change.stop.kind == "cancelled" and not change.next_turn:
                 self.turns[-1].cancelled_after = step - self.turns[-1].first_step
-            case changes.Requested():  # A fork may go on with a turn that was cancelled.
+            case Requested():  # A fork may go on with a turn that was cancelled.
                 self.turns[-1].cancelled_after = None
-            case changes.Driven():
+            case Driven():
                 self.turns[-1].context |= self._keys_set_by(change.edits)
 
-    def _take_calls(self, change: changes.Change) -> None:
+    def _take_calls(self, change: Change) -> None:
         calls = self.calls
         match change:
-            case changes.Replied() if not change.error:
+            case Replied() if not change.error:
                 for asked in change.response.message.tool_calls:
                     calls[asked.id] = Call(asked.id, asked.name, len(self.turns) - 1, [asked.input])
                     if asked.name == READ_RESULT.id:
                         calls[asked.id].inputs.append(self._without_call_id(asked.input))
-            case changes.CallHeld():
+            case CallHeld():
                 call = calls[change.pending.call.id]
                 call.was_asked |= change.pending.kind == "approval"
                 call.inputs += [] if call.approval else [change.pending.call.input]
-            case changes.CallStarted() if change.input and not calls[change.call_id].approval:
+            case CallStarted() if change.input and not calls[change.call_id].approval:
                 calls[change.call_id].inputs.append(change.input)
-            case changes.CallRefused():
+            case CallRefused():
                 calls[change.result.tool_call_id or ""].was_refused = True
-            case changes.CallFinished() | changes.CallSlept():
+            case CallFinished() | CallSlept():
                 call = calls[change.result.tool_call_id or ""]
                 call.context = self._keys_set_by(change.edits)
-                if isinstance(change, changes.CallFinished):  # A sleep has none until it ends.
+                if isinstance(change, CallFinished):  # A sleep has none until it ends.
                     call.result = change.result
-            case changes.Answered():
+            case Answered():
                 for decision in change.approvals:
                     calls[decision.tool_call_id].approval = decision
                 for decision in change.rejections:

@@ -25,7 +25,7 @@ from turnwheel.kernel.codec import parse
 from turnwheel.records.runs import FAILED, FINISHED
 from turnwheel.records.store import RunSummary, Store
 from turnwheel.records.wording import moment
-from turnwheel.runtime.host import Host
+from turnwheel.runtime.journal import Host
 from turnwheel.runtime.reading import on_store, read
 from turnwheel.services.listing import SearchFilters, query_of, scan
 

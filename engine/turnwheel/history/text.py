@@ -18,12 +18,12 @@ from attrs import frozen
 from turnwheel.definition.agent import AgentDefinition
 from turnwheel.definition.tools import is_portable_name
 from turnwheel.errors import ConfigError
+from turnwheel.features.compaction import READ_RESULT
 from turnwheel.features.context_edits import in_the_same_order
+from turnwheel.features.sub_agents import SubAgent
 from turnwheel.kernel.codec import converter, parse
-from turnwheel.kernel.paging import READ_RESULT
 from turnwheel.records.runs import RunResult
 from turnwheel.records.values import MAX_NAME_CHARS, clean_text
-from turnwheel.runtime.parts import SubAgent
 
 _MESSAGE = {"role", "tool_call_id", "name", "outcome"}
 _ERROR = {"kind", "request_id"}

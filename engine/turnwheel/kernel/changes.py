@@ -6,8 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from attrs import Factory, define, evolve, field, fields, frozen
 
-from turnwheel.features.context_edits import ContextEdit, apply_edits
-from turnwheel.kernel.machine import RUN_TABLE, Phase
+from turnwheel.kernel.machine import RUN_TABLE
 from turnwheel.kernel.state import (
     CHARACTERS_PER_TOKEN,
     NO_OVERRIDES,
@@ -15,7 +14,7 @@ from turnwheel.kernel.state import (
     Arguments,
     Attempts,
     Child,
-    Conversation,
+    ContextEdit,
     OpenCall,
     Origin,
     Overrides,
@@ -24,17 +23,13 @@ from turnwheel.kernel.state import (
     RequestOptions,
     Review,
     RunState,
-    Spending,
     Stop,
-    Summary,
-    SummaryRequest,
     ViewPart,
     characters_of,
 )
-from turnwheel.records.model import Message, ModelResponse, ModelSettings, ToolSpec, UsageSummary
+from turnwheel.records.model import Message, ModelResponse, ModelSettings, ToolSpec
 from turnwheel.records.runs import (
     ACTIVE,
-    ForkOrigin,
     HumanReviewRequest,
     PendingToolCall,
     RunError,
@@ -80,7 +75,8 @@ class Change:
 
     @classmethod
     def __attrs_init_subclass__(cls) -> None:
-        CHANGES[cls.trigger] = cls
+        if "trigger" in vars(cls):
+            CHANGES[cls.trigger] = cls
 
     def apply(self, state: RunState) -> None:
         """Write the difference into `state`. The table sets the status afterwards."""
@@ -196,7 +192,7 @@ class Driven(Change):
         driving.checks_input = self.checks_input
         driving.has_own_deps |= self.own_deps
         driving.trace = self.trace or driving.trace
-        state.context = apply_edits(state.context, self.edits)
+        state.edit_context(self.edits)
 
     def event(self, state: RunState) -> Described:
         return "run.started" if state.driving.drives == 1 else "run.resumed", {"model": self.model}
@@ -228,7 +224,7 @@ class Received(Change):
 
     def apply(self, state: RunState) -> None:
         conversation = state.conversation
-        state.context = apply_edits(state.context, self.edits)
+        state.edit_context(self.edits)
         state.has_next_turn = state.is_cancelling
         if state.has_output:
             conversation.begin_turn()
@@ -304,7 +300,7 @@ class FollowedUp(Change):
     def apply(self, state: RunState) -> None:
         conversation = state.conversation
         conversation.refused.update(self.refused)
-        state.context = apply_edits(state.context, self.edits)
+        state.edit_context(self.edits)
         state.let_go()
         state.reopen()
         state.request.attempts.retries = state.request.attempts.fallbacks = 0
@@ -317,89 +313,6 @@ class FollowedUp(Change):
 
     def line(self) -> str:
         return said(self.message)
-
-
-@define
-class Forked(Change):
-    """The history up to here was copied from `origin`. `results` replace or supply tool results."""
-
-    trigger = "fork"
-
-    origin: ForkOrigin
-    nonce: str
-    live_tools: Sequence[str] = ()
-    results: Sequence[Message] = ()
-    message: Message | None = None
-
-    def apply(self, state: RunState) -> None:
-        state.let_go()
-        state.reopen()
-        state.origin = evolve(
-            state.origin,
-            nonce=self.nonce,
-            created_at_ms=self.at,
-            parent_id=None,
-            forked_from=self.origin,
-            live_tools=self.live_tools,
-            inherited=state.spending,
-        )
-        state.is_cancelling = state.has_next_turn = False
-        state.driving.start_at_ms = None
-        self._inherit_calls(state)
-        self._replace_results(state)
-        if self.message:
-            state.conversation.begin_turn()
-            state.add_user_message(self.message)
-        state.deliver_waiting_messages()
-        state.pause_id = None
-        if state.is_waiting:
-            state.name_pause()
-
-    def line(self) -> str:
-        origin = f"from {self.origin.run_id}@{self.origin.seq}"
-        return joined(origin, said(self.message), *map(result_line, self.results))
-
-    @staticmethod
-    def _inherit_calls(state: RunState) -> None:
-        """A fork has no approvals, and its sub-agents begin afresh."""
-        for call in state.calls.values():
-            if call.wait_kind and call.wait_kind.survives_a_fork:
-                continue
-            call.child = call.decision = None
-            if call.doubt:
-                call.doubt = evolve(call.doubt, is_inherited=True)
-            else:
-                call.arguments, call.tries = Arguments(call.asked, call.asked), 0
-            call.reset()
-
-    def _replace_results(self, state: RunState) -> None:
-        results = {result.tool_call_id: result for result in self.results}
-        conversation = state.conversation
-        conversation.messages = [results.get(m.tool_call_id, m) for m in conversation.messages]
-        for call_id in results.keys() & state.calls.keys():
-            state.close_call(results[call_id])
-
-
-@define
-class Loaded(Change):
-    """The run came from a file. Its unspent approvals may have been spent elsewhere, so they go.
-
-    An external call spent its approval when it asked for its output. Format 1 `asks_again` there.
-    """
-
-    trigger = "load"
-
-    asks_again: bool = False
-
-    def apply(self, state: RunState) -> None:
-        state.let_go()
-        for call in state.calls.values():
-            is_spent = call.phase is Phase.AWAITING_OUTPUT and not self.asks_again
-            if (approval := call.approval) and not is_spent:
-                call.arguments, call.decision = approval.arguments, None
-                call.ask(approval.question)
-            if call.child and call.child.answers:
-                call.child.answers = call.questions = ()
 
 
 def _abandon_turn(state: RunState, results: Sequence[Message]) -> None:
@@ -446,7 +359,8 @@ class Requested(Change):
     view: View | None = None
 
     @classmethod
-    def between(cls, before: RequestOptions, after: RequestOptions) -> Self:
+    def between(cls, before: RequestOptions, after: object) -> Self:
+        """`after` has an attribute for each option."""
         was, now = _options_of(before), _options_of(after)
         if was == now:
             return cls()
@@ -498,6 +412,10 @@ class Replied(Change):
     @property
     def message(self) -> Message:
         return Message.assistant(self.replacement) if self.replacement else self.response.message
+
+    @property
+    def discards_its_text(self) -> bool:
+        return bool(self.error or self.feedback or self.replacement)
 
     def apply(self, state: RunState) -> None:
         self._count_step(state)
@@ -671,95 +589,6 @@ class GaveUp(Change):
         return error_line(self.error)
 
 
-@define
-class SummaryRequested(Change):
-    """A model is about to summarise the first `through` messages, each clipped to `clip`."""
-
-    trigger = "request_summary"
-    role = "decision"
-    ends_active_time = True
-
-    model: str
-    instructions: str
-    through: int
-    clip: int
-
-    def apply(self, state: RunState) -> None:
-        asked = SummaryRequest(self.model, self.instructions, self.through, self.clip)
-        state.request.summarising = asked
-
-    def event(self, state: RunState) -> Described:
-        return "compaction.started", {"model": self.model, "through": self.through}
-
-    def line(self) -> str:
-        return f"summarises the first {count(self.through, 'message')}"
-
-
-@define
-class Compacted(Change):
-    """From here on, `text` stands for the first `through` messages, unless there is an `error`."""
-
-    trigger = "compact"
-    ends_active_time = True
-
-    text: str
-    through: int
-    usage: UsageSummary
-    error: RunError | None = None
-
-    def apply(self, state: RunState) -> None:
-        request, conversation = state.request, state.conversation
-        guess = 0 if self.usage.total_tokens else self._guess_tokens(conversation)
-        state.spending = state.spending.after(self.usage, request.model, guess)
-        request.attempts, request.summarising, state.driving.crashes = Attempts(), None, 0
-        if self.error:
-            state.stop = Stop.failure(self.error)
-            return
-        # A turn can take any number of messages. The summary stands for those in between.
-        requests = [index for index in conversation.turn.requests if index < self.through]
-        # A note that sent a draft back is hidden, and must not push out the user's own words.
-        own = [index for index in requests if not conversation.messages[index].hidden]
-        kept = tuple(sorted({*requests[:1], *own[-1:], *requests[-1:]}))
-        conversation.summary = Summary(self.text, self.through, kept)
-        request.has_overflowed, request.counted_tokens = False, 0
-
-    def event(self, state: RunState) -> Described:
-        details = {"through": self.through, "usage": copy_json(self.usage)}
-        return "compaction.completed", {**details, **error_details(self.error)}
-
-    def line(self) -> str:
-        return error_line(self.error) or f"summary: {self.text}"
-
-    def _guess_tokens(self, conversation: Conversation) -> int:
-        """The size of the request and its reply, for a client that reports no usage."""
-        start = conversation.summary.through if conversation.summary else 0
-        read = sum(map(characters_of, conversation.messages[start : self.through]))
-        return (read + len(self.text)) // CHARACTERS_PER_TOKEN
-
-
-@define
-class Overflowed(Change):
-    """A request was too long for the model. Later ones are kept within `fitting_tokens`."""
-
-    trigger = "overflow"
-    role = "failure"
-    ends_active_time = True
-
-    error: RunError
-    fitting_tokens: int
-
-    def apply(self, state: RunState) -> None:
-        request = state.request
-        request.attempts.failed += 1
-        request.has_overflowed, request.fitting_tokens = True, self.fitting_tokens
-
-    def event(self, state: RunState) -> Described:
-        return retrying(state, self.error)
-
-    def line(self) -> str:
-        return error_line(self.error)
-
-
 def _make_final(call: OpenCall, input: Any) -> None:
     call.arguments = Arguments(call.arguments.given, input, True, call.arguments.is_edited)
 
@@ -816,57 +645,6 @@ class CallWithdrawn(Change):
 
 
 @define
-class CallLost(Change):
-    """A try ended with no known outcome, as when it timed out or its connection dropped."""
-
-    trigger = "lose_call"
-    ends_active_time = True
-
-    call_id: str
-    reason: str
-    traceback: str | None = None
-
-    def apply(self, state: RunState) -> None:
-        state.calls[self.call_id].lose(self.reason)
-
-    def event(self, state: RunState) -> Described:
-        details = call_details(state, self.call_id, state.calls[self.call_id].name)
-        return "tool.outcome_unknown", {**details, "reason": self.reason}
-
-    def line(self) -> str:
-        return f"{self.call_id}: {self.reason}"
-
-
-@define
-class ReconcileStarted(Change):
-    """The tool's `reconcile` function is about to be asked what became of a call."""
-
-    trigger = "reconcile_call"
-    role = "decision"
-    ends_active_time = True
-
-    call_id: str
-
-    def apply(self, state: RunState) -> None:
-        state.calls[self.call_id].move("reconcile")
-
-
-@define
-class CallRuledOut(Change):
-    """`reconcile` found that the call did not run, and cannot any more."""
-
-    trigger = "rule_out_call"
-    ends_active_time = True
-
-    call_id: str
-
-    def apply(self, state: RunState) -> None:
-        call = state.calls[self.call_id]
-        call.doubt = None
-        call.move("rule_out")
-
-
-@define
 class CallHeld(Change):
     """A call needs an approval or an output, or a person must say whether it ran.
 
@@ -896,43 +674,6 @@ class CallHeld(Change):
 
 
 @define
-class ChildReported(Change):
-    """A sub-agent came back: what it has used in all, and what it waits for, if anything.
-
-    `outage` is a failure of its model, or of its start, that a later try may get past.
-    """
-
-    trigger = "report_child"
-    ends_active_time = True
-
-    call_id: str
-    spending: Spending
-    pending: Sequence[PendingToolCall] = ()
-    pause_id: str | None = None
-    outage: RunError | None = None
-
-    def apply(self, state: RunState) -> None:
-        call, conversation = state.calls[self.call_id], state.conversation
-        before = call.child or Child()
-        spent, step = self.spending - before.spending, conversation.steps[-1]
-        state.spending += spent
-        conversation.put_step(evolve(step, usage=step.usage + spent.usage))
-        if self.pending and self.pause_id != before.pause_id:
-            state.pause_id = None
-        # A child that could not start has not taken its answers. None of them can land twice.
-        answers = before.answers if self.outage else ()
-        call.child = Child(self.spending, self.pause_id, answers, self.outage)
-        if self.pending and self.pending[0].call.id == call.id:
-            call.ask(self.pending[0])
-        else:
-            call.questions, call.approval = self.pending, None
-            call.move("report")
-
-    def line(self) -> str:
-        return self.call_id
-
-
-@define
 class CallRefused(Change):
     """A call will not run, and the model is told why."""
 
@@ -952,51 +693,34 @@ class CallRefused(Change):
 
 
 @define
-class CallFinished(Change):
-    """A tool returned or raised. `edits` are what it changed in the context."""
+class CallResult(Change):
+    """What a tool gave. `edits` are what it changed in the context."""
 
-    trigger = "finish_call"
     role = "result"
     ends_active_time = True
 
     result: Message
     edits: Sequence[ContextEdit] = ()
+
+
+@define
+class CallFinished(CallResult):
+    """A tool returned or raised."""
+
+    trigger = "finish_call"
+
     traceback: str | None = None
 
     def apply(self, state: RunState) -> None:
         state.close_call(self.result)
         state.driving.crashes = 0
-        state.context = apply_edits(state.context, self.edits)
+        state.edit_context(self.edits)
 
     def event(self, state: RunState) -> Described:
         return "tool.completed", _result_details(state, self.result)
 
     def line(self) -> str:
         return result_line(self.result)
-
-
-@define
-class CallSlept(Change):
-    """A tool returned `Sleep`. Its `result` is held back until `until_ms`."""
-
-    trigger = "sleep_call"
-    role = "result"
-    ends_active_time = True
-
-    result: Message
-    until_ms: int
-    reason: str
-    edits: Sequence[ContextEdit] = ()
-
-    def apply(self, state: RunState) -> None:
-        call = state.calls[self.result.tool_call_id or ""]
-        call.doubt, call.held_result = None, self.result
-        call.ask(PendingToolCall(call.call, "timer", self.reason, due_at_ms=self.until_ms))
-        state.driving.crashes, state.pause_id = 0, None
-        state.context = apply_edits(state.context, self.edits)
-
-    def line(self) -> str:
-        return f"{self.result.name} sleeps until {moment(self.until_ms)}"
 
 
 @define
@@ -1040,7 +764,7 @@ class Answered(Change):
             state.conversation.last_human_input = self.message.content
         if self.key:
             state.conversation.keys.add(self.key)
-        _settle(state, self.settled, self.results, self.message)
+        settle(state, self.settled, self.results, self.message)
 
     def event(self, state: RunState) -> Described | None:
         """Accepting a reviewed reply lets its text be shown."""
@@ -1058,34 +782,7 @@ class Answered(Change):
         return joined(*parts, said(self.message), *map(result_line, self.results)) or "accepted"
 
 
-@define
-class Woken(Change):
-    """Timers or deadlines came. `ended` has the ids of those calls, or that of a review's pause.
-
-    `results` close the calls, and `message` tells the model of a review that nobody answered.
-    """
-
-    trigger = "wake"
-
-    ended: Sequence[str]
-    results: Sequence[Message] = ()
-    message: Message | None = None
-
-    def apply(self, state: RunState) -> None:
-        for id in self.ended:
-            state.conversation.keys.add(ended_key(id))
-        _settle(state, [id for id in self.ended if "/" in id], self.results, self.message)
-
-    def line(self) -> str:
-        return joined(*self.ended, said(self.message), *map(result_line, self.results))
-
-
-def ended_key(id: str) -> str:
-    """Remembers a wait that time ended. A caller's key cannot hold a tab."""
-    return f"ended\t{id}"
-
-
-def _settle(
+def settle(
     state: RunState, in_sub_agents: Sequence[str], results: Sequence[Message], reply: Message | None
 ) -> None:
     state.end_review(is_accepted=reply is None)

@@ -52,6 +52,12 @@ _HEADER = {name: override(omit=True) for name in ("seq", "at", "status")}
 _dumps = msgspec.json.Encoder().encode
 _loads = msgspec.json.Decoder(dict[str, Any]).decode
 
+def all_changes() -> dict[str, type[Change]]:
+    """Every change by its trigger. A feature's register themselves when it is imported."""
+    from turnwheel.features import compaction, forks, sub_agents, timers, unknown_outcomes  # noqa: F401
+
+    return CHANGES
+
 
 @cache
 def _unstructurer(trigger: str) -> Callable[[Change], dict[str, Any]]:
@@ -61,7 +67,7 @@ def _unstructurer(trigger: str) -> Callable[[Change], dict[str, Any]]:
 
 @cache
 def _structurer(trigger: str) -> Callable[[Any, None], Change]:
-    return converter.get_structure_hook(CHANGES[trigger])
+    return converter.get_structure_hook(CHANGES.get(trigger) or all_changes()[trigger])
 
 
 def encode(change: Change) -> bytes:

@@ -1,16 +1,16 @@
 """The core's one question: with no new fact, what does the run do next?"""
 
-from turnwheel.kernel import limits
-from turnwheel.kernel.changes import Paused, Proceeded, Stopped
-from turnwheel.kernel.compaction import token_limit
-from turnwheel.kernel.paging import READ_RESULT, clip_length, read_result
-from turnwheel.kernel.plan import AskModel, Deciding, Decision, Facts
-from turnwheel.kernel.requests import next_request
-from turnwheel.kernel.screening import screen
-from turnwheel.kernel.state import HOOK_ERROR, UNDECIDED, RunState, Stop
+from collections.abc import Sequence
+
+from turnwheel.kernel.calls import close_unstarted, screen
+from turnwheel.kernel.changes import FollowedUp, Paused, Proceeded, Stopped
+from turnwheel.kernel.model_turn import next_request
+from turnwheel.kernel.plan import ASK_MODEL, Deciding, Decision, Facts, follow_steps
+from turnwheel.kernel.state import HOOK_ERROR, UNDECIDED, ContextEdit, OpenCall, RunState, Stop
+from turnwheel.records.model import Message
 from turnwheel.records.runs import AWAITING_MODEL, AWAITING_TOOLS, PAUSED, RUNNING, RunError
 
-_ASK_MODEL = AskModel()
+MAX_RECOVERIES = 3
 
 
 def decide(state: RunState, facts: Facts, slots: int) -> Deciding[Decision | None]:
@@ -19,40 +19,64 @@ def decide(state: RunState, facts: Facts, slots: int) -> Deciding[Decision | Non
     At most `slots` calls may be in flight at once.
     """
     if state.is_cancelling:
-        return _once_calls_are_back(state, limits.cancellation(state))
-    if state.driving.crashes > limits.MAX_RECOVERIES:
-        return Decision(Stopped(Stop("max_recoveries", limits.MAX_RECOVERIES)))
-    status = state.status
+        return _once_calls_are_back(state, cancellation(state))
+    if state.driving.crashes > MAX_RECOVERIES:
+        return Decision(Stopped(Stop("max_recoveries", MAX_RECOVERIES)))
+    status, call, stop = state.status, None, None
+    if status is AWAITING_TOOLS:
+        in_flight = len(state.calls_in_flight)
+        call = next_undecided(state) if in_flight < slots else None
+        if call is None:
+            return None if in_flight else Decision(Paused())
+        if call.child and call.child.outage:
+            stop = Stop.failure(call.child.outage)
+    elif status is RUNNING:
+        max_steps = state.driving.overrides.max_steps or facts.definition.max_steps
+        if state.conversation.step_count - state.conversation.turn.first_step >= max_steps:
+            stop = Stop("max_steps", max_steps)
+    elif status is not AWAITING_MODEL:
+        return Decision(Proceeded()) if status is PAUSED and state.has_work else None
     try:
+        if facts.plan.limits and not stop:
+            stop = yield from follow_steps(facts.plan.limits, state, facts)
+        if stop:
+            return _once_calls_are_back(state, Stopped(stop))
+        if call:
+            return (yield from screen(state, facts, call))
         if status is RUNNING:
-            stop = yield from limits.before_request(state, facts)
-            if stop:
-                return Decision(Stopped(stop))
-            return Decision((yield from next_request(state, facts)), _ASK_MODEL)
-        if status is AWAITING_TOOLS:
-            return (yield from _next_call(state, facts, slots))
+            return Decision((yield from next_request(state, facts)), ASK_MODEL)
+        return Decision(None, ASK_MODEL)
     except Exception as error:
         problem = f"A hook of agent {state.origin.agent_id!r} failed: {facts.describe(error)}"
         return _once_calls_are_back(state, Stopped(Stop.failure(RunError(HOOK_ERROR, problem))))
-    if status is AWAITING_MODEL:
-        stop = limits.before_retry(state, facts)
-        return Decision(Stopped(stop)) if stop else Decision(None, _ASK_MODEL)
-    return Decision(Proceeded()) if status is PAUSED and state.has_work else None
 
 
-def _next_call(state: RunState, facts: Facts, slots: int) -> Deciding[Decision | None]:
-    in_flight = len(state.calls_in_flight)
-    for call in state.calls.values() if in_flight < slots else ():
+def next_undecided(state: RunState) -> OpenCall | None:
+    for call in state.calls.values():
         if call.phase in UNDECIDED:
-            outage = call.child and call.child.outage
-            if stop := Stop.failure(outage) if outage else limits.over_budget(state, facts):
-                return _once_calls_are_back(state, Stopped(stop))
-            if (settings := facts.definition.compaction) and call.name == READ_RESULT.id:
-                return Decision(read_result(state, call, clip_length(token_limit(state, settings))))
-            return (yield from screen(state, facts, call))
-    return None if in_flight else Decision(Paused())
+            return call
+    return None
 
 
 def _once_calls_are_back(state: RunState, change: Stopped) -> Decision | None:
     """The results in flight are saved first. The same decision is then reached again."""
     return None if state.calls_in_flight else Decision(change)
+
+
+def cancellation(state: RunState) -> Stopped:
+    results = close_unstarted(state, "the run was cancelled", "cancelled")
+    return Stopped(Stop("cancelled"), results, state.has_next_turn)
+
+
+def next_turn(
+    state: RunState, message: Message, key: str | None = None, edits: Sequence[ContextEdit] = ()
+) -> FollowedUp:
+    """A new user turn, with what it leaves behind of the one before."""
+    change = FollowedUp(
+        message, key, close_unstarted(state, "a new turn began", "cancelled"), edits
+    )
+    if state.stop and state.stop.error:
+        from turnwheel.features.attachments import to_blame
+
+        change.refused = to_blame(state, state.stop.error)
+    return change

@@ -39,12 +39,13 @@ def request_of(state: RunState) -> ModelRequest:
     """The latest model request."""
     request, options = state.request, state.request.options
     if asked := request.summarising:
-        transcript = Message.user(_transcript(state, asked))
+        from turnwheel.features.compaction import transcript
+
         return ModelRequest(
             state.origin.agent_id,
             asked.model,
             asked.instructions,
-            [transcript],
+            [Message.user(transcript(state, asked))],
             context=state.context,
         )
     return ModelRequest(
@@ -62,22 +63,6 @@ def request_of(state: RunState) -> ModelRequest:
     )
 
 
-def _transcript(state: RunState, asked: SummaryRequest) -> str:
-    """The messages to summarise as one text, so that the model reads them and does not reply."""
-    summary = state.conversation.summary
-    parts = [f"Summary so far: {summary.text}"] if summary else []
-    for message in state.conversation.messages[summary.through if summary else 0 : asked.through]:
-        speaker = f"Result of {message.name}" if message.role == "tool" else message.role.title()
-        # A user's words are never shown clipped, so the summary gets more of them.
-        most = asked.clip if message.role == "tool" else asked.clip * CHARACTERS_PER_TOKEN
-        said = [message.content[:most], "[clipped]" * (len(message.content) > most)]
-        said += [
-            f"[calls {c.name} with {to_text(c.input, 'It')[:most]}]" for c in message.tool_calls
-        ]
-        said += ["[an image]" for _ in message.images]
-        said += [f"[a file: {file.name or 'unnamed'}]" for file in message.files]
-        parts.append(f"{speaker}: {' '.join(filter(None, said))}")
-    return "\n\n".join(["The conversation:", *parts, "Now write the summary."])
 
 
 def pause_of(state: RunState) -> HumanPause | None:

@@ -182,6 +182,11 @@ class Answers:
     def for_review(self) -> bool:
         return self.accept or self.human_input is not None
 
+    @property
+    def call_ids(self) -> list[str]:
+        groups = (self.approvals, self.rejections, self.tool_outputs)
+        return [item.tool_call_id for group in groups for item in group]
+
 
 @define
 class Child:
@@ -594,6 +599,18 @@ class Review:
     due_at_ms: int | None = None
     is_invalid: bool = False
 
+@frozen
+class ContextEdit:
+    """A change at `path`, which holds dict keys, and list indexes as text.
+
+    `extend` adds `value` to a list or a text. With `splice`, `value` is `[start, stop, items]`.
+    With `insert` it is `[place, item]`, for a key that does not come last in its dict.
+    """
+
+    path: Sequence[str]
+    value: Any
+    action: Literal["set", "extend", "splice", "insert", "delete"] = "set"
+
 
 @define
 class Checkpointed:
@@ -687,6 +704,20 @@ class RunState:
     def with_context(self, keys: dict[str, Any] | None) -> RunState:
         """The run as it will be once a request has set these keys. It is only for reading."""
         return evolve(self, context={**(self.context or {}), **keys}) if keys else self
+
+    def edits_for(self, keys: dict[str, Any] | None) -> Sequence[ContextEdit]:
+        """The edits that give these top-level keys of the context these values."""
+        if not keys:
+            return ()
+        from turnwheel.features.context_edits import edits_for
+
+        return edits_for(self.context, keys)
+
+    def edit_context(self, edits: Sequence[ContextEdit]) -> None:
+        if edits:
+            from turnwheel.features.context_edits import apply_edits
+
+            self.context = apply_edits(self.context, edits)
 
     def child_id(self, call_id: str) -> str:
         digest = sha256(f"{self.origin.nonce}/{self.id}/{call_id}".encode()).hexdigest()

@@ -212,8 +212,36 @@ class RunRecord:
     due_at_ms: int | None = None
 
 
-@frozen(kw_only=True)
-class RunResult(Generic[Output]):
+class _ListedOnFirstUse:
+    """A long run's messages and steps arrive packed, and most callers read none of them."""
+
+    @property
+    def messages(self) -> list[Message]:
+        return self._listed("messages")
+
+    @messages.setter
+    def messages(self, messages: list[Message]) -> None:
+        vars(self)["messages"] = messages
+
+    @property
+    def steps(self) -> list[RunStep]:
+        return self._listed("steps")
+
+    @steps.setter
+    def steps(self, steps: list[RunStep]) -> None:
+        vars(self)["steps"] = steps
+
+    def _listed(self, name: str) -> list[Any]:
+        if type(items := vars(self)[name]) is not list:
+            items = vars(self)[name] = list(items)
+        return items
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "messages": self.messages, "steps": self.steps}
+
+
+@frozen(kw_only=True, slots=False)
+class RunResult(_ListedOnFirstUse, Generic[Output]):
     """A whole snapshot of a run. `output` is `None` until the run completes.
 
     `waiting_messages` were sent to the run, and join `messages` once its open calls have results.
@@ -230,23 +258,7 @@ class RunResult(Generic[Output]):
     @property
     def last_message(self) -> Message:
         """`messages[-1]`, without unpacking the rest of a long conversation."""
-        return _MESSAGES.__get__(self)[-1]  # type: ignore[no-any-return]
-
-
-def _listed_on_first_use(slot: Any) -> property:
-    """A long run's messages and steps arrive packed, and most callers read none of them."""
-
-    def read(result: RunResult[Any]) -> Any:
-        if type(items := slot.__get__(result)) is not list:
-            slot.__set__(result, items := list(items))
-        return items
-
-    return property(read, slot.__set__)
-
-
-_MESSAGES = vars(RunResult)["messages"]
-for _name in ("messages", "steps"):
-    setattr(RunResult, _name, _listed_on_first_use(vars(RunResult)[_name]))
+        return vars(self)["messages"][-1]  # type: ignore[no-any-return]
 
 
 @frozen

@@ -6,19 +6,32 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from inspect import iscoroutinefunction
 from typing import Any, TypeVar
 
+from turnwheel.errors import StoreError
 from turnwheel.records.model import ModelClient, ModelRequest, ModelResponse
 from turnwheel.records.runs import AgentEvent
-from turnwheel.records.store import Commit, Signal
-from turnwheel.runtime.group_commit import GroupCommit
-from turnwheel.runtime.io import Bell, Consumer, Group, Interrupt, Operation, Parts, SyncParts
-from turnwheel.runtime.process import in_thread, in_thread_or_here
+from turnwheel.records.store import Commit, Signal, Store
+from turnwheel.runtime.io import (
+    Bell,
+    Consumer,
+    Group,
+    Interrupt,
+    Operation,
+    Parts,
+    SyncParts,
+    UserCall,
+    exited,
+    was_cancelled,
+)
+from turnwheel.runtime.process import PerProcess, in_thread, in_thread_or_here
 from turnwheel.runtime.reading import on_store
-from turnwheel.runtime.user_code import UserCall, exited, was_cancelled
 
 T = TypeVar("T")
+_Written = Sequence[Signal] | BaseException
+_MAX_BATCH = 256
 
 # These are kept by run id, because the loop closes a dropped async generator only some turns later.
 dropped_streams: dict[str, asyncio.Task[Any]] = {}
@@ -35,11 +48,11 @@ class AsyncIO:
         self.loop = asyncio.get_running_loop()
         self.consumer, self._publish, self._thread = consumer, publish, threading.get_ident()
 
-    async def append(self, commits: GroupCommit, commit: Commit) -> Sequence[Signal]:
-        if not getattr(commits.store, "blocking", True):
-            return on_store(commits.store.append, commit)
+    async def append(self, store: Store, commit: Commit) -> Sequence[Signal]:
+        if not getattr(store, "blocking", True):
+            return on_store(store.append, commit)
         done: asyncio.Future[Sequence[Signal]] = _Uncancellable(loop=self.loop)
-        commits.submit(commit, done)
+        _group_commit().submit(store, commit, done)
         return await done
 
     async def offload(self, function: Callable[..., T], *args: Any) -> T:
@@ -206,3 +219,72 @@ class _Tasks:
         for task in self.tasks:
             task.cancel()
         await asyncio.gather(*self.tasks, return_exceptions=True)
+
+
+class _GroupCommit:
+    """Lets runs share one write to a store, and so one sync.
+
+    While one batch is being written, the commits that arrive wait to form the next. The writer
+    thread needs nothing from any loop, so a loop that closes holds up nobody.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        # A store has an entry here, under its id, for as long as it has a writer.
+        self._waiting: dict[int, list[tuple[Commit, asyncio.Future[Any]]]] = {}
+
+    def submit(self, store: Store, commit: Commit, done: asyncio.Future[Any]) -> None:
+        """Append `commit`, then settle `done` on its own loop."""
+        with self._lock:
+            needs_writer = id(store) not in self._waiting
+            self._waiting.setdefault(id(store), []).append((commit, done))
+        if needs_writer:
+            in_thread_or_here(self._write_all, store)
+
+    def _write_all(self, store: Store) -> None:
+        while True:
+            with self._lock:
+                waiting = self._waiting.pop(id(store))
+                if not waiting:
+                    return
+                batch, self._waiting[id(store)] = waiting[:_MAX_BATCH], waiting[_MAX_BATCH:]
+            by_loop: dict[
+                asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], _Written]]
+            ] = {}
+            outcomes = _write(store, [commit for commit, _ in batch])
+            for (_, done), outcome in zip(batch, outcomes, strict=True):
+                by_loop.setdefault(done.get_loop(), []).append((done, outcome))
+            for loop, settled in by_loop.items():
+                _call_soon(loop, partial(_settle, settled))
+
+
+_group_commit = PerProcess(_GroupCommit)
+
+
+def _write(store: Store, commits: list[Commit]) -> Sequence[_Written]:
+    if len(commits) == 1:
+        return [_outcome_of(store.append, commits[0])]
+    if append_many := getattr(store, "append_many", None):
+        outcomes: Any = _outcome_of(append_many, commits)
+        if isinstance(outcomes, Sequence) and len(outcomes) == len(commits):
+            return outcomes
+        # An append is safe to repeat, so each is tried alone unless the store is down.
+        if isinstance(outcomes, StoreError):
+            return [StoreError(outcomes.message) for _ in commits]
+    writes = [in_thread_or_here(_outcome_of, store.append, each) for each in commits]
+    return [write.result() for write in writes]
+
+
+def _outcome_of(append: Callable[[Any], Any], argument: Any) -> _Written:
+    try:
+        return on_store(append, argument)  # type: ignore[no-any-return]
+    except BaseException as error:
+        return error
+
+
+def _settle(settled: Sequence[tuple[asyncio.Future[Any], _Written]]) -> None:
+    for done, outcome in settled:
+        if isinstance(outcome, BaseException):
+            done.set_exception(outcome)
+        else:
+            done.set_result(outcome)

@@ -2,177 +2,237 @@
 
 from __future__ import annotations
 
+import sys
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
+from random import random
+from traceback import format_exception
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from turnwheel.errors import AgentError, StoreError
-from turnwheel.features.context_edits import edits_for
-from turnwheel.kernel.answers import answer, check_in_time
-from turnwheel.kernel.changes import Driven, Suspended
+from turnwheel.definition.contexts import RuntimeContext
+from turnwheel.definition.tools import Delegate, Tool
+from turnwheel.errors import AgentError, ModelError, RunConflict, RunNotFound, StoreError
+from turnwheel.kernel.answers import answer_pause
+from turnwheel.kernel.calls import check_approvals, returned
+from turnwheel.kernel.changes import (
+    CallFinished,
+    CallResult,
+    CallWithdrawn,
+    Change,
+    Driven,
+    Replied,
+    ReplyCut,
+    Retried,
+    Suspended,
+    call_details,
+)
 from turnwheel.kernel.decide import decide
-from turnwheel.kernel.plan import AskModel
-from turnwheel.kernel.results import ending_of, result_of
-from turnwheel.kernel.screening import check_approvals
-from turnwheel.kernel.state import Answers
-from turnwheel.kernel.timers import wake
+from turnwheel.kernel.model_turn import admit, after_failure, as_data, judge
+from turnwheel.kernel.plan import Dispatch, Facts, plan_for
+from turnwheel.kernel.results import ending_of, event, request_of, result_of
+from turnwheel.kernel.state import IN_FLIGHT, Answers, OpenCall, RunState
+from turnwheel.records.model import ModelClient, ModelRequest
 from turnwheel.records.runs import ACTIVE
-from turnwheel.runtime import children, signals
-from turnwheel.runtime.drive import Drive, Inputs
-from turnwheel.runtime.io import resolve
-from turnwheel.runtime.model_calls import ModelCalls
-from turnwheel.runtime.observers import UNTRACED
-from turnwheel.runtime.parts import CHOSEN_PER_TURN
-from turnwheel.runtime.salvage import salvage, salvage_elsewhere
-from turnwheel.runtime.tool_calls import ToolCalls
+from turnwheel.records.secrets import scrub
+from turnwheel.records.values import copy_json
+from turnwheel.runtime.commands import cancel_children, check_answers
+from turnwheel.runtime.io import (
+    BLOCKING,
+    IO,
+    BlockingIO,
+    Group,
+    Interrupt,
+    UserCall,
+    finish,
+    resolve,
+)
+from turnwheel.runtime.journal import Journal
+from turnwheel.runtime.leases import keeper
+from turnwheel.runtime.parts import CHOSEN_PER_TURN, UNTRACED, AgentParts, Audience, Inputs, Tracer
+from turnwheel.runtime.reading import on_store
+
+if TYPE_CHECKING:
+    from turnwheel.features.deltas import ReplyStream
 
 _OUTAGE_POLLS_PER_LEASE = 30
+_BACKOFF_POLL_SECONDS = 1.0
 
 
-async def drive_run(drive: Drive, inputs: Inputs) -> Exception | None:
-    """Drive a run until it pauses or ends. Return the client's last exception, if safe to show."""
-    driver = Driver(drive)
-    try:
-        await driver.run(inputs)
-    finally:
-        drive.journal.feed.close()
-    return driver.model.safe_cause()
+class Outcome(NamedTuple):
+    """How a dispatch came out. `context` is set if its updates are to be saved with the result.
+
+    `outage` is the store's failure, if a sub-agent met one.
+    """
+
+    call_id: str
+    changes: Sequence[Change]
+    context: RuntimeContext | None = None
+    outage: StoreError | None = None
 
 
 class Driver:
-    """Performs the effects that the core decides on, each after the commit that records it."""
+    """One owner's hold on one run, from its first commit until the run pauses or ends.
 
-    def __init__(self, drive: Drive) -> None:
-        self.drive, self.io, self.journal, self.state = drive, drive.io, drive.journal, drive.state
-        self.model = ModelCalls(drive)
-        self.calls = ToolCalls(drive, drive_run)
-        if drive.audience.is_listening:
-            self.journal.events = []
+    `children` are the drivers of the sub-agents in flight, by call id. A driver `has_failed` once
+    an exception is ending it, and its sub-agents then start nothing more.
+    """
+
+    def __init__(
+        self, agent: AgentParts, journal: Journal, audience: Audience, parent: Driver | None = None
+    ) -> None:
+        self.agent, self.journal, self.audience, self.parent = agent, journal, audience, parent
+        self.io, self.state = audience.io, journal.state
+        self.facts = Facts(agent.definition, self.state)
+        self.tracer: Tracer | None = agent.tracer or (parent.tracer if parent else None)
+        self.children: dict[str, Driver] = {}
+        self.has_failed = False
+        self._clients: dict[str, ModelClient] = {}
+        self._backoff = 0.0  # This many seconds must still pass before the next attempt.
+        self._cause: Exception | None = None
+        self._queued: list[Dispatch] = []  # These are on record as started, and not yet sent off.
+        self._group: Group[Outcome] | None = None
+        self._in_group = 0
+        self._tries: dict[str, tuple[UserCall, RuntimeContext]] = {}  # These have no outcome yet.
+        self._timed_out: dict[str, list[UserCall]] = {}
+        self._has_unsaved_result = False
+        if audience.is_listening:
+            journal.events = []
+
+    @property
+    def must_leave(self) -> bool:
+        """Whether to start nothing more, because nobody waits for the result any longer."""
+        parent = self.parent
+        return parent.has_failed or parent.must_leave if parent else self.audience.has_left
+
+    def ancestors(self) -> Iterator[Driver]:
+        if self.parent:
+            yield self.parent
+            yield from self.parent.ancestors()
 
     async def run(self, inputs: Inputs) -> None:
         """Nothing is saved unless the answers fit and the deps and the client are at hand."""
-        state, tracer = self.state, self.drive.tracer
-        has_new_input = bool(inputs.answers or self.journal.unsaved)
+        state, journal, tracer = self.state, self.journal, self.tracer
+        # A caller with a new input or an answer sees a hook that kills the process. Otherwise a
+        # commit comes before the first hook, so that such a death is counted.
+        is_attended = not self.parent and bool(inputs.answers or journal.unsaved)
         driven = await self._prepare(inputs)
         agent_id, link = state.origin.agent_id, state.driving.trace
         with tracer.drive(state.id, agent_id, link) if tracer else UNTRACED as span:
             driven.trace = span.link
-            self.journal.record(driven)
+            journal.record(driven)
+            shares_budget = self.parent is not None and self.parent.facts.plan.has_budget
+            self.facts.plan = plan_for(self.agent.definition, state, shares_budget)
             for answers in inputs.answers:
                 await self._answer(answers)
             try:
-                await self._claim(has_new_input)
+                if self.agent.definition.has_hooks and not is_attended:
+                    await self._commit(release=False)
                 await self._loop()
             except BaseException as error:
                 await self._abandon(error)
                 raise
+            finally:
+                journal.feed.close()
             if tracer:
                 span.record(result_of(state))
         if state.is_cancelled and state.calls:
-            await self.io.offload(signals.cancel_children, self.journal.host, state)
-        if self.journal.events is not None:
-            self.journal.events += ending_of(state)
+            await self.io.offload(cancel_children, journal.host, state)
+        if journal.events is not None:
+            journal.events += ending_of(state)
             await self._tell_events()
-        if state.due_at_ms is not None and not self.drive.parent:
-            self.journal.host.check_keeps_time(f"Run {state.id!r} is saved, but will not wake.")
+        if state.due_at_ms is not None and not self.parent:
+            journal.host.check_keeps_time(f"Run {state.id!r} is saved, but will not wake.")
 
     async def _prepare(self, inputs: Inputs) -> Driven:
-        drive, state, agent = self.drive, self.state, self.drive.agent
+        state, agent = self.state, self.agent
         overrides = state.driving.overrides | inputs.overrides
-        model = agent.model_for(overrides)
-        upcoming = state.with_context(inputs.context)
+        model, upcoming = agent.model_for(overrides), state.with_context(inputs.context)
         if model != CHOSEN_PER_TURN:
-            await self.model.client_for(upcoming, model)
-        drive.facts.deps = await agent.deps_for(self.io, upcoming, inputs.deps)
+            await self._open_client(upcoming, model)
+        self.facts.deps = await agent.deps_for(self.io, upcoming, inputs.deps)
         return Driven(
             model,
             overrides.max_steps or agent.definition.max_steps,
             agent.definition.version,
             inputs.overrides,
-            own_deps=inputs.deps is not None and not drive.parent,
-            edits=edits_for(state.context, inputs.context) if inputs.context else (),
+            own_deps=inputs.deps is not None and not self.parent,
+            edits=state.edits_for(inputs.context),
             checks_input=agent.definition.check_input is not None,
         )
 
     async def _answer(self, answers: Answers) -> None:
-        # A child's answers were checked when its parent took them. If one no longer fits, the
-        # child asks again, because its parent has moved on.
-        is_root = self.drive.parent is None
-        if is_root:
-            check_in_time(self.state, answers, self.journal.clock())
-        change = answer(self.state, answers)
-        if is_root:
-            await resolve(self.io, check_approvals(self.state, self.drive.facts, answers))
+        if self.parent:
+            # These were checked when the parent took them. If one no longer fits, the child asks
+            # again, because its parent has moved on.
+            change = answer_pause(self.state, answers)
+        else:
+            change = await check_answers(self.io, self.journal, answers)
+            await resolve(self.io, check_approvals(self.state, self.facts, answers))
         self.journal.record(change)
 
-    async def _claim(self, has_new_input: bool) -> None:
-        """Commit before the first hook runs, so that one which kills the process is counted.
-
-        A caller with a new input or an answer sees such a death, and saves itself the commit.
-        """
-        is_attended = not self.drive.parent and has_new_input
-        if self.drive.agent.definition.has_hooks and not is_attended:
-            await self._commit(release=False)
-
     async def _loop(self) -> None:
-        drive, calls = self.drive, self.calls
         while True:
-            asks_model = await self._plan()
-            is_busy = asks_model or calls.any_in_flight
-            must_plan_again = await self._commit(release=not is_busy)
+            asks_model = await self._decide()
+            is_busy = asks_model or bool(self._queued or self._in_group)
+            has_news = await self._commit(release=not is_busy)
             if self.journal.events:
                 await self._tell_events()
-            if must_plan_again or ((asks_model or calls.queued) and drive.must_leave):
+            if has_news or ((asks_model or self._queued) and self.must_leave):
                 continue
             if not is_busy:
                 return
-            await (self.model.attempt() if asks_model else self._perform_calls())
+            await (self._ask_model() if asks_model else self._dispatch())
 
-    async def _perform_calls(self) -> None:
-        try:
-            await self.calls.perform()
-        except StoreError:  # A sub-agent met it, and the other calls have come back since.
-            if self.calls.has_unsaved_result:
-                await self._commit(release=False)
-            raise
-
-    async def _plan(self) -> bool:
+    async def _decide(self) -> bool:
         """Record every change that needs no new fact. True if the model is to be asked next."""
-        drive, journal, state = self.drive, self.journal, self.state
+        journal, state, facts = self.journal, self.state, self.facts
         if journal.lease.signals:
-            signals.record_signals(journal)
-        if state.is_cancelling or drive.must_leave:
-            self.calls.withdraw_queued()
+            journal.record_signals()
+        if state.is_cancelling or self.must_leave:
+            while self._queued:
+                journal.record(CallWithdrawn(self._queued.pop().call_id))
             if not state.is_cancelling:
-                if not self.calls.any_in_flight and state.status in ACTIVE:
+                if not self._in_group and state.status in ACTIVE:
                     journal.record(Suspended())
                 return False
-        if state.is_waiting and (woken := wake(state, journal.clock())):
-            journal.record(woken)
-        slots = drive.agent.definition.max_parallel_tools
-        while True:
-            drive.facts.is_family_over_budget = drive.is_family_over_budget()
-            decision = await resolve(self.io, decide(state, drive.facts, slots))
-            if decision is None:
-                return False
-            if decision.change:
-                journal.record(decision.change)
-            if isinstance(decision.effect, AskModel):
+        if state.is_waiting:
+            from turnwheel.features.timers import wake
+
+            if woken := wake(state, journal.clock()):
+                journal.record(woken)
+        slots = facts.definition.max_parallel_tools
+        while len(self._queued) + self._in_group < slots:
+            if facts.plan.has_budget:
+                from turnwheel.features.budgets import is_family_over_budget
+
+                facts.is_family_over_budget = is_family_over_budget(self)
+            if not (decision := await resolve(self.io, decide(state, facts, slots))):
+                break
+            change, effect = decision
+            if change:
+                journal.record(change)
+            if isinstance(effect, Dispatch):
+                self._queued.append(effect)
+            elif effect:
                 return True
-            if decision.effect:
-                self.calls.queued.append(decision.effect)
+        return False
 
     async def _commit(self, release: bool) -> bool:
-        """True if something arrived meanwhile that the plan must take in."""
-        is_new_child = self.drive.parent is not None and not self.journal.saved_count
+        """True if something arrived meanwhile that the next decision must take in."""
+        is_new_child = self.parent is not None and not self.journal.saved_count
         try:
             has_signals = await self.journal.commit(self.io, release)
         except StoreError:
-            if not self.calls.has_unsaved_result:
+            if not self._has_unsaved_result:
                 raise
             has_signals = await self._commit_through_outage(release)
-        self.calls.has_unsaved_result = False
+        self._has_unsaved_result = False
         if is_new_child:
-            return await children.catch_up_with_parent(self.drive) or has_signals
+            from turnwheel.features.sub_agents import catch_up_with_parent
+
+            return await catch_up_with_parent(self) or has_signals
         return has_signals
 
     async def _commit_through_outage(self, release: bool) -> bool:
@@ -187,21 +247,242 @@ class Driver:
                 if time.monotonic() >= deadline:
                     raise
 
-    async def _abandon(self, error: BaseException) -> None:
-        self.drive.has_failed = True
-        if isinstance(error, GeneratorExit):
-            salvage_elsewhere(self.drive, self.calls, error)
-            return
-        try:
-            await self.calls.abort()
-        finally:
-            await self.io.offload_shielded(partial(salvage, self.drive, self.calls, error))
-        if isinstance(error, AgentError) and self.calls.has_unsaved_result:
-            error.result = result_of(self.state)
-
     async def _tell_events(self) -> None:
         events, self.journal.events = self.journal.events or [], []
-        for event in events:
-            if event.event_type in ("model.response.completed", "model.response.accepted"):
-                await self.model.tell_held_text(event)
-            await self.drive.audience.tell(event, self.drive.facts.describe)
+        for each in events:
+            if self.agent.definition.holds_text:
+                from turnwheel.features.deltas import tell_held_text
+
+                await tell_held_text(self, each)
+            await self.audience.tell(each, self.facts.describe)
+
+    async def _open_client(self, state: RunState, model: str) -> ModelClient:
+        client = self._clients[model] = await self.agent.client_for(self.io, state, model)
+        self.facts.client_secrets.update(getattr(client, "secrets", ()))
+        return client
+
+    async def _ask_model(self) -> None:
+        """Record the reply or the failure; or nothing, if a signal comes or the caller leaves."""
+        if self._backoff and not await self._wait_out_backoff():
+            return
+        state, facts, journal, tracer = self.state, self.facts, self.journal, self.tracer
+        request, stream = request_of(state), None
+        try:
+            model = request.model
+            client = self._clients.get(model) or await self._open_client(state, model)
+            if self.io.consumer or self.audience.feeds_watchers or journal.feed.is_watched:
+                from turnwheel.features.deltas import open_stream
+
+                stream = open_stream(self, client, request)
+            with tracer.model(request) if tracer else UNTRACED as span:
+                if not (reply := await self._await_reply(client, request, stream)):
+                    if stream and stream.text.strip() and journal.is_being_cancelled:
+                        journal.record(ReplyCut(stream.text))
+                    return
+                response = admit(reply[0], state.conversation.call_ids, state.origin.nonce)
+                span.record(response)
+        except Exception as error:
+            failure = after_failure(state, facts, as_data(facts, error), random())
+            self._cause, self._backoff = error, failure.delay if type(failure) is Retried else 0
+            journal.record(failure)
+            return
+        change = await resolve(self.io, judge(state, facts, response))
+        if stream and type(change) is Replied and change.discards_its_text:
+            await stream.discard()
+        journal.record(change)
+
+    async def _await_reply(
+        self, client: ModelClient, request: ModelRequest, stream: ReplyStream | None
+    ) -> tuple[Any] | None:
+        """What the client returned, or `None` if a cancel came or the consumer left."""
+        lease, interrupt, reply = self.journal.lease, Interrupt(), None
+
+        async def generate() -> tuple[Any]:
+            return (await self.io.generate(client, request),)
+
+        def on_signals() -> None:
+            if self.journal.is_being_cancelled:
+                interrupt.set()
+
+        lease.listen(on_signals)
+        try:
+            asking = stream.read(interrupt) if stream else generate()
+            is_thread_safe = getattr(client, "thread_safe", False)
+            reply = await self.io.interruptible(asking, interrupt, is_thread_safe)
+        finally:
+            # A stream in another thread sees this at its next delta, and closes.
+            lease.on_signals, interrupt.is_set = None, True
+            if not reply and hasattr(client, "hang_up"):
+                client.hang_up(request)
+        return reply
+
+    async def _wait_out_backoff(self) -> bool:
+        """False if a signal came meanwhile, or the caller left."""
+        while self._backoff > 0:
+            await self.io.sleep(min(self._backoff, _BACKOFF_POLL_SECONDS))
+            self._backoff = max(self._backoff - _BACKOFF_POLL_SECONDS, 0)
+            await self.journal.renew(self.io)
+            if self.journal.lease.signals or self.must_leave:
+                return False
+        return True
+
+    def safe_cause(self) -> Exception | None:
+        """The client's last exception, unless printing it would show a secret."""
+        if self._cause is None or isinstance(self._cause, ModelError):
+            return None
+        printed = "".join(format_exception(self._cause))
+        return self._cause if scrub(printed, self.facts.secrets()) == printed else None
+
+    async def _dispatch(self) -> None:
+        """Send off the queued calls, and record the first outcome."""
+        if len(self._queued) == 1 and not self._in_group:
+            outcome = await self._perform(self._queued.pop())
+        else:
+            self._group = self._group or self.io.group()
+            while self._queued:
+                # If no thread can be started, the call stays in doubt, which is the safe side.
+                self._group.spawn(self._perform(self._queued.pop(0)))
+                self._in_group += 1
+            outcome = await self._group.next()
+            self._in_group -= 1
+        await self._record(self.io, self.journal, outcome)
+        self._tries.pop(outcome.call_id, None)
+        self.children.pop(outcome.call_id, None)
+        if outcome.outage:  # The drive ends, but the results in flight could not be had again.
+            self.has_failed = True
+            await self._record_the_rest()
+            if self._has_unsaved_result:
+                await self._commit(release=False)
+            raise outcome.outage
+
+    async def _perform(self, effect: Dispatch) -> Outcome:
+        state, tracer, call = self.state, self.tracer, self.state.calls[effect.call_id]
+        context = self.facts.context(state, call, call.arguments.shown)
+        context.on_progress = partial(self._tell_progress, call, state.seq)
+        with tracer.tool(context) if tracer else UNTRACED as span:
+            if effect.reconciles:
+                outcome = await self._reconcile(effect.tool, call, context)
+            elif isinstance(effect.tool.execute, Delegate):
+                outcome = await effect.tool.execute.drive(self, call)
+            elif effect.delay and not await self._is_wanted_after(effect.delay):
+                outcome = Outcome(call.id, [CallWithdrawn(call.id)])
+            else:
+                outcome = await self._run_tool(effect.tool, call, context)
+            if tracer and outcome.changes and isinstance(last := outcome.changes[-1], CallFinished):
+                span.record(last.result)
+        return outcome
+
+    async def _run_tool(self, tool: Tool, call: OpenCall, context: RuntimeContext) -> Outcome:
+        assert tool.execute
+        user_call = UserCall(tool.execute, (copy_json(call.arguments.shown), context), tool.timeout)
+        self._tries[call.id], outside = (user_call, context), sys.exception()
+        try:
+            output = await self.io.execute(user_call)
+        except Exception as error:
+            from turnwheel.features.unknown_outcomes import raised
+
+            if not user_call.has_ended:
+                self._timed_out.setdefault(call.id, []).append(user_call)
+            return Outcome(call.id, [raised(self.facts, tool, call, error, outside)])
+        return Outcome(call.id, [returned(self.facts, call, output, self.journal.clock())], context)
+
+    async def _reconcile(self, tool: Tool, call: OpenCall, context: RuntimeContext) -> Outcome:
+        from turnwheel.features.unknown_outcomes import unreconciled
+
+        assert tool.reconcile
+        # This is read first, because a try that ends during the check may be missed by it.
+        is_still_running = not all(each.has_ended for each in self._timed_out.get(call.id, ()))
+        arguments, failure = (copy_json(call.arguments.shown), context), None
+        try:
+            output = await self.io.execute(UserCall(tool.reconcile, arguments, tool.timeout))
+            if output is not None:
+                found = returned(self.facts, call, output, self.journal.clock())
+                return Outcome(call.id, [found], context)
+        except Exception as error:
+            failure = error
+        return Outcome(call.id, [unreconciled(self.facts, call, failure, is_still_running)])
+
+    async def _is_wanted_after(self, seconds: float) -> bool:
+        """Wait before another try. False if the run was cancelled, lost or left meanwhile."""
+        await self.io.sleep(seconds)
+        try:
+            await self.journal.renew(self.io)
+        except AgentError:  # The next commit meets the same trouble, and reports it.
+            return False
+        return not (self.must_leave or self.journal.is_being_cancelled)
+
+    def _tell_progress(self, call: OpenCall, seq: int, text: str) -> None:
+        if call.phase not in IN_FLIGHT:  # The try has timed out, and runs on unheard.
+            return
+        details = {**call_details(self.state, call.id, call.name), "text": text}
+        self.journal.feed.add_progress(seq, details)
+        if self.audience.is_listening:
+            unsaved = event(self.state, self.journal.clock(), "tool.progress", dict(details))
+            self.io.post(self.audience.tell(unsaved, self.facts.describe))
+
+    async def _record(self, io: IO, journal: Journal, outcome: Outcome) -> None:
+        updates = outcome.context and outcome.context.updates
+        for change in outcome.changes:
+            if isinstance(change, CallResult):
+                self._has_unsaved_result = True
+                if updates and updates.writes:
+                    from turnwheel.features.context_edits import with_context_updates
+
+                    updating = with_context_updates(journal.state, self.facts, change, updates)
+                    change = await resolve(io, updating)
+            journal.record(change)
+
+    async def _record_the_rest(self) -> None:
+        """Wait for the calls that run side by side, and start no other."""
+        while self._group and self._in_group:
+            self._in_group -= 1
+            await self._record(self.io, self.journal, await self._group.next())
+
+    async def _abandon(self, error: BaseException) -> None:
+        """After Ctrl-C, a cancelled task or a failure: save what is known, and free the lease."""
+        self.has_failed = True
+        if isinstance(error, GeneratorExit):
+            # The garbage collector can end a drive anywhere, even while the store's lock is held.
+            keeper().defer(partial(self._salvage, error))
+            return
+        try:
+            if self._group:
+                await self._group.abort()
+        finally:
+            await self.io.offload_shielded(partial(self._salvage, error))
+        if isinstance(error, AgentError) and self._has_unsaved_result:
+            error.result = result_of(self.state)
+
+    def _salvage(self, error: BaseException) -> None:
+        lease = self.journal.lease
+        if isinstance(error, GeneratorExit) and isinstance(self.io, BlockingIO):
+            with suppress(Exception):  # Its threads run on, where tasks end with the drive.
+                finish(self._record_the_rest())
+        lease.drop()
+        with suppress(AgentError):
+            if isinstance(error, StoreError | RunConflict | RunNotFound):
+                # Nothing more can be saved, but the error will carry these results.
+                self._record_returned(self.journal)
+            else:
+                self._save_the_rest(self.journal.rebuilt(), error)
+        with suppress(AgentError):
+            on_store(lease.store.release, lease.run_id, lease.token)
+
+    def _save_the_rest(self, journal: Journal, error: BaseException) -> None:
+        state = journal.state
+        self._record_returned(journal)
+        for effect in self._queued:
+            if effect.call_id in state.calls and state.calls[effect.call_id].phase in IN_FLIGHT:
+                journal.record(CallWithdrawn(effect.call_id))
+        # An exit or a fault counts as a crash, so that a run which always causes one is stopped.
+        if state.status in ACTIVE and not isinstance(error, SystemExit | Exception):
+            journal.record(Suspended())
+        finish(journal.release(BLOCKING))
+
+    def _record_returned(self, journal: Journal) -> None:
+        """Record what tools have returned that the loop had not taken."""
+        for call_id, (user_call, context) in list(self._tries.items()):
+            call = journal.state.calls.get(call_id)
+            if user_call.returned and call and call.phase in IN_FLIGHT:
+                change = returned(self.facts, call, user_call.returned[0], journal.clock())
+                finish(self._record(BLOCKING, journal, Outcome(call_id, [change], context)))

@@ -9,24 +9,78 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from collections.abc import Callable, Coroutine, Generator, Sequence
+from bdb import BdbQuit
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
 from concurrent import futures
 from types import coroutine
 from typing import Any, Protocol, TypeVar
 
 from attrs import Factory, define
 
+from turnwheel.errors import OutcomeUnknown
 from turnwheel.kernel.plan import CallHook, Deciding
 from turnwheel.records.model import ModelClient, ModelRequest, ModelResponse
 from turnwheel.records.runs import AgentEvent
-from turnwheel.records.store import Commit, Signal
-from turnwheel.runtime.group_commit import GroupCommit
+from turnwheel.records.store import Commit, Signal, Store
 from turnwheel.runtime.process import in_thread, on_user_loop
 from turnwheel.runtime.reading import on_store
-from turnwheel.runtime.user_code import UserCall, was_cancelled
 
 T = TypeVar("T")
 Operation = Coroutine[Any, Any, T]
+
+
+@define
+class UserCall:
+    """`returned` holds the value from the moment that there is one, so an interrupt cannot drop it.
+
+    A function that outlasts `timeout` may run on in its thread, until `has_ended`.
+    """
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    timeout: float | None = None
+    returned: tuple[Any, ...] = ()
+    has_ended: bool = False
+
+    def begin(self) -> Any:
+        """The function's value, or an awaitable of it."""
+        try:
+            value = self.function(*self.args)
+        except StopIteration as error:  # Coroutines and futures cannot carry one.
+            self.has_ended = True
+            raise RuntimeError("StopIteration") from error
+        except BaseException as error:
+            self.has_ended = True
+            if isinstance(error, BdbQuit):  # Quitting the debugger is like Ctrl-C.
+                raise KeyboardInterrupt from error
+            raise
+        if hasattr(type(value), "__await__"):
+            return self._finish(value)
+        self.returned, self.has_ended = (value,), True
+        return value
+
+    async def _finish(self, awaitable: Awaitable[Any]) -> Any:
+        try:
+            self.returned = (await awaitable,)
+        except BdbQuit as error:
+            raise KeyboardInterrupt from error
+        except SystemExit as error:
+            raise exited(error) from error
+        finally:
+            self.has_ended = True
+        return self.returned[0]
+
+    def timed_out(self) -> OutcomeUnknown:
+        return OutcomeUnknown(f"The call timed out after {self.timeout:g} seconds")
+
+
+def exited(error: SystemExit) -> OutcomeUnknown:
+    """On an event loop, the exit itself would stop the loop, and every other run on it."""
+    return OutcomeUnknown(f"exit({error.code!r}) was called")
+
+
+def was_cancelled() -> OutcomeUnknown:
+    return OutcomeUnknown("Something that the call awaited was cancelled")
 
 
 @define
@@ -87,7 +141,7 @@ class IO(Protocol):
 
     consumer: Consumer | None
 
-    async def append(self, commits: GroupCommit, commit: Commit) -> Sequence[Signal]: ...
+    async def append(self, store: Store, commit: Commit) -> Sequence[Signal]: ...
 
     async def offload(self, function: Callable[..., T], *args: Any) -> T:
         """Call something that may block."""
@@ -151,6 +205,11 @@ def finish(operation: Operation[T], on_event: Callable[[AgentEvent], object] | N
         return end.value  # type: ignore[no-any-return]
 
 
+def resolved(deciding: Deciding[T]) -> T:
+    """`resolve`, in the calling thread."""
+    return finish(resolve(BLOCKING, deciding))
+
+
 @coroutine
 def _suspend(event: AgentEvent) -> Generator[AgentEvent, None, None]:
     yield event
@@ -162,8 +221,8 @@ class BlockingIO:
 
     consumer: Consumer | None = None
 
-    async def append(self, commits: GroupCommit, commit: Commit) -> Sequence[Signal]:
-        return on_store(commits.store.append, commit)
+    async def append(self, store: Store, commit: Commit) -> Sequence[Signal]:
+        return on_store(store.append, commit)
 
     async def offload(self, function: Callable[..., T], *args: Any) -> T:
         return function(*args)

@@ -2,21 +2,78 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from turnwheel.features import checkpoints
-from turnwheel.kernel.changes import Change
-from turnwheel.kernel.codec import encode
+import msgspec
+from attrs import Factory, define, evolve, frozen
+
+from turnwheel.errors import ConfigError
+from turnwheel.kernel.changes import CancelReceived, Change, FollowedUp, Received
+from turnwheel.kernel.codec import encode, fold
+from turnwheel.kernel.decide import cancellation, next_turn
 from turnwheel.kernel.results import events_of, summary_of
 from turnwheel.kernel.state import Checkpointed, RunState
+from turnwheel.records.model import File, Image, Message
 from turnwheel.records.runs import AgentEvent
-from turnwheel.records.store import Commit, RunSummary
+from turnwheel.records.store import Commit, RunSummary, Signal, Store
 from turnwheel.runtime.channels import Feed
-from turnwheel.runtime.host import Host
 from turnwheel.runtime.io import IO
 from turnwheel.runtime.leases import Lease
-from turnwheel.runtime.process import random_id, steady
-from turnwheel.runtime.reading import has_checkpoints, on_store
+from turnwheel.runtime.process import Clock, now_ms, random_id, steady
+from turnwheel.runtime.reading import has_checkpoints, on_store, read
+
+DEFAULT_LEASE_SECONDS = 30
+# Most runs end within one drive and are never opened again, so they have no checkpoint until this.
+_SNAPSHOTS_IN_ONE_DRIVE = 1024
+
+
+@define
+class Host:
+    """Where runs live: a store, with what its writers use. A sub-agent shares its parent's.
+
+    Each function in `on_due` is given the summary of a run that a command left ready for a worker.
+    """
+
+    store: Store
+    clock: Clock = now_ms
+    lease_seconds: float = DEFAULT_LEASE_SECONDS
+    new_id: Callable[[], str] = random_id
+    on_due: list[Callable[[RunSummary], object]] = Factory(list)
+
+    def check_keeps_time(self, what: str) -> None:
+        if not hasattr(self.store, "list_due"):
+            raise ConfigError(
+                f"{what} Sleep, expires_after and start_at need a store with the optional member "
+                f"list_due, which {type(self.store).__name__} lacks."
+            )
+
+
+@frozen
+class SignalBody:
+    """A user message with its `key`, or with no `text`, a cancel of the user turn `turn`."""
+
+    text: str | None = None
+    key: str | None = None
+    turn: int | None = None
+    images: Sequence[Image] = ()
+    files: Sequence[File] = ()
+    context: dict[str, Any] | None = None
+
+    @classmethod
+    def of(cls, signal: Signal) -> SignalBody:
+        return on_store(lambda: msgspec.json.decode(signal.data, type=cls))
+
+    def cancels(self, state: RunState) -> bool:
+        return self.turn == state.conversation.turn.number and state.can_be_cancelled
+
+    def delivery(self, state: RunState) -> Received | FollowedUp:
+        """A message joins the open turn, and begins the next one if the run has stopped."""
+        message = Message.user(self.text or "", self.images, self.files)
+        edits = state.edits_for(self.context)
+        if state.has_stopped and not state.is_cancelling:
+            return evolve(next_turn(state, message, self.key, edits), is_sent=True)
+        return Received(message, self.key, edits)
 
 
 class Journal:
@@ -47,11 +104,13 @@ class Journal:
 
     async def commit(self, io: IO, release: bool) -> bool:
         """Save what was recorded. True if signals wait, in which case the lease is still held."""
-        state, summary = self.state, summary_of(self.state)
-        if not (self.unsaved and checkpoints.is_due(state) and has_checkpoints(self.host.store)):
-            return await self.append(io, self.unsaved, summary, release)
-        checkpoint, covered = checkpoints.pack(state)
-        has_signals = await self.append(io, self.unsaved, summary, release, checkpoint)
+        state, checkpoint, covered = self.state, None, self.state.checkpointed
+        if self.unsaved and (state.driving.drives > 1 or state.seq >= _SNAPSHOTS_IN_ONE_DRIVE):
+            from turnwheel.features import checkpoints
+
+            if checkpoints.is_due(state) and has_checkpoints(self.host.store):
+                checkpoint, covered = checkpoints.pack(state)
+        has_signals = await self.append(io, self.unsaved, summary_of(state), release, checkpoint)
         state.checkpointed = covered
         return has_signals
 
@@ -76,7 +135,7 @@ class Journal:
             self.last_signal,
             checkpoint,
         )
-        signals = lease.signals = await io.append(self.host.commits, commit)
+        signals = lease.signals = await io.append(self.host.store, commit)
         self.saved_count += len(snapshots)
         self.unsaved = self.unsaved[len(snapshots) :]
         self.feed.announce_commit()
@@ -91,3 +150,44 @@ class Journal:
     async def renew(self, io: IO) -> None:
         """Prove that the lease is still held, and learn of any signals."""
         await io.offload(on_store, self.lease.renew)
+
+    async def release(self, io: IO) -> None:
+        """Commit and let go, with no definition at hand. A signal is dealt with on the way."""
+        try:
+            while await self.commit(io, release=True):
+                self.record_signals()
+                if self.state.is_cancelling:
+                    self.record(cancellation(self.state))
+        finally:
+            self.lease.drop()
+
+    def record_signals(self) -> None:
+        """Record the signals that the store has reported. The next commit drops them."""
+        state = self.state
+        for signal in self._unread_signals():
+            body = SignalBody.of(signal)
+            if body.text is None:
+                if body.cancels(state):
+                    self.record(CancelReceived())
+            elif body.key is None or body.key not in state.conversation.keys:
+                self.record(body.delivery(state))
+            self.last_signal = signal.number
+        self.lease.signals = ()
+
+    @property
+    def is_being_cancelled(self) -> bool:
+        """Whether a cancel is on record, or waits to be."""
+        bodies = map(SignalBody.of, self._unread_signals())
+        return self.state.is_cancelling or any(body.cancels(self.state) for body in bodies)
+
+    def _unread_signals(self) -> list[Signal]:
+        return [signal for signal in self.lease.signals if signal.number > self.last_signal]
+
+    def rebuilt(self) -> Journal:
+        """An interrupt may have come in the middle of a change, so start again from whole ones."""
+        stored = read(self.host.store, self.state.id)
+        unsaved = self.unsaved[len(stored) - self.saved_count :]
+        rest = Journal(self.host, fold(self.state.id, [*stored, *unsaved]))
+        rest.saved_count, rest.unsaved, rest.last_signal = len(stored), unsaved, self.last_signal
+        rest.lease = evolve(self.lease, is_held=True)  # It must never take a lease that was lost.
+        return rest

@@ -1,33 +1,32 @@
-"""What an agent brings to each of its drives, wherever its runs are kept."""
+"""What a drive is given: an agent's parts, its caller's inputs, and those who hear of it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
-from inspect import isroutine
-from typing import Any
+from inspect import isawaitable, isroutine
+from typing import Any, NamedTuple, Protocol
 
-from attrs import Factory, define, evolve, field
+from attrs import Factory, define, field
 
 from turnwheel.definition.agent import AgentDefinition
-from turnwheel.definition.tools import Delegate
+from turnwheel.definition.contexts import RuntimeContext
 from turnwheel.errors import ConfigError, DefinitionMismatch
-from turnwheel.features.guards import check_input
-from turnwheel.kernel.changes import Created
 from turnwheel.kernel.plan import Facts
 from turnwheel.kernel.results import record_of
-from turnwheel.kernel.state import Overrides, RunState
-from turnwheel.records.model import Message, ModelClient, split_model
-from turnwheel.records.runs import RunRecord
-from turnwheel.runtime.host import Host
-from turnwheel.runtime.io import IO, resolve
-from turnwheel.runtime.journal import Journal
-from turnwheel.runtime.observers import Tracer
+from turnwheel.kernel.state import Answers, Overrides, RunState
+from turnwheel.records.model import Message, ModelClient, ModelRequest, ModelResponse, split_model
+from turnwheel.records.runs import AgentEvent, RunRecord, RunResult
+from turnwheel.runtime.io import IO, UserCall, resolve
 from turnwheel.runtime.plugins import open_client
-from turnwheel.runtime.user_code import UserCall
 
 CHOSEN_PER_TURN = "(chosen per turn)"
 ClientFactory = Callable[[RunRecord, str], Any]
+
+OnEvent = Callable[[AgentEvent], object]
+log = logging.getLogger("turnwheel")
 
 
 @define(kw_only=True)
@@ -83,55 +82,16 @@ class AgentParts:
             )
         return self.deps
 
-    async def checked_input(
-        self, io: IO, state: RunState, message: Message, deps: Any, position: int | None = None
-    ) -> Message:
-        """A user message as `check_input` lets it through. It will stand at `position`, or last."""
+    async def checked_input(self, io: IO, state: RunState, message: Message, deps: Any) -> Message:
+        """A user message as `check_input` lets it through."""
         if self.definition.check_input is None:
             return message
-        facts = Facts(self.definition, await self.deps_for(io, state, deps))
-        position = len(state.conversation.messages) if position is None else position
-        return await resolve(io, check_input(state, facts, message, position))
+        from turnwheel.features.guards import check_input
 
-    async def create(
-        self,
-        io: IO,
-        host: Host,
-        run_id: str,
-        message: Message,
-        overrides: Overrides,
-        deps: Any,
-        **fields: Any,
-    ) -> Journal:
-        """A new run, not yet saved. `fields` are those of `Created`."""
-        definition, journal = self.definition, Journal(host, RunState(run_id))
-        created = Created(
-            definition.id,
-            host.new_id(),
-            self.model_for(overrides),
-            overrides.max_steps or definition.max_steps,
-            message,
-            overrides=overrides,
-            checks_input=definition.check_input is not None,
-            **fields,
+        facts = Facts(self.definition, state, await self.deps_for(io, state, deps))
+        return await resolve(
+            io, check_input(state, facts, message, len(state.conversation.messages))
         )
-        journal.record(
-            await self._checked(io, run_id, created, deps) if created.checks_input else created
-        )
-        return journal
-
-    async def _checked(self, io: IO, run_id: str, created: Created, deps: Any) -> Created:
-        """The hook is shown the run as it would be, which is never saved."""
-        draft = RunState(run_id)
-        created.advance(draft)
-        messages, deps = draft.conversation.messages, await self.deps_for(io, draft, deps)
-        for position, message in enumerate(messages):
-            if message.role == "user":
-                checked = await self.checked_input(io, draft, message, deps, position)
-                messages[position] = evolve(checked, hidden=message.hidden)
-        *history, message = messages
-        input = created.input if message == created.message else ()
-        return evolve(created, message=message, history=tuple(history), input=input)
 
     def check_owns(self, state: RunState, run_id: str | None = None) -> None:
         if state.origin.agent_id != self.definition.id:
@@ -141,33 +101,89 @@ class AgentParts:
             )
 
 
-@define
-class SubAgent(Delegate):
-    """The `execute` of the tool that `Agent.as_tool` makes."""
-
-    parts: AgentParts
-
-
 def check_client(client: Any) -> ModelClient:
     if not hasattr(client, "generate"):
         raise ConfigError("A client needs a method generate(request) that returns a ModelResponse.")
     return client  # type: ignore[no-any-return]
 
 
-def check_live_tools(definition: AgentDefinition[Any], names: Collection[str]) -> tuple[str, ...]:
-    """`live_tools`, once each is known to be a tool of the agent or of a sub-agent."""
-    if isinstance(names, str):
-        raise ConfigError(f"live_tools must be a list, as in live_tools=[{names!r}].")
-    known: set[str] = set()
-    definitions = [definition]
-    for each in definitions:
-        if each.toolbox is None:  # The tools are chosen per turn, so any name may come up.
-            return tuple(names)
-        known.update(each.toolbox)
-        executors = (tool.execute for tool in each.toolbox.values())
-        definitions += [e.parts.definition for e in executors if isinstance(e, SubAgent)]
-    if unknown := set(names) - known:
-        raise ConfigError(
-            f"live_tools names {min(unknown)!r}. The tools: {', '.join(sorted(known))}."
-        )
-    return tuple(names)
+class Inputs(NamedTuple):
+    """What the caller of a drive brings to it. `context` has the top-level keys to set."""
+
+    overrides: Overrides | None = None
+    answers: Sequence[Answers] = ()
+    context: dict[str, Any] | None = None
+    deps: Any = None
+
+    def __repr__(self) -> str:
+        return "Inputs(...)"  # A traceback's locals must not show `deps`.
+
+
+@define
+class Audience:
+    """Shared by a run and its sub-agents. With `is_closing`, they start nothing more.
+
+    With `feeds_watchers`, replies are streamed in case anyone watches, in any process.
+    """
+
+    io: IO
+    on_event: OnEvent | None = None
+    feeds_watchers: bool = False
+    is_closing: bool = False
+
+    @property
+    def is_listening(self) -> bool:
+        return self.on_event is not None or self.io.consumer is not None
+
+    @property
+    def has_left(self) -> bool:
+        consumer = self.io.consumer
+        return self.is_closing or (consumer is not None and consumer.has_left)
+
+    async def tell(self, event: AgentEvent, describe: Callable[[Exception], str]) -> None:
+        if self.on_event:
+            try:
+                if isawaitable(reply := self.on_event(event)):
+                    await self.io.execute(UserCall(_awaited, (reply,)))
+            except Exception as error:
+                log.warning("on_event raised on %s: %s", event.event_type, describe(error))
+        if self.io.consumer and not self.io.consumer.has_left:
+            await self.io.publish(event)
+
+
+async def _awaited(reply: Awaitable[object]) -> None:
+    await reply
+
+
+class Span(Protocol):
+    """One traced piece of work. A drive's `link` is stored, and given to the run's next drive."""
+
+    link: str | None
+
+    def record(self, outcome: RunResult[Any] | ModelResponse | Message, /) -> None: ...
+
+
+class Tracer(Protocol):
+    """Wraps each drive, model attempt and tool call."""
+
+    def drive(
+        self, run_id: str, agent_id: str, link: str | None
+    ) -> AbstractContextManager[Span]: ...
+
+    def model(self, request: ModelRequest) -> AbstractContextManager[Span]: ...
+
+    def tool(self, context: RuntimeContext) -> AbstractContextManager[Span]: ...
+
+
+class _Untraced:
+    link: str | None = None
+
+    def __enter__(self) -> _Untraced:
+        return self
+
+    def __exit__(self, *error: object) -> None: ...
+
+    def record(self, outcome: object) -> None: ...
+
+
+UNTRACED = _Untraced()

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from turnwheel.errors import AgentError, RunNotFound, StoreError
-from turnwheel.features import checkpoints
 from turnwheel.kernel.codec import follow
 from turnwheel.kernel.state import Checkpointed, RunState
 from turnwheel.records.secrets import describe
@@ -63,6 +62,8 @@ def _from_checkpoint(
         stored, tail = on_store(store.read_checkpointed, run_id, _stop_for(run_id, seq))
         if not stored:
             return None, tail
+        from turnwheel.features import checkpoints
+
         return checkpoints.unpack(stored, lambda at: store.read(run_id, at, at + 1)[0]), tail
     except RunNotFound:
         raise

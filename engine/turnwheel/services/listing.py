@@ -12,7 +12,7 @@ from turnwheel.errors import ConfigError
 from turnwheel.records.runs import RunStatus
 from turnwheel.records.store import Page, Query, RunSummary
 from turnwheel.records.values import check_labels, check_name
-from turnwheel.runtime.host import Host
+from turnwheel.runtime.journal import Host
 from turnwheel.runtime.reading import on_store
 
 Statuses = str | Iterable[str] | None

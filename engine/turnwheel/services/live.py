@@ -16,8 +16,7 @@ import msgspec
 from attrs import Factory, define
 
 from turnwheel.errors import InvalidValue, RunNotFound
-from turnwheel.kernel import changes
-from turnwheel.kernel.changes import Change
+from turnwheel.kernel.changes import Change, Replied, ReplyCut, Stopped
 from turnwheel.kernel.codec import follow
 from turnwheel.kernel.results import POSITIONS_PER_SNAPSHOT, ending_of, event, events_of
 from turnwheel.kernel.state import RunState
@@ -33,8 +32,8 @@ from turnwheel.runtime.channels import (
     open_channels,
     run_topic,
 )
-from turnwheel.runtime.host import Host
 from turnwheel.runtime.io import BLOCKING, IO, finish
+from turnwheel.runtime.journal import Host
 from turnwheel.runtime.process import PerProcess, in_thread, random_id
 from turnwheel.runtime.reading import load, on_store
 
@@ -188,23 +187,23 @@ class Watcher(Follower[AgentEvent]):
     def is_done(self) -> bool:
         return not self.state.has_work and self.state.status not in ACTIVE
 
-    def after_change(self, change: changes.Change) -> Iterator[AgentEvent]:
+    def after_change(self, change: Change) -> Iterator[AgentEvent]:
         state = self.state
         if self.deltas_seen:
             yield from self._close_draft(change)
         events = [*events_of(change, state)]
-        if state.status is not self._status or isinstance(change, changes.Stopped):
+        if state.status is not self._status or isinstance(change, Stopped):
             events += ending_of(state)
         self._status = state.status
         yield from (each for each in events if (each.position or 0) > self._after)
         yield from self._progress()
 
-    def _close_draft(self, change: changes.Change) -> Iterator[AgentEvent]:
+    def _close_draft(self, change: Change) -> Iterator[AgentEvent]:
         """Finish the deltas that were shown of a reply, or take them back."""
         state, seen, self._text_seen = self.state, self._text_seen, 0
-        step = state.conversation.step_count - isinstance(change, changes.Replied)
-        is_kept = isinstance(change, changes.ReplyCut) or (
-            isinstance(change, changes.Replied) and not (change.error or change.replacement)
+        step = state.conversation.step_count - isinstance(change, Replied)
+        is_kept = isinstance(change, ReplyCut) or (
+            isinstance(change, Replied) and not (change.error or change.replacement)
         )
         replies = (m for m in reversed(state.conversation.messages) if m.role == "assistant")
         reply = next(replies) if is_kept else None

@@ -8,19 +8,18 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from turnwheel.errors import RunConflict, RunNotFound, StoreError
-from turnwheel.kernel.changes import Loaded, Paused, Proceeded
+from turnwheel.features.forks import CopyJournal, Loaded
+from turnwheel.kernel.changes import Paused, Proceeded
 from turnwheel.kernel.codec import fold
 from turnwheel.kernel.machine import Phase
 from turnwheel.kernel.state import IN_FLIGHT, UNDECIDED
 from turnwheel.records.runs import AWAITING_TOOLS, COMPLETED, FINISHED, PAUSED
 from turnwheel.records.store import Commit, Query, Store
-from turnwheel.runtime.copies import CopyJournal
-from turnwheel.runtime.host import DEFAULT_LEASE_SECONDS, Host
+from turnwheel.runtime.commands import cancel_children, take_in_signals
 from turnwheel.runtime.io import BLOCKING, finish
-from turnwheel.runtime.journal import Journal
+from turnwheel.runtime.journal import DEFAULT_LEASE_SECONDS, Host, SignalBody
 from turnwheel.runtime.process import random_id
 from turnwheel.runtime.reading import load, on_store, read
-from turnwheel.runtime.signals import SignalBody, cancel_children, commit_and_release
 from turnwheel.services.listing import Progress, descendants, scan
 
 log = logging.getLogger("turnwheel")
@@ -88,7 +87,7 @@ def prune(host: Host, query: Query, dry_run: bool, progress: Progress) -> list[s
                 pruned += _delete_tree(host, root.id)
             else:  # A message has just come, and begins the next turn.
                 on_store(host.store.release, root.id, claim.token)
-                finish(commit_and_release(BLOCKING, Journal(host, load(host.store, root.id))))
+                finish(take_in_signals(BLOCKING, host, load(host.store, root.id)))
     return pruned
 
 
@@ -134,7 +133,7 @@ def _take_in_signals(host: Host, run_id: str, deadline: float) -> None:
         if state.seq < state.origin.copied_through:
             raise _NotCopyable("It is a fork or an import whose copying never finished. Delete it.")
         try:
-            finish(commit_and_release(BLOCKING, Journal(host, state)))
+            finish(take_in_signals(BLOCKING, host, state))
         except RunConflict:
             if time.monotonic() > deadline:
                 raise _NotCopyable("It has a live owner. Stop that, then copy again.") from None
@@ -160,7 +159,7 @@ def bring_in(host: Host, histories: Mapping[str, Sequence[bytes]]) -> None:
                 journal.record(Paused())
             elif state.status is PAUSED and not state.is_waiting:
                 journal.record(Proceeded())  # Its sub-agents will ask their questions again.
-        finish(commit_and_release(BLOCKING, journal))
+        finish(journal.release(BLOCKING))
 
 
 def _holds(store: Store, run_id: str, snapshots: Sequence[bytes]) -> bool:

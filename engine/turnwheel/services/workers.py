@@ -22,15 +22,11 @@ from turnwheel.records.secrets import describe
 from turnwheel.records.store import Query, RunSummary
 from turnwheel.records.values import check_labels
 from turnwheel.runtime import channels
-from turnwheel.runtime.drive import Drive, Inputs
-from turnwheel.runtime.driver import drive_run
-from turnwheel.runtime.host import Host
+from turnwheel.runtime.commands import open_run
+from turnwheel.runtime.driver import Driver
 from turnwheel.runtime.io import IO
-from turnwheel.runtime.journal import Journal
-from turnwheel.runtime.observers import Audience
-from turnwheel.runtime.parts import AgentParts
-from turnwheel.runtime.reading import load
-from turnwheel.runtime.signals import commit_and_release
+from turnwheel.runtime.journal import Host
+from turnwheel.runtime.parts import AgentParts, Audience, Inputs
 from turnwheel.services.listing import scan
 
 log = logging.getLogger("turnwheel")
@@ -195,19 +191,18 @@ class Worker:
 
     async def _drive(self, run_id: str, alone: bool, may_have_signals: bool) -> bool:
         """Whether the run was due, and this worker won it."""
-        state = await self._io.offload(load, self._host.store, run_id)
-        self._agent.check_owns(state)
+        journal = await open_run(self._io, self._host, run_id)
+        self._agent.check_owns(state := journal.state)
         try:
             if may_have_signals and not self._wants(state):
                 # Its last owner may have died as it ended, with a cancel or a message waiting.
-                await commit_and_release(self._io, Journal(self._host, state))
+                await journal.release(self._io)
             if not self._wants(state):
                 return False
             if state.driving.is_owned and state.driving.crashes and not alone:
                 self._suspects.append(run_id)
                 return False
-            drive = Drive(self._agent, Journal(self._host, state), self._audience)
-            await drive_run(drive, Inputs())
+            await Driver(self._agent, journal, self._audience).run(Inputs())
         except RunConflict:
             return False
         self._driven.append(summary_of(state))

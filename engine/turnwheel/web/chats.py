@@ -9,18 +9,15 @@ from typing import Any
 from starlette.exceptions import HTTPException
 
 from turnwheel.api.agent import Agent
-from turnwheel.api.inputs import context_keys, user_turn
-from turnwheel.api.runs import announce
+from turnwheel.api.inputs import user_turn
 from turnwheel.errors import InvalidAnswer, RunConflict, RunNotFound
-from turnwheel.kernel.changes import Driven, Suspended
 from turnwheel.kernel.state import RunState
 from turnwheel.records.model import Message
 from turnwheel.records.runs import ToolDecision
 from turnwheel.records.values import check_name
+from turnwheel.runtime import commands
 from turnwheel.runtime.aio import AsyncIO
-from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.reading import load
-from turnwheel.runtime.signals import SignalBody, commit_and_release, send
 from turnwheel.web.incoming import Caller, Decision, Incoming, chat_run_id
 from turnwheel.web.transcript import Transcript, index_of
 
@@ -82,13 +79,10 @@ class Chat:
         return await self.read(seq)
 
     async def _send(self, state: RunState, message: Message, key: str) -> None:
-        """This is `runs.send`, except that an async `check_input` runs on the app's own loop."""
         if len(state.conversation.waiting) >= MAX_QUEUED_MESSAGES:
             raise HTTPException(429, f"{MAX_QUEUED_MESSAGES} messages are waiting in this chat.")
-        runs, context = self._agent.runs, context_keys(state, self._caller.context)
-        sent = await self._agent._parts.checked_input(self._io, state, user_turn(message)[0], None)
-        body = SignalBody(sent.content, key, None, sent.images, sent.files, context)
-        await self._io.offload(lambda: announce(runs, send(runs.host, state.id, body)))
+        agent, sent, context = self._agent, user_turn(message)[0], self._caller.context
+        await commands.send(self._io, agent.runs.host, agent._parts, state.id, sent, key, context)
 
     async def _answer(self, transcript: Transcript, decisions: Sequence[Decision]) -> Transcript:
         """Answers to questions that are not open are passed over, since clients send them again."""
@@ -117,15 +111,8 @@ class Chat:
         return not self._agent.definition.check_input and latest[-1].text != message.content
 
     async def _retry(self, state: RunState) -> Transcript:
-        """Take a failed run and let go of it at once, which leaves it due."""
-        journal, last = Journal(self._agent.runs.host, state), state.driving
-        journal.record(
-            Driven(last.model, last.max_steps, last.version, checks_input=last.checks_input)
-        )
-        journal.record(Suspended())
         with suppress(RunConflict):
-            await commit_and_release(self._io, journal)
-            await self._io.offload(announce, self._agent.runs, state)
+            await commands.retry(self._io, self._agent.runs.host, state)
         return await self.read()
 
 

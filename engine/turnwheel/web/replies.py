@@ -12,7 +12,7 @@ from attrs import evolve
 
 from turnwheel.kernel.changes import Change
 from turnwheel.runtime.aio import AsyncIO
-from turnwheel.runtime.host import Host
+from turnwheel.runtime.journal import Host
 from turnwheel.services.live import Follower
 from turnwheel.web.transcript import Call, Said, Status, Step, Transcript
 

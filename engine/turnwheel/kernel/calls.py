@@ -1,38 +1,38 @@
-"""Decides whether a call runs, waits for an answer or is refused."""
+"""Decides whether a call runs, waits or is refused, and what the model is told of it."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
-
-from attrs import evolve
 
 from turnwheel.definition.agent import Toolbox
 from turnwheel.definition.tools import Delegate, Tool
-from turnwheel.errors import AgentError, DefinitionMismatch, InvalidAnswer
-from turnwheel.kernel.changes import CallHeld, CallRefused, CallStarted, ReconcileStarted
+from turnwheel.errors import AgentError, DefinitionMismatch, InvalidAnswer, InvalidValue
+from turnwheel.kernel.changes import CallFinished, CallHeld, CallRefused, CallResult, CallStarted
 from turnwheel.kernel.machine import Phase
-from turnwheel.kernel.plan import (
-    CallHook,
-    Deciding,
-    Decision,
-    Facts,
-    Reconcile,
-    RunSubAgent,
-    RunTool,
+from turnwheel.kernel.plan import CallHook, Deciding, Decision, Dispatch, Facts, follow_steps
+from turnwheel.kernel.state import (
+    NO_RESULT,
+    Answers,
+    Arguments,
+    OpenCall,
+    RunState,
+    SuppliedOutput,
+    awaiting_output,
 )
-from turnwheel.kernel.state import Answers, Arguments, OpenCall, Promise, RunState, awaiting_output
-from turnwheel.kernel.tool_results import TURN_WAS_OVER, interruption, refusal
-from turnwheel.records.model import ToolCall
-from turnwheel.records.runs import HumanReviewRequest, PendingToolCall
-from turnwheel.records.values import copy_json
+from turnwheel.kernel.waits import APPROVAL
+from turnwheel.records.model import CallOutcome, File, Image, Message, ToolCall
+from turnwheel.records.runs import HumanReviewRequest, PendingToolCall, Sleep
+from turnwheel.records.values import copy_json, set_attachments_apart, to_text
 
+TURN_WAS_OVER = "Not run: its turn was over."
 MAX_TRIES = 4  # A call is dispatched at most this often before a person is asked.
-IN_A_FORK = "This run is a fork, and the tool would run for real"
 _FIRST_RETRY_SECONDS = 0.2
 _NEEDS_APPROVAL = HumanReviewRequest("Tool requires approval")
 _CHANGED = (
     "The tool's defaults or validators changed the approved arguments. These are what would run"
 )
+_EDITED = "A person edited the arguments before this call ran."
 
 
 class _Unfit(Exception):
@@ -41,27 +41,32 @@ class _Unfit(Exception):
 
 def screen(state: RunState, facts: Facts, call: OpenCall) -> Deciding[Decision]:
     """Start a call, hold it for an answer, or refuse it."""
-    decision = yield from _screen(state, facts, call)
-    held = decision.change
-    is_fork = state.origin.live_tools is not None
-    if is_fork and isinstance(held, CallHeld) and held.pending.reason != IN_A_FORK:
-        # The mark goes in the reason, because every approval screen shows that.
-        held.pending = evolve(held.pending, reason=f"{IN_A_FORK}. {held.pending.reason}")
+    plan, decision = facts.plan, None
+    if plan.before_call:
+        decision = yield from follow_steps(plan.before_call, state, facts, call)
+    decision = decision or (yield from _screen(state, facts, call))
+    for step in plan.after_screening:
+        step(state, facts, decision)
     return decision
 
 
 def _screen(state: RunState, facts: Facts, call: OpenCall) -> Deciding[Decision]:
-    toolbox = yield from facts.toolbox(state)
-    if call.is_abandoned and not (call.may_have_run or call.approval):
+    toolbox = facts.definition.toolbox or (yield from facts.toolbox(state))
+    may_have_run = call.may_have_run
+    if call.is_abandoned and not (may_have_run or call.approval):
         return Decision(CallRefused(refusal(call, TURN_WAS_OVER, "cancelled")))
     try:
         tool = _find_tool(state, toolbox, call, call.arguments)
         input = yield from _final_input(facts, tool, call.arguments)
     except _Unfit as problem:
         return Decision(_turn_away(call, str(problem)))
-    if call.may_have_run and not call.approval and not _may_go_again(call, tool):
-        return _settle_doubt(call, tool)
-    if held := (yield from _question(state, facts, tool, call, input)):
+    if may_have_run and not call.approval:
+        from turnwheel.features.unknown_outcomes import settle_doubt
+
+        if decision := settle_doubt(call, tool):
+            return decision
+    may_ask = tool.require_approval or tool.execute is None or call.decision or facts.plan.gates
+    if may_ask and (held := (yield from _question(state, facts, tool, call, input))):
         return Decision(held)
     return _start(facts, tool, call, input)
 
@@ -102,22 +107,12 @@ def _turn_away(call: OpenCall, problem: str) -> CallHeld | CallRefused:
     return interruption(call) if call.may_have_run else CallRefused(refusal(call, problem))
 
 
-def _may_go_again(call: OpenCall, tool: Tool) -> bool:
-    """Whether a call that may have run can be dispatched without asking anyone."""
-    if call.child:
-        return isinstance(tool.execute, Delegate)
-    if tool.read_only:
-        return True
-    # A fork has keys of its own, and after a cancel nobody wants the effect any more.
-    is_unwanted = call.is_abandoned or (call.doubt is not None and call.doubt.is_inherited)
-    is_promised = tool.idempotent and call.promise >= Promise.IDEMPOTENT
-    return is_promised and not is_unwanted and call.tries < MAX_TRIES
-
-
-def _settle_doubt(call: OpenCall, tool: Tool) -> Decision:
-    if tool.reconcile and call.doubt and not call.doubt.is_inherited:
-        return Decision(ReconcileStarted(call.id), Reconcile(call.id, tool))
-    return Decision(interruption(call))
+def interruption(call: OpenCall, finding: str | None = None) -> CallHeld:
+    """Ask a person about a call that may have run. `finding` is what came of `reconcile`."""
+    cause = call.doubt.reason if call.doubt else NO_RESULT
+    advice = finding or "If the tool changes nothing, mark it read_only=True"
+    reason = f"{cause}. It may have run, or may still be running. {advice}"
+    return CallHeld(PendingToolCall(call.call, "interrupted", reason))
 
 
 def _question(
@@ -156,31 +151,23 @@ def _is_as_shown(tool: Tool, arguments: Arguments, final: Any) -> bool:
 def _gate(
     state: RunState, facts: Facts, tool: Tool, call: OpenCall, input: Any
 ) -> Deciding[HumanReviewRequest | None]:
-    gate, live_tools = tool.require_approval, state.origin.live_tools
-    verdict: HumanReviewRequest | bool
-    if callable(gate):
+    verdict: Any = tool.require_approval
+    if callable(verdict):
         arguments = copy_json(input), facts.context(state, call, input)
-        verdict = yield from facts.verdict("The approval gate", gate, *arguments)
-    else:
-        verdict = gate
-    if verdict:
-        return _NEEDS_APPROVAL if verdict is True else verdict
-    if live_tools is not None and not tool.read_only and tool.id not in live_tools:
-        return HumanReviewRequest(IN_A_FORK)
-    return None
+        verdict = yield from facts.verdict("The approval gate", verdict, *arguments)
+    if verdict is True:
+        return _NEEDS_APPROVAL
+    return verdict or (yield from follow_steps(facts.plan.gates, state, facts, tool))  # type: ignore[no-any-return]
 
 
 def _start(facts: Facts, tool: Tool, call: OpenCall, input: Any) -> Decision:
-    is_child = isinstance(tool.execute, Delegate)
+    is_child, delay = isinstance(tool.execute, Delegate), 0.0
     changed = None if input == call.arguments.shown else input
-    started = CallStarted(call.id, tool.idempotent, is_child, tool.read_only, changed)
-    if is_child:
-        return Decision(started, RunSubAgent(call.id, tool))
-    delay = 0.0
-    if call.tries and call.phase is not Phase.APPROVED:
+    if call.tries and call.phase is not Phase.APPROVED and not is_child:
         fixed = facts.definition.retry_backoff
         delay = _FIRST_RETRY_SECONDS * min(call.tries, MAX_TRIES) if fixed is None else fixed
-    return Decision(started, RunTool(call.id, tool, delay))
+    started = CallStarted(call.id, tool.idempotent, is_child, tool.read_only, changed)
+    return Decision(started, Dispatch(call.id, tool, delay))
 
 
 def check_approvals(state: RunState, facts: Facts, answers: Answers) -> Deciding[None]:
@@ -210,3 +197,74 @@ def check_approvals(state: RunState, facts: Facts, answers: Answers) -> Deciding
         return
     # This is raised outside the handler, so that it does not carry the unscrubbed error along.
     raise AgentError(f"{problem}. Nothing was changed.")
+
+
+def returned(facts: Facts, call: OpenCall, output: Any, now_ms: int) -> CallResult:
+    """What a tool's return means for its call."""
+    try:
+        if isinstance(output, Sleep):
+            from turnwheel.features.timers import slept
+
+            return slept(call, output, now_ms)
+        return CallFinished(result(call, output))
+    except InvalidValue as error:
+        problem = f"The tool ran, so do not repeat it. {facts.describe(error)}"
+        return CallFinished(failure(call, problem, "unknown"))
+
+
+def result(call: OpenCall, output: Any, outcome: CallOutcome = "ok") -> Message:
+    """The result of a call that ran, which also tells the model of any edit."""
+    if isinstance(output, SuppliedOutput):
+        output, images, files = output.output, output.images, output.files
+    else:
+        output, images, files = set_attachments_apart(output)
+    if call.arguments.is_edited:
+        body = {"result": output} if outcome == "ok" else output
+        output = {"note": _EDITED, "arguments": call.arguments.shown, **body}
+    return tool_message(call, output, images, files, outcome)
+
+
+def failure(
+    call: OpenCall, problem: str, outcome: CallOutcome = "error", **details: str
+) -> Message:
+    return result(call, {"error": problem, **details}, outcome)
+
+
+def refusal(call: OpenCall, reason: str, outcome: CallOutcome = "refused") -> Message:
+    """The result of a call that does not run."""
+    return tool_message(call, {"error": reason}, outcome=outcome)
+
+
+def not_run(call: OpenCall, reason: str, outcome: CallOutcome) -> Message:
+    """Closes a call whose wait was cut short, with what is known of its effect."""
+    kind = call.wait_kind or APPROVAL
+    return refusal(
+        call, f"{kind.cut_short}: {reason}.", "unknown" if kind.may_have_run else outcome
+    )
+
+
+def close_unstarted(state: RunState, reason: str, outcome: CallOutcome) -> tuple[Message, ...]:
+    """Results for the open calls whose outcome is not in doubt."""
+    calls = state.calls.values()
+    return tuple(not_run(call, reason, outcome) for call in calls if not call.may_have_run)
+
+
+def tool_message(
+    call: OpenCall | ToolCall,
+    output: Any,
+    images: Sequence[Image] = (),
+    files: Sequence[File] = (),
+    outcome: CallOutcome = "ok",
+) -> Message:
+    content = to_text(output, f"The result of {call.name!r}")
+    return Message(
+        "tool",
+        content,
+        (),
+        call.id,
+        call.name,
+        outcome != "ok",
+        images,
+        files=files,
+        outcome=outcome,
+    )

@@ -1,0 +1,61 @@
+"""The hooks that have a say before each request: options, stop conditions and what is shown."""
+
+from collections.abc import Sequence
+
+from turnwheel.definition.agent import CHOICES
+from turnwheel.definition.contexts import History
+from turnwheel.errors import ConfigError
+from turnwheel.kernel.codec import converter
+from turnwheel.kernel.model_turn import RequestDraft, unpaired
+from turnwheel.kernel.plan import CallHook, Deciding, Facts
+from turnwheel.kernel.results import shown_messages
+from turnwheel.kernel.state import RunState, Stop
+from turnwheel.records.model import Message
+from turnwheel.records.runs import RUNNING
+from turnwheel.records.values import to_json, to_text
+
+
+def choose(name: str, state: RunState, facts: Facts, draft: RequestDraft) -> Deciding[None]:
+    """Ask the hook that stands for an option, and check what it chose."""
+    if name == "model" and state.driving.overrides.model:
+        return
+    chosen = CHOICES[name]((yield CallHook(getattr(facts.definition, name), (facts.view(state),))))
+    if name == "tools":
+        facts.chosen_tools, chosen = chosen, chosen.specs
+    setattr(draft, name, chosen)
+
+
+def stop_conditions(state: RunState, facts: Facts) -> Deciding[Stop | None]:
+    for condition in facts.definition.stop_when if state.status is RUNNING else ():
+        if verdict := (yield CallHook(condition, (facts.view(state),))):
+            name = getattr(condition, "__name__", "condition")
+            reason = verdict if isinstance(verdict, str) else f"stop_when:{name}"
+            return Stop("condition", text=to_text(reason, "A stop reason"))
+    return None
+
+
+def shape_messages(state: RunState, facts: Facts, draft: RequestDraft) -> Deciding[None]:
+    """What the hook shows the model: each message by its index, unless the hook made it."""
+    view, hook, compacted = facts.view(state), facts.definition.shape_messages, draft.entries
+    if compacted is not None:
+        requests = [at for at, entry in enumerate(compacted) if entry in view.turn_requests]
+        view.messages = History(shown_messages(state, compacted), len(compacted))
+        view.turn_requests = requests
+    assert hook and isinstance(view.messages, History)
+    shown = list((yield CallHook(hook, (view,))))
+    _check_conversation(shown)
+    entries: list[int | Message] = []
+    for message in shown:
+        if (index := view.messages.position(message)) is None:
+            stored = to_json(converter.unstructure(message), "A shaped message")
+            entries.append(converter.structure(stored, Message))
+        else:
+            entries.append(index if compacted is None else compacted[index])
+    draft.entries = entries
+
+
+def _check_conversation(messages: Sequence[Message]) -> None:
+    if not messages or not all(isinstance(message, Message) for message in messages):
+        raise ConfigError("shape_messages must return one or more Messages.")
+    if problem := unpaired(messages):
+        raise ConfigError(f"shape_messages must keep each call with its result, but {problem}.")

@@ -1,0 +1,307 @@
+"""Summarises the older messages of a long conversation, and clips results too large to show."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import msgspec
+from attrs import define, evolve
+
+from turnwheel.definition.agent import Compaction
+from turnwheel.kernel.calls import failure, result
+from turnwheel.kernel.changes import (
+    CallFinished,
+    Change,
+    Described,
+    Replied,
+    error_details,
+    retrying,
+)
+from turnwheel.kernel.model_turn import RequestDraft, after_fallbacks
+from turnwheel.kernel.plan import Decision, Facts
+from turnwheel.kernel.state import (
+    CHARACTERS_PER_TOKEN,
+    Attempts,
+    Conversation,
+    OpenCall,
+    RunState,
+    Stop,
+    Summary,
+    SummaryRequest,
+    characters_of,
+)
+from turnwheel.records.model import Message, ToolSpec, UsageSummary
+from turnwheel.records.runs import RunError
+from turnwheel.records.values import copy_json, to_text
+from turnwheel.records.wording import count, error_line
+
+_PREFACE = "This summary stands for the earlier part of our conversation.\n\n"
+_ATTACHMENT_TOKENS = 1000
+_MESSAGE_TOKENS = 4
+_LEAST_TOKENS = 64  # A request that is too long even at this size cannot be helped.
+_NOTE_CHARACTERS = 250  # This leaves room for the note, so that a page is never clipped in turn.
+READ_RESULT = ToolSpec(
+    "read_clipped_result",
+    "Read on in a tool result that was shown clipped.",
+    {
+        "type": "object",
+        "properties": {
+            "tool_call_id": {"type": "string"},
+            "offset": {"type": "integer", "description": "The first character to read."},
+        },
+        "required": ["tool_call_id", "offset"],
+        "additionalProperties": False,
+    },
+)
+
+
+@define
+class SummaryRequested(Change):
+    """A model is about to summarise the first `through` messages, each clipped to `clip`."""
+
+    trigger = "request_summary"
+    role = "decision"
+    ends_active_time = True
+
+    model: str
+    instructions: str
+    through: int
+    clip: int
+
+    def apply(self, state: RunState) -> None:
+        asked = SummaryRequest(self.model, self.instructions, self.through, self.clip)
+        state.request.summarising = asked
+
+    def event(self, state: RunState) -> Described:
+        return "compaction.started", {"model": self.model, "through": self.through}
+
+    def line(self) -> str:
+        return f"summarises the first {count(self.through, 'message')}"
+
+
+@define
+class Compacted(Change):
+    """From here on, `text` stands for the first `through` messages, unless there is an `error`."""
+
+    trigger = "compact"
+    ends_active_time = True
+
+    text: str
+    through: int
+    usage: UsageSummary
+    error: RunError | None = None
+
+    def apply(self, state: RunState) -> None:
+        request, conversation = state.request, state.conversation
+        guess = 0 if self.usage.total_tokens else self._guess_tokens(conversation)
+        state.spending = state.spending.after(self.usage, request.model, guess)
+        request.attempts, request.summarising, state.driving.crashes = Attempts(), None, 0
+        if self.error:
+            state.stop = Stop.failure(self.error)
+            return
+        # A turn can take any number of messages. The summary stands for those in between.
+        requests = [index for index in conversation.turn.requests if index < self.through]
+        # A note that sent a draft back is hidden, and must not push out the user's own words.
+        own = [index for index in requests if not conversation.messages[index].hidden]
+        kept = tuple(sorted({*requests[:1], *own[-1:], *requests[-1:]}))
+        conversation.summary = Summary(self.text, self.through, kept)
+        request.has_overflowed, request.counted_tokens = False, 0
+
+    def event(self, state: RunState) -> Described:
+        details = {"through": self.through, "usage": copy_json(self.usage)}
+        return "compaction.completed", {**details, **error_details(self.error)}
+
+    def line(self) -> str:
+        return error_line(self.error) or f"summary: {self.text}"
+
+    def _guess_tokens(self, conversation: Conversation) -> int:
+        """The size of the request and its reply, for a client that reports no usage."""
+        start = conversation.summary.through if conversation.summary else 0
+        read = sum(map(characters_of, conversation.messages[start : self.through]))
+        return (read + len(self.text)) // CHARACTERS_PER_TOKEN
+
+
+@define
+class Overflowed(Change):
+    """A request was too long for the model. Later ones are kept within `fitting_tokens`."""
+
+    trigger = "overflow"
+    role = "failure"
+    ends_active_time = True
+
+    error: RunError
+    fitting_tokens: int
+
+    def apply(self, state: RunState) -> None:
+        request = state.request
+        request.attempts.failed += 1
+        request.has_overflowed, request.fitting_tokens = True, self.fitting_tokens
+
+    def event(self, state: RunState) -> Described:
+        return retrying(state, self.error)
+
+    def line(self) -> str:
+        return error_line(self.error)
+
+
+def _settings(facts: Facts) -> Compaction:
+    assert facts.definition.compaction
+    return facts.definition.compaction
+
+
+def token_limit(state: RunState, facts: Facts) -> int:
+    """`at_tokens`, or less if a request of that size has proved too long."""
+    most = _settings(facts).at_tokens
+    return min(most, state.request.fitting_tokens or most)
+
+
+def show_summary(state: RunState, facts: Facts, draft: RequestDraft) -> None:
+    """Show the summary, the request that was open when it was made, and all that came after."""
+    summary, messages = state.conversation.summary, state.conversation.messages
+    most = clip_length(token_limit(state, facts))
+    start = summary.through if summary else 0
+    entries: list[int | Message] = []
+    if summary:
+        entries += [Message.user(_PREFACE + summary.text), *summary.requests]
+    for index, message in enumerate(messages[start:], start):
+        is_too_large = message.role == "tool" and len(message.content) > most
+        entries.append(evolve(message, content=clip(message, most)) if is_too_large else index)
+    draft.entries = entries
+    # The paging tool is offered from the start, so that the cached prefix does not change.
+    if draft.tools or state.conversation.call_ids:
+        draft.tools = (*draft.tools, READ_RESULT)
+
+
+def summarise_if_due(state: RunState, facts: Facts, draft: RequestDraft) -> SummaryRequested | None:
+    """A request for a summary, if the conversation has grown past its limit."""
+    compaction, limit, request = _settings(facts), token_limit(state, facts), state.request
+    start, messages, sizes = _unsummarised(state, limit)
+    estimate = _fixed_tokens(state) + sum(sizes)
+    # A provider's count for the last request corrects the estimate from characters.
+    counted = request.counted_tokens + sum(sizes[max(request.counted_messages - start, 0) :])
+    scale = max(counted / estimate, 1)
+    if estimate * scale <= limit and not request.has_overflowed:
+        return None
+    before = [0.0, *accumulate(size * scale for size in sizes)]
+    cuts = _cuts(messages)
+    if not cuts:
+        return None
+    # The messages that stay must leave room, or the very next step would need a summary again.
+    latest = max((cut for cut in cuts if cut <= len(messages) - compaction.keep), default=0)
+    roomy = (cut for cut in cuts if cut >= latest and before[-1] - before[cut] <= limit / 2)
+    cut = next(roomy, cuts[-1])
+    if before[cut] < limit / 4 and not request.has_overflowed:
+        return None
+    # A history that is far past the limit is summarised a part at a time.
+    unscaled = [0, *accumulate(sizes)]
+    cut = max((each for each in cuts if each <= cut and unscaled[each] <= limit), default=cuts[0])
+    model = after_fallbacks(state, facts, compaction.model or draft.model)
+    return SummaryRequested(model, compaction.instructions, start + cut, clip_length(limit))
+
+
+def transcript(state: RunState, asked: SummaryRequest) -> str:
+    """The messages to summarise as one text, so that the model reads them and does not reply."""
+    summary = state.conversation.summary
+    parts = [f"Summary so far: {summary.text}"] if summary else []
+    for message in state.conversation.messages[summary.through if summary else 0 : asked.through]:
+        speaker = f"Result of {message.name}" if message.role == "tool" else message.role.title()
+        # A user's words are never shown clipped, so the summary gets more of them.
+        most = asked.clip if message.role == "tool" else asked.clip * CHARACTERS_PER_TOKEN
+        said = [message.content[:most], "[clipped]" * (len(message.content) > most)]
+        said += [
+            f"[calls {c.name} with {to_text(c.input, 'It')[:most]}]" for c in message.tool_calls
+        ]
+        said += ["[an image]" for _ in message.images]
+        said += [f"[a file: {file.name or 'unnamed'}]" for file in message.files]
+        parts.append(f"{speaker}: {' '.join(filter(None, said))}")
+    return "\n\n".join(["The conversation:", *parts, "Now write the summary."])
+
+
+def judge_summary(state: RunState, reply: Replied) -> Compacted:
+    """The change that the reply to a request for a summary makes."""
+    assert state.request.summarising
+    response, error, text = reply.response, reply.error, reply.response.message.content.strip()
+    if not error and not text:
+        error = RunError("empty_reply", "The summary was empty.", retryable=True)
+    elif not error and response.finish_reason == "length":
+        error = RunError("truncated", "The summary was cut off. Ask for a shorter one.")
+    return Compacted(text, state.request.summarising.through, response.usage, error)
+
+
+def after_overflow(state: RunState, facts: Facts, error: RunError) -> Overflowed | None:
+    """Halve the size that is taken to fit, if a summary or a clip can then shorten requests."""
+    if error.kind != "context_overflow":
+        return None
+    limit = token_limit(state, facts)
+    _, messages, sizes = _unsummarised(state, limit)
+    smaller = max(min(limit, _fixed_tokens(state) + sum(sizes)) // 2, _LEAST_TOKENS)
+    lengths = (len(message.content) for message in messages if message.role == "tool")
+    can_clip = clip_length(smaller) < min(max(lengths, default=0), clip_length(limit))
+    can_summarise = _cuts(messages) and not (state.request.summarising and smaller >= limit)
+    return Overflowed(error, smaller) if can_clip or can_summarise else None
+
+
+def _cuts(messages: Sequence[Message]) -> list[int]:
+    """Where the messages can be parted, with some on each side and no call away from its result."""
+    return [index for index, message in enumerate(messages) if index and message.role != "tool"]
+
+
+def _unsummarised(state: RunState, limit: int) -> tuple[int, Sequence[Message], list[int]]:
+    """The index of the first message after the summary, those messages, and their tokens."""
+    summary, most = state.conversation.summary, clip_length(limit)
+    start = summary.through if summary else 0
+    messages = state.conversation.messages[start:]
+    return start, messages, [_tokens(m, most if m.role == "tool" else None) for m in messages]
+
+
+def _tokens(message: Message, most_characters: int | None) -> int:
+    size = len(message.content[:most_characters].encode())
+    if message.tool_calls:
+        size += len(msgspec.json.encode(message.tool_calls))
+    attachments = len(message.images) + len(message.files)
+    return _MESSAGE_TOKENS + size // CHARACTERS_PER_TOKEN + attachments * _ATTACHMENT_TOKENS
+
+
+def _fixed_tokens(state: RunState) -> int:
+    """What every request holds besides the messages that can be summarised."""
+    options, summary = state.request.options, state.conversation.summary
+    fixed = [options.instructions, options.tools, summary and summary.text]
+    return len(msgspec.json.encode(fixed)) // CHARACTERS_PER_TOKEN
+
+
+def clip_length(token_limit: int) -> int:
+    """The most characters of one result that are shown: about a quarter of the limit."""
+    return max(token_limit, 2 * _NOTE_CHARACTERS)
+
+
+def clip(message: Message, most: int, offset: int = 0) -> str:
+    """The part of a result from `offset` on, with directions to the next."""
+    text, end = message.content, offset + most - _NOTE_CHARACTERS
+    if end >= len(text):
+        return text[offset:]
+    return (
+        f"{text[offset:end]}\n[Clipped at character {end} of {len(text)}. To read on, call "
+        f"{READ_RESULT.id} with tool_call_id {message.tool_call_id!r} and offset {end}.]"
+    )
+
+
+def read_clipped_result(state: RunState, facts: Facts, call: OpenCall) -> Decision | None:
+    """Answers the paging tool from the record, so no tool runs."""
+    if call.name != READ_RESULT.id:
+        return None
+    return Decision(CallFinished(_page(state, call, clip_length(token_limit(state, facts)))))
+
+
+def _page(state: RunState, call: OpenCall, most: int) -> Message:
+    asked = call.asked if isinstance(call.asked, dict) else {}
+    call_id, offset = asked.get("tool_call_id"), asked.get("offset")
+    results = (
+        message for message in reversed(state.conversation.messages) if message.role == "tool"
+    )
+    found = next((message for message in results if message.tool_call_id == call_id), None)
+    if found is None:
+        return failure(call, f"No result has the tool_call_id {call_id!r:.80}.")
+    if not isinstance(offset, int | float) or not 0 <= offset < len(found.content):
+        return failure(call, f"offset must be from 0 to {len(found.content) - 1}.")
+    return result(call, clip(found, most, int(offset)))

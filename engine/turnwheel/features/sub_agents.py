@@ -1,0 +1,348 @@
+"""Runs a sub-agent as a child run of its parent's call, and passes its questions up."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from attrs import define, evolve
+
+from turnwheel.definition.tools import Delegate
+from turnwheel.errors import Blocked, InvalidAnswer, RunConflict, RunNotFound, StoreError
+from turnwheel.features.budgets import budget_of
+from turnwheel.kernel.answers import answer_pause, answers_under
+from turnwheel.kernel.calls import TURN_WAS_OVER, failure, result
+from turnwheel.kernel.changes import Answered, CallFinished, CancelReceived, Change
+from turnwheel.kernel.state import (
+    HOOK_ERROR,
+    NO_OVERRIDES,
+    Answers,
+    Child,
+    OpenCall,
+    Overrides,
+    Promise,
+    RunState,
+    Spending,
+)
+from turnwheel.records.model import Message, ToolCall
+from turnwheel.records.runs import COMPLETED, PAUSED, Budget, PendingToolCall, RunError
+from turnwheel.records.store import Store
+from turnwheel.records.values import copy_json, to_text
+from turnwheel.runtime.commands import cancel_children, cancel_family, create, open_run
+from turnwheel.runtime.driver import Driver, Outcome
+from turnwheel.runtime.journal import Host, Journal
+from turnwheel.runtime.parts import AgentParts, Inputs
+from turnwheel.runtime.reading import load, on_store
+
+MAX_AGENT_DEPTH = 16
+_POLLS_PER_LEASE = 20
+# The model did answer in these cases, so it is the child's task that failed, and not its provider.
+_BAD_ANSWERS = ("empty_reply", "invalid_output")
+_BUDGET_FIELDS = {"max_tokens": "tokens", "max_cost": "cost", "max_seconds": "seconds"}
+TASK_SCHEMA = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The task, with all it needs."}},
+    "required": ["input"],
+    "additionalProperties": False,
+}
+
+
+class SubAgent(Delegate):
+    """The `execute` of the tool that `Agent.as_tool` makes."""
+
+    def __init__(self, parts: AgentParts) -> None:
+        self.parts = parts
+
+    async def drive(self, parent: Driver, call: OpenCall) -> Outcome:
+        try:
+            return Outcome(call.id, await _run_child(parent, self.parts, call))
+        except StoreError as outage:
+            return Outcome(call.id, (), outage=outage)
+
+
+@define
+class ChildReported(Change):
+    """A sub-agent came back: what it has used in all, and what it waits for, if anything.
+
+    `outage` is a failure of its model, or of its start, that a later try may get past.
+    """
+
+    trigger = "report_child"
+    ends_active_time = True
+
+    call_id: str
+    spending: Spending
+    pending: Sequence[PendingToolCall] = ()
+    pause_id: str | None = None
+    outage: RunError | None = None
+
+    def apply(self, state: RunState) -> None:
+        call, conversation = state.calls[self.call_id], state.conversation
+        before = call.child or Child()
+        spent, step = self.spending - before.spending, conversation.steps[-1]
+        state.spending += spent
+        conversation.put_step(evolve(step, usage=step.usage + spent.usage))
+        if self.pending and self.pause_id != before.pause_id:
+            state.pause_id = None
+        # A child that could not start has not taken its answers. None of them can land twice.
+        answers = before.answers if self.outage else ()
+        call.child = Child(self.spending, self.pause_id, answers, self.outage)
+        if self.pending and self.pending[0].call.id == call.id:
+            call.ask(self.pending[0])
+        else:
+            call.questions, call.approval = self.pending, None
+            call.move("report")
+
+    def line(self) -> str:
+        return self.call_id
+
+
+async def _run_child(parent: Driver, agent: AgentParts, call: OpenCall) -> Sequence[Change]:
+    """Start or resume the child, and report what it came to."""
+    host = parent.journal.host
+    if len(list(parent.ancestors())) >= MAX_AGENT_DEPTH:
+        problem = f"Not run: sub-agents nest at most {MAX_AGENT_DEPTH} deep."
+        return (CallFinished(failure(call, problem, "refused")),)
+    # After a crash, the child's lease can outlast the parent's by up to one term.
+    for _ in range(2 * _POLLS_PER_LEASE):
+        try:
+            if not call.is_abandoned:
+                child = await _drive(parent, agent, call)
+            elif cancelled := await _cancel(parent, call):
+                child = cancelled
+            else:
+                return (CallFinished(failure(call, TURN_WAS_OVER, "cancelled")),)
+        except Blocked as refusal:
+            problem = f"The sub-agent refused the task: {parent.facts.describe(refusal)}"
+            return (CallFinished(failure(call, problem, "refused")),)
+        except RunConflict:
+            await parent.io.sleep(host.lease_seconds / _POLLS_PER_LEASE)
+            await parent.journal.renew(parent.io)
+            continue
+        except (StoreError, RunNotFound):
+            raise
+        except Exception as error:
+            cause = parent.facts.describe(error)
+            return report_no_start(call, agent.definition.id, cause)
+        if not has_failed_for_good(child, agent.definition.budget):
+            return report(call, child)
+        return await parent.io.offload(_wind_up, host, call, child)
+    raise RunConflict(f"A sub-agent of run {parent.state.id!r} has another owner. Try again later.")
+
+
+async def _cancel(parent: Driver, call: OpenCall) -> RunState | None:
+    """End the child of an earlier user turn, if it was ever made. None of its code is needed."""
+    host, child_id = parent.journal.host, parent.state.child_id(call.id)
+    await parent.journal.renew(parent.io)  # An owner that has lost the parent leaves it alone.
+    try:
+        child = await parent.io.offload(lambda: cancel_family(host, load(host.store, child_id)))
+    except RunNotFound:
+        return None
+    if child.can_be_cancelled:
+        raise RunConflict(f"Run {child_id!r} still has an owner.")
+    return child
+
+
+async def _drive(parent: Driver, agent: AgentParts, call: OpenCall) -> RunState:
+    journal = await _open(parent, agent, call)
+    child = journal.state
+    answers = unspent_answers(call, child)
+    can_go_on = answers or child.is_due(journal.clock())
+    if not (can_go_on or is_worth_resuming(call, child, agent.definition.budget)):
+        return child
+    if journal.saved_count:  # An owner that has lost the parent must leave the child alone.
+        await parent.journal.renew(parent.io)
+    driver = parent.children[call.id] = Driver(agent, journal, parent.audience, parent)
+    await driver.run(Inputs(_prices(parent, agent), answers, deps=_deps(parent, agent)))
+    return child
+
+
+def _deps(parent: Driver, agent: AgentParts) -> Any:
+    return parent.facts.deps if agent.deps is None else None
+
+
+def _prices(parent: Driver, agent: AgentParts) -> Overrides | None:
+    """A child prices its replies as its parent would, unless it has prices of its own."""
+    shared, own = budget_of(parent.state, parent.facts), agent.definition.budget or Budget()
+    if not (shared and shared.prices):
+        return None
+    return Overrides(budget=Budget(prices=shared.prices | own.prices))
+
+
+async def _open(parent: Driver, agent: AgentParts, call: OpenCall) -> Journal:
+    state, host = parent.state, parent.journal.host
+    child_id = state.child_id(call.id)
+    with suppress(RunNotFound):
+        journal = await open_run(parent.io, host, child_id)
+        agent.check_owns(journal.state)
+        return journal
+    return await create(
+        parent.io,
+        host,
+        agent,
+        child_id,
+        Message.user(to_text(call.arguments.shown["input"], "The input")),
+        NO_OVERRIDES,
+        _deps(parent, agent),
+        context=state.context,
+        labels=state.origin.labels,
+        parent_id=state.id,
+        live_tools=state.origin.live_tools,
+    )
+
+
+async def catch_up_with_parent(child: Driver) -> bool:
+    """A cancel or a deletion could not reach a child that did not yet exist. True if cancelled."""
+    parent, store = child.parent, child.journal.host.store
+    assert parent
+    try:
+        await parent.journal.renew(child.io)
+    except RunNotFound:
+        await child.io.offload_shielded(lambda: on_store(store.delete, child.state.id))
+        raise
+    if child.state.can_be_cancelled and parent.journal.is_being_cancelled:
+        child.journal.record(CancelReceived())
+    return child.state.is_cancelling
+
+
+def _wind_up(host: Host, call: OpenCall, child: RunState) -> Sequence[Change]:
+    """Report a child that has failed for good."""
+    if in_doubt := [*_tools_in_doubt(host.store, child)]:
+        return report_failure(call, child, in_doubt=in_doubt)
+    done = [*_tools_that_ran(host.store, child)]
+    cancel_children(host, child)  # Nobody can resume it, so they must not wait for ever.
+    return report_failure(call, child, done=done)
+
+
+def _tools_in_doubt(store: Store, state: RunState) -> Iterator[str]:
+    """The tools, at any depth, whose effects may or may not have happened."""
+    for call in state.calls.values():
+        if call.child:
+            with suppress(RunNotFound):
+                yield from _tools_in_doubt(store, load(store, state.child_id(call.id)))
+        elif call.may_have_run and call.promise < Promise.READ_ONLY:
+            yield call.name
+
+
+def _tools_that_ran(store: Store, state: RunState) -> Iterator[str]:
+    """The tools, at any depth, whose calls are over and had, or may have had, their effects."""
+    results = [*state.conversation.messages, *(call.held_result for call in state.calls.values())]
+    yield from (
+        str(result.name) for result in results if result and result.outcome in ("ok", "unknown")
+    )
+    for call_id in state.conversation.call_ids:
+        with suppress(RunNotFound):
+            yield from _tools_that_ran(store, load(store, state.child_id(call_id)))
+
+
+def forward(state: RunState, parent: str, answers: Answers) -> Answers:
+    child = state.calls[parent].child
+    assert child
+    approvals, rejections = (
+        answers_under(answers.approvals, parent),
+        answers_under(answers.rejections, parent),
+    )
+    named = Answers(pause_id=child.pause_id, key=f"answer {state.seq}")
+    for decision in (*approvals, *rejections):
+        if decision.tool_call_id == child.pause_id:  # `surface` showed a review as this call.
+            (review,) = state.calls[parent].questions
+            if approvals and decision.input not in (None, review.call.input):
+                raise InvalidAnswer(
+                    f"The response under review in {review.call.id!r} cannot be edited. "
+                    "Approve it as it is, or reject it with your changes as the reason."
+                )
+            text = decision.reason or "A person rejected this response."
+            return evolve(named, accept=True) if approvals else evolve(named, human_input=text)
+    outputs = answers_under(answers.tool_outputs, parent)
+    return evolve(named, approvals=approvals, rejections=rejections, tool_outputs=outputs)
+
+
+def surface(call_id: str, child: RunState) -> tuple[PendingToolCall, ...]:
+    """A child's questions under its parent's call. A review becomes a call to approve or reject."""
+    pending = child.questions
+    if (review := child.review) and child.pause_id:
+        reply, asked = child.conversation.messages[-1], review.request
+        shown = {"text": reply.content, "tool_calls": [*map(copy_json, reply.tool_calls)]}
+        call = ToolCall(child.pause_id, "human_review", shown)
+        pending = [
+            PendingToolCall(call, "approval", asked.reason, asked.payload, False, review.due_at_ms)
+        ]
+    return tuple(evolve(p, call=evolve(p.call, id=f"{call_id}/{p.call.id}")) for p in pending)
+
+
+def unspent_answers(call: OpenCall, child: RunState) -> list[Answers]:
+    assert call.child
+    landed = child.conversation.keys
+    return [
+        answers
+        for answers in call.child.answers
+        if (answers.key or "") not in landed and answers.pause_id == child.pause_id
+    ]
+
+
+def is_worth_resuming(call: OpenCall, child: RunState, own_budget: Budget | None) -> bool:
+    """Whether a child that has stopped should go on from where it is."""
+    is_second_try = call.approval is not None and call.approval.question.kind == "interrupted"
+    return child.has_stopped and (is_second_try or not has_failed_for_good(child, own_budget))
+
+
+def has_failed_for_good(child: RunState, own_budget: Budget | None) -> bool:
+    return child.has_stopped and not (_outage(child) or _spent_shared_budget(child, own_budget))
+
+
+def report(call: OpenCall, child: RunState) -> Sequence[Change]:
+    """The changes to the parent. The call stays open unless the child has completed."""
+    if child.status is PAUSED and not child.has_work:
+        return (ChildReported(call.id, child.spending, surface(call.id, child), child.pause_id),)
+    reported = ChildReported(call.id, child.spending, outage=_outage(child))
+    if child.status is COMPLETED:
+        return reported, CallFinished(result(call, child.output))
+    return (reported,)
+
+
+def report_failure(
+    call: OpenCall, child: RunState, *, in_doubt: Sequence[str] = (), done: Sequence[str] = ()
+) -> Sequence[Change]:
+    """The changes for a child that failed for good, given the tools that may have run, and did."""
+    assert child.stop
+    cause = child.stop.error.message if child.stop.error else child.stop.reason
+    problem = f"The sub-agent failed: {cause}"
+    if in_doubt:
+        reason = f"{problem}. It may have run: {', '.join(in_doubt)}"
+        question = PendingToolCall(call.call, "interrupted", reason)
+        return (ChildReported(call.id, child.spending, (question,), f"stop_{child.seq}"),)
+    if done:
+        names = ", ".join(dict.fromkeys(done))
+        problem += (
+            f". These tools had already run, or may have, so do not have that repeated: {names}"
+        )
+    return ChildReported(call.id, child.spending), CallFinished(failure(call, problem))
+
+
+def report_no_start(call: OpenCall, agent_id: str, cause: str) -> Sequence[Change]:
+    """A child's hook, deps or client is broken. That fails the root, which can be continued."""
+    assert call.child
+    error = RunError(HOOK_ERROR, f"Sub-agent {agent_id!r} cannot run: {cause}", retryable=True)
+    return (ChildReported(call.id, call.child.spending, outage=error),)
+
+
+def _outage(child: RunState) -> RunError | None:
+    error = child.stop.error if child.stop else None
+    return error if error and error.retryable and error.kind not in _BAD_ANSWERS else None
+
+
+def _spent_shared_budget(child: RunState, own: Budget | None) -> bool:
+    """Whether the child ran out of its parent's budget, and not of its own."""
+    kind = child.stop.kind if child.stop else ""
+    # Format 1 stored what the parent had left as the child's override.
+    field = _BUDGET_FIELDS.get(kind, "")
+    handed_down = getattr(child.driving.overrides.budget, field, None)
+    return kind == "parent_budget" or handed_down not in (None, getattr(own, field, None))
+
+
+def check_forwarded(store: Store, state: RunState, change: Answered) -> None:
+    """Try the answers that are meant for sub-agents on their runs, saving nothing."""
+    for call_id, answers in change.forwarded.items():
+        child = load(store, state.child_id(call_id))
+        check_forwarded(store, child, answer_pause(child, answers))

@@ -1,0 +1,238 @@
+"""Decides what a model request holds, and what its reply or its failure means for the run."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from itertools import takewhile
+from typing import Any
+
+from attrs import evolve
+
+from turnwheel.definition.agent import AgentDefinition
+from turnwheel.definition.tools import is_portable_name
+from turnwheel.errors import ConfigError, InvalidValue, ModelError
+from turnwheel.kernel.changes import Change, FellBack, GaveUp, Replied, Requested, Retried, View
+from turnwheel.kernel.plan import Deciding, Facts, follow_steps
+from turnwheel.kernel.state import RunState, ViewPart
+from turnwheel.records.model import (
+    NO_USAGE,
+    Citation,
+    Message,
+    ModelResponse,
+    ToolCall,
+    UsageSummary,
+)
+from turnwheel.records.runs import RunError
+from turnwheel.records.values import MAX_CALLS_PER_TURN, clean_text, to_json, to_text
+
+MAX_RETRY_AFTER = 120
+# No real reply comes near these, and millions of replies at them still add up to a number that
+# every store can hold. A larger figure counts as the limit, so a budget still trips.
+_MAX_TOKENS = 10**9
+_MAX_DOLLARS = 1e6
+_REFUSED = RunError("refusal", "The model refused to answer.")
+_TRUNCATED = RunError("truncated", "The answer was cut off at the token limit. Raise max_tokens.")
+_EMPTY = RunError("empty_reply", "The model's reply was empty.", retryable=True)
+
+
+class RequestDraft:
+    """The next request, while the plan's steps work on it. Each puts a value in a hook's place.
+
+    `entries` is what the model is shown, unless that is the whole conversation.
+    """
+
+    def __init__(self, state: RunState, definition: AgentDefinition[Any]) -> None:
+        self.model: Any = state.driving.overrides.model or definition.model
+        self.instructions: Any = definition.instructions
+        self.tools = definition.toolbox.specs if definition.toolbox else ()
+        self.settings: Any = definition.settings
+        self.output_schema = definition.output_shape.schema if definition.output_shape else {}
+        self.entries: list[int | Message] | None = None
+
+
+def next_request(state: RunState, facts: Facts) -> Deciding[Change]:
+    draft, steps = RequestDraft(state, facts.definition), facts.plan.before_request
+    if steps and (instead := (yield from follow_steps(steps, state, facts, draft))):
+        return instead  # type: ignore[no-any-return]
+    if state.request.attempts.fallbacks:
+        draft.model = after_fallbacks(state, facts, draft.model)
+    # A forced call is made once in a user turn. Otherwise the model could never answer.
+    choice, called = draft.settings.tool_choice, state.conversation.turn.tools
+    if choice in called or (choice == "required" and called):
+        draft.settings = evolve(draft.settings, tool_choice=None)
+    if state.conversation.refused:
+        from turnwheel.features.attachments import leave_out_refused
+
+        draft.entries = leave_out_refused(state, draft.entries)
+    change = Requested.between(state.request.options, draft)
+    if draft.entries is not None:
+        change.view = _as_view(state, draft.entries)
+    return change
+
+
+def after_fallbacks(state: RunState, facts: Facts, model: str) -> str:
+    models = (model, *facts.definition.fallback_models)
+    return models[min(state.request.attempts.fallbacks, len(models) - 1)]
+
+
+def _as_view(state: RunState, entries: list[int | Message]) -> View:
+    """The entries by reference to the previous request, so that no message is stored again."""
+    pairs = zip(entries, state.request.view or (), strict=False)
+    keep = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    parts: list[ViewPart] = []
+    for entry in entries[keep:]:
+        if isinstance(entry, Message):
+            parts.append(ViewPart(message=entry))
+        elif parts and not parts[-1].message and parts[-1].stop == entry:
+            parts[-1] = ViewPart(parts[-1].start, entry + 1)
+        else:
+            parts.append(ViewPart(entry, entry + 1))
+    return View(keep, tuple(parts))
+
+
+def unpaired(messages: Sequence[Message]) -> str | None:
+    """What breaks the rule that each call is followed by exactly one result."""
+    unanswered: set[str | None] = set()
+    for message in (*messages, Message("user")):
+        if message.role == "tool":
+            if message.tool_call_id not in unanswered:
+                return f"result {message.tool_call_id!r} has no call"
+            unanswered.remove(message.tool_call_id)
+        elif unanswered:
+            return f"call {unanswered.pop()!r} has no result"
+        else:
+            unanswered = {call.id for call in message.tool_calls}
+    return None
+
+
+def admit(response: ModelResponse, used_ids: Collection[str], nonce: str) -> ModelResponse:
+    """The reply as the run keeps it: within the limits and the value rule, with unique call ids."""
+    try:
+        message, opaque = response.message, response.message.provider_data
+        if len(message.tool_calls) > MAX_CALLS_PER_TURN:
+            count = len(message.tool_calls)
+            raise InvalidValue(f"The reply has {count} calls; the limit is {MAX_CALLS_PER_TURN}.")
+        calls: dict[str, ToolCall] = {}
+        for call in message.tool_calls:
+            id = call.id
+            if not id or not is_portable_name(id) or id in used_ids or id in calls:
+                id = f"call_{nonce[:8]}_{len(used_ids) + len(calls)}"
+                while id in used_ids or id in calls:
+                    id += "_"
+            calls[id] = ToolCall(id, clean_text(call.name), _arguments(call.input))
+        content = to_text(message.content, "The reply") if message.content else ""
+        opaque = opaque and evolve(opaque, data=to_json(opaque.data, "The reply's provider data"))
+        return ModelResponse(
+            Message(
+                "assistant",
+                content,
+                tuple(calls.values()),
+                provider_data=opaque,
+                citations=message.citations and _citations(message.citations),
+                narration=to_text(message.narration, "The reply") if message.narration else "",
+            ),
+            _usage(response.usage),
+            response.request_id and clean_text(str(response.request_id)),
+            response.provider and clean_text(response.provider),
+            response.model and clean_text(response.model),
+            response.finish_reason and clean_text(response.finish_reason),
+            response.response_id and clean_text(str(response.response_id)),
+        )
+    except InvalidValue as error:
+        raise ModelError(error.message, kind="reply_too_large", retryable=False) from None
+    except (AttributeError, TypeError, ValueError, OverflowError) as error:
+        problem = f"The client did not return a well-formed ModelResponse: {error}"
+        raise ModelError(problem, kind="bad_reply", retryable=False) from error
+
+
+def _arguments(input: Any) -> Any:
+    if isinstance(input, str):
+        input = ToolCall.parse("", "", input).input
+    try:
+        return to_json({} if input is None else input, "They")
+    except InvalidValue as error:
+        return error.message  # This is not an object, so the call is refused with it as the reason.
+
+
+def _citations(citations: Sequence[Citation]) -> list[Citation]:
+    rows = []
+    for cited in citations:
+        texts = (text and str(text) for text in (cited.url, cited.title, cited.quote))
+        rows.append([*texts, *(at and _count(at) for at in (cited.start, cited.end))])
+    return [Citation(*row) for row in to_json(rows, "The reply's list of citations")]
+
+
+def _usage(usage: UsageSummary | None) -> UsageSummary:
+    if usage is None or usage is NO_USAGE:
+        return NO_USAGE
+    read, written = _count(usage.input_tokens), _count(usage.output_tokens)
+    cost = None
+    if usage.cost is not None and float(usage.cost) >= 0:  # NaN fails this test too
+        cost = min(float(usage.cost), _MAX_DOLLARS)
+    return UsageSummary(
+        read,
+        written,
+        _count(usage.cached_tokens),
+        _count(usage.total_tokens) or read + written,
+        cost,
+        _count(usage.cache_write_tokens),
+        _count(usage.reasoning_tokens),
+        cost is not None and bool(usage.estimated),
+    )
+
+
+def _count(reported: Any) -> int:
+    number = float(reported) if isinstance(reported, str) else reported
+    return int(min(number, _MAX_TOKENS)) if number > 0 else 0
+
+
+def judge(state: RunState, facts: Facts, response: ModelResponse) -> Deciding[Change]:
+    """The change that an admitted reply makes."""
+    change, plan = Replied(response), facts.plan
+    message, reason = response.message, response.finish_reason
+    if plan.on_response:
+        yield from follow_steps(plan.on_response, state, facts, change)
+    if reason in ("refusal", "content_filter") and not change.error:
+        said = "" if facts.definition.holds_text else message.content[:500]
+        change.error = evolve(_REFUSED, message=f"{_REFUSED.message} {said}".strip())
+    if state.request.summarising:
+        from turnwheel.features.compaction import judge_summary
+
+        return judge_summary(state, change)
+    if not (change.error or message.tool_calls or reason == "pause_turn"):
+        if reason == "length":
+            change.error = _TRUNCATED
+        elif not message.content.strip():
+            change.error = _EMPTY
+        else:
+            change.final = True
+    for step in plan.after_reply:
+        if not change.error:
+            yield from follow_steps([step], state, facts, change)
+    return change
+
+
+def as_data(facts: Facts, cause: Exception) -> RunError:
+    text = facts.describe(cause)
+    if not isinstance(cause, ModelError):
+        is_callers_fault = isinstance(cause, ConfigError | InvalidValue)
+        return RunError("model_error", text, retryable=not is_callers_fault)
+    return RunError(
+        cause.kind, text, cause.status, cause.retryable, cause.request_id, cause.retry_after
+    )
+
+
+def after_failure(state: RunState, facts: Facts, error: RunError, jitter: float) -> Change:
+    """Retry, shorten the request, fall back or give up. `jitter` is a random number from 0 to 1."""
+    definition, attempts, hint = facts.definition, state.request.attempts, error.retry_after or 0.0
+    for step in facts.plan.after_failure:
+        if change := step(state, facts, error):
+            return change  # type: ignore[no-any-return]
+    if error.retryable and attempts.retries < definition.model_retries and hint <= MAX_RETRY_AFTER:
+        delay = definition.retry_backoff
+        if delay is None:
+            growing = min(0.5 * 2 ** min(attempts.retries, 4), 8) * (1 - jitter / 4)
+            delay = 0.0 if hint > 0 else growing
+        return Retried(error, round(max(hint, delay), 3))
+    has_fallback = attempts.fallbacks < len(definition.fallback_models)
+    return FellBack(error) if has_fallback else GaveUp(error)

@@ -1,0 +1,229 @@
+"""The one way to write to a run from outside: for agents, `Runs`, the chat app and the inspector.
+
+A command that returns a `Journal` has saved nothing. Its caller drives the run, or releases it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from turnwheel.errors import ConfigError, InvalidValue, RunConflict, RunNotFound
+from turnwheel.kernel.answers import answer_pause
+from turnwheel.kernel.changes import Answered, Created, Driven, Suspended
+from turnwheel.kernel.decide import next_turn
+from turnwheel.kernel.plan import Facts
+from turnwheel.kernel.results import summary_of
+from turnwheel.kernel.state import Answers, Overrides, RunState
+from turnwheel.records.model import Message
+from turnwheel.records.runs import FINISHED
+from turnwheel.records.values import check_name, to_json
+from turnwheel.runtime.io import BLOCKING, IO, finish, resolve
+from turnwheel.runtime.journal import Host, Journal, SignalBody
+from turnwheel.runtime.parts import AgentParts, Inputs
+from turnwheel.runtime.reading import load, on_store
+
+
+async def create(
+    io: IO,
+    host: Host,
+    agent: AgentParts,
+    run_id: str,
+    message: Message,
+    overrides: Overrides,
+    deps: Any,
+    **fields: Any,
+) -> Journal:
+    """A new run. `fields` are those of `Created`."""
+    definition, journal = agent.definition, Journal(host, RunState(run_id))
+    created = Created(
+        definition.id,
+        host.new_id(),
+        agent.model_for(overrides),
+        overrides.max_steps or definition.max_steps,
+        message,
+        overrides=overrides,
+        checks_input=definition.check_input is not None,
+        **fields,
+    )
+    if created.checks_input:
+        from turnwheel.features.guards import check_first_turn
+
+        created.advance(draft := RunState(run_id))
+        facts = Facts(definition, draft, await agent.deps_for(io, draft, deps))
+        created = await resolve(io, check_first_turn(draft, facts, created))
+    journal.record(created)
+    return journal
+
+
+async def submit(io: IO, journal: Journal, has_fixed_start: bool) -> RunState:
+    """Save a new run for a worker. If the same request made it before, that run is returned."""
+    host, state = journal.host, journal.state
+    asked = _what_was_asked(state, has_fixed_start)
+    try:
+        await journal.release(io)
+    except RunConflict:
+        held = _what_was_asked(await io.offload(load, host.store, state.id, 0), has_fixed_start)
+        if different := [name for name in asked if asked[name] != held[name]]:
+            raise RunConflict(
+                f"Run {state.id!r} exists with another {different[0]}. Use another id."
+            ) from None
+        state = await io.offload(load, host.store, state.id)
+    return await announce(io, host, state)
+
+
+def _what_was_asked(new: RunState, has_fixed_start: bool) -> dict[str, object]:
+    """What must match for a second `submit` to be the same request."""
+    start_ms = new.driving.start_at_ms
+    return {
+        "agent": new.origin.agent_id,
+        "input or history": list(new.conversation.messages),
+        "set of labels": new.origin.labels,
+        "context": new.context,
+        "model, max_steps or budget": new.driving.overrides,
+        "start_at": start_ms if has_fixed_start else start_ms is not None,
+    }
+
+
+async def open_run(io: IO, host: Host, run_id: str) -> Journal:
+    """A stored run, as it stands."""
+    return Journal(host, await io.offload(load, host.store, run_id))
+
+
+async def open_root(io: IO, host: Host, run_id: str) -> Journal:
+    """As `open_run`, for a request that a sub-agent takes only through its parent."""
+    journal = await open_run(io, host, run_id)
+    if (parent_id := journal.state.origin.parent_id) is not None:
+        raise RunConflict(f"Run {run_id!r} is a sub-agent's. Go through its parent, {parent_id!r}.")
+    return journal
+
+
+async def check_answers(io: IO, journal: Journal, answers: Answers) -> Answered:
+    """The change that `answers` make, if they come in time, and fit the run and its sub-agents."""
+    from turnwheel.features.timers import check_in_time
+
+    check_in_time(journal.state, answers, journal.clock())
+    change = answer_pause(journal.state, answers)
+    if change.forwarded:
+        from turnwheel.features.sub_agents import check_forwarded
+
+        await io.offload(check_forwarded, journal.host.store, journal.state, change)
+    return change
+
+
+async def answer(io: IO, host: Host, run_id: str, answers: Answers) -> RunState:
+    """Save answers, and leave the run for a worker."""
+    journal = await open_root(io, host, run_id)
+    journal.record(await check_answers(io, journal, answers))
+    await journal.release(io)
+    return await announce(io, host, journal.state)
+
+
+async def follow_up(
+    io: IO, journal: Journal, agent: AgentParts, message: Message, key: str | None, inputs: Inputs
+) -> Journal:
+    """Begin the next user turn of a run that has finished."""
+    state = journal.state
+    if state.status not in FINISHED:
+        raise RunConflict(
+            f"Run {state.id!r} is {state.status}, not finished. Continue it, or use runs.send."
+        )
+    message = await agent.checked_input(
+        io, state.with_context(inputs.context), message, inputs.deps
+    )
+    journal.record(next_turn(state, message, key))
+    return journal
+
+
+async def send(
+    io: IO,
+    host: Host,
+    agent: AgentParts | None,
+    run_id: str,
+    message: Message,
+    key: str | None = None,
+    context: Any = None,
+) -> RunState:
+    """Add a user message, once for each `key`, whether or not the run has an owner."""
+    state = (await open_root(io, host, run_id)).state
+    if key is not None and check_name(key, "A key") in state.conversation.keys:
+        return state
+    keys, agent_id = context_keys(state, context), state.origin.agent_id
+    if agent and agent.definition.id == agent_id:
+        message = await agent.checked_input(io, state.with_context(keys), message, None)
+    elif state.driving.checks_input:
+        raise ConfigError(
+            f"Agent {agent_id!r} checks its input, so a message must go through its code. "
+            "Use that agent's runs.send, or `turnwheel send --agent`."
+        )
+    body = SignalBody(message.content, key, None, message.images, message.files, keys)
+    return await announce(io, host, await io.offload(_signal, host, run_id, body))
+
+
+def context_keys(state: RunState, context: Any) -> dict[str, Any] | None:
+    """The top-level keys that a later turn sets."""
+    if context is None:
+        return None
+    if not isinstance(context, Mapping) or not isinstance(state.context, dict | None):
+        raise InvalidValue(
+            "On a run that exists, context= sets top-level keys. So it must be a dict, and the "
+            "run's context a dict or None."
+        )
+    return to_json(context, "The context")  # type: ignore[no-any-return]
+
+
+async def cancel(io: IO, host: Host, run_id: str) -> RunState:
+    """Cancel a root run that has not completed, and its sub-agents."""
+    return await io.offload(cancel_family, host, (await open_root(io, host, run_id)).state)
+
+
+def cancel_family(host: Host, state: RunState) -> RunState:
+    """Cancel a run, and its sub-agents at every depth. A repeat finishes what a crash cut short."""
+    if state.can_be_cancelled:
+        state = _signal(host, state.id, SignalBody(turn=state.conversation.turn.number))
+    cancel_children(host, state)
+    return state
+
+
+def cancel_children(host: Host, state: RunState) -> None:
+    for call in [call for call in state.calls.values() if call.child]:
+        with suppress(RunNotFound):  # A child that is created later asks its parent first.
+            cancel_family(host, load(host.store, state.child_id(call.id)))
+
+
+def _signal(host: Host, run_id: str, body: SignalBody) -> RunState:
+    """Leave a signal. With no live owner to see it, act on it here.
+
+    It blocks, so that a cancelled task cannot leave a signal that nobody comes to read.
+    """
+    on_store(host.store.signal, run_id, msgspec.json.encode(body))
+    try:
+        return finish(take_in_signals(BLOCKING, host, load(host.store, run_id)))
+    except RunConflict:
+        return load(host.store, run_id)
+
+
+async def take_in_signals(io: IO, host: Host, state: RunState) -> RunState:
+    """Record what waits for a run. Raises `RunConflict` if it has an owner, who will."""
+    await Journal(host, state).release(io)
+    return state
+
+
+async def retry(io: IO, host: Host, state: RunState) -> RunState:
+    """Take a failed run and let go of it at once, which leaves it due."""
+    journal, last = Journal(host, state), state.driving
+    journal.record(Driven(last.model, last.max_steps, last.version, checks_input=last.checks_input))
+    journal.record(Suspended())
+    await journal.release(io)
+    return await announce(io, host, state)
+
+
+async def announce(io: IO, host: Host, state: RunState) -> RunState:
+    """Tell `on_due` of a run that was just left with work to do."""
+    if (summary := summary_of(state)).needs_worker:
+        for notify in host.on_due:
+            await io.offload(notify, summary)
+    return state
