@@ -58,7 +58,6 @@ def test_a_stored_run_opens_replays_and_continues(tmp_path, source, export):
 
 
 def test_each_run_equals_its_full_fold(store):
-    assert load(store, "long").checkpointed.seq > 64, "The run opened without its checkpoints."
     for run in open_runs(store).list():
         assert whole(load(store, run.id)) == whole(fold(run.id, store.read(run.id)))
 
@@ -74,6 +73,9 @@ def test_long_and_paused_runs_go_on(store):
     agent = build(store)
     assert agent.follow_up("long", "Bye").output == "Réponse 🧾 Bye"
     assert agent.replay("long").divergence is None
+    # The checkpoints of 0.2 hold no outcomes, so the first commit has written another.
+    assert load(store, "long").checkpointed.seq > 185
+    assert whole(load(store, "long")) == whole(fold("long", store.read("long")))
     assert to_the_end(agent, "paused-approval").run.status == "completed"
 
 

@@ -70,7 +70,7 @@ class Narrator:
         try:
             return drive()
         except AgentError as error:
-            if error.result is None:
+            if not isinstance(error.result, RunResult):
                 raise
             return error.result
         finally:

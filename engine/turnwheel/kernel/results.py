@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 from turnwheel.definition.contexts import Prefix
 from turnwheel.kernel.changes import Change, Described, error_details
-from turnwheel.kernel.state import CHARACTERS_PER_TOKEN, RunState, SummaryRequest
+from turnwheel.kernel.state import RunState
 from turnwheel.kernel.waits import INTERRUPTED, REVIEW, WAITS, Wait, WaitKind
 from turnwheel.records.model import Message, ModelRequest, ToolCall
 from turnwheel.records.packed import PackedLog
@@ -22,7 +22,7 @@ from turnwheel.records.runs import (
     RunResult,
 )
 from turnwheel.records.store import RunSummary
-from turnwheel.records.values import copy_json, to_text
+from turnwheel.records.values import copy_json
 
 T = TypeVar("T")
 
@@ -61,8 +61,6 @@ def request_of(state: RunState) -> ModelRequest:
         options.output_schema or None,
         state.origin.nonce,
     )
-
-
 
 
 def pause_of(state: RunState) -> HumanPause | None:
