@@ -10,7 +10,7 @@ import msgspec
 from ag_ui import core as ag
 from ag_ui.encoder import EventEncoder
 
-from turnwheel.web.incoming import Decision, Incoming, user_message
+from turnwheel.web.chats import Decision, Incoming, user_message
 from turnwheel.web.replies import Writer
 from turnwheel.web.transcript import (
     BROKEN_OFF,

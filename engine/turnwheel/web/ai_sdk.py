@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from attrs import evolve
 
-from turnwheel.web.incoming import Decision, Incoming, user_message
+from turnwheel.web.chats import Decision, Incoming, user_message
 from turnwheel.web.replies import Writer
 from turnwheel.web.transcript import (
     BROKEN_OFF,

@@ -40,8 +40,7 @@ from turnwheel.api.agent import Agent
 from turnwheel.errors import AgentError, Blocked, ConfigError, InvalidValue, RunNotFound
 from turnwheel.records.secrets import describe
 from turnwheel.web import agui, ai_sdk
-from turnwheel.web.chats import CHAT_LABELS, Chat
-from turnwheel.web.incoming import Caller, Incoming, tool_names, well_formed
+from turnwheel.web.chats import CHAT_LABELS, Caller, Chat, Incoming, tool_names, well_formed
 from turnwheel.web.replies import ReplyStream, Writer
 from turnwheel.web.transcript import Transcript
 
