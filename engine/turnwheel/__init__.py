@@ -63,9 +63,8 @@ from turnwheel.runtime.plugins import open_store
 from turnwheel.runtime.process import after_fork
 
 if TYPE_CHECKING:
-    from turnwheel.history.replay import Divergence, Replay, ReplayReport
-    from turnwheel.history.replays import ReplaySummary
-    from turnwheel.history.reruns import Rerun
+    from turnwheel.history.replay import Divergence, Replay, ReplayReport, ReplaySummary
+    from turnwheel.history.rerun import Rerun
     from turnwheel.history.search import Stats
     from turnwheel.history.story import Digest, Interval, Transition
     from turnwheel.history.text import stand_ins
@@ -151,8 +150,8 @@ __all__ = [
 _DEBUGGING = {
     **dict.fromkeys(("Divergence", "Replay", "ReplayReport"), "history.replay"),
     **dict.fromkeys(("Digest", "Interval", "Transition"), "history.story"),
-    "ReplaySummary": "history.replays",
-    "Rerun": "history.reruns",
+    "ReplaySummary": "history.replay",
+    "Rerun": "history.rerun",
     "Stats": "history.search",
     "stand_ins": "history.text",
 }

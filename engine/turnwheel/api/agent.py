@@ -73,9 +73,8 @@ from turnwheel.runtime.reading import load, read
 from turnwheel.services.listing import SearchFilters
 
 if TYPE_CHECKING:
-    from turnwheel.history.replay import Replay, ReplayReport
-    from turnwheel.history.replays import ReplaySummary
-    from turnwheel.history.reruns import Rerun
+    from turnwheel.history.replay import Replay, ReplayReport, ReplaySummary
+    from turnwheel.history.rerun import Rerun
 
 _NO_INPUT: Any = object()
 
@@ -314,8 +313,7 @@ class Agent(Generic[Output]):
         deps: Any = None,
     ) -> "Replay":
         """`replay` as an iterator of transitions."""
-        from turnwheel.history.replay import Replay
-        from turnwheel.history.replays import options_for
+        from turnwheel.history.replay import Replay, options_for
 
         options = options_for(self._parts, live_tools, ignore, deps)
         return Replay(self._parts, id_of(run), partial(read, self.runs.store), options)
@@ -329,7 +327,7 @@ class Agent(Generic[Output]):
         **filters: Unpack[SearchFilters],
     ) -> "ReplaySummary":
         """Replay each of this agent's runs that matches, and group them by what changed."""
-        from turnwheel.history.replays import options_for, replay_stored
+        from turnwheel.history.replay import options_for, replay_stored
 
         options = options_for(self._parts, live_tools, ignore, deps)
         return replay_stored(self._parts, self.runs.host, options, filters)
@@ -349,7 +347,7 @@ class Agent(Generic[Output]):
 
         What `into` already holds of the same reruns is not asked again.
         """
-        from turnwheel.history.reruns import rerun_all
+        from turnwheel.history.rerun import rerun_all
 
         check_keywords("rerun", options, RerunOptions.__annotations__)
         return rerun_all(self._parts, self.runs.host, map(id_of, runs), concurrency, options)

@@ -16,7 +16,7 @@ from turnwheel import Digest, RunResult, Runs, Stats
 from turnwheel.cli import options, views
 from turnwheel.cli.options import DIFFERENT, agent_in, runs_in
 from turnwheel.cli.screen import Screen, Span
-from turnwheel.cli.upkeep import is_file, read_export
+from turnwheel.cli.upkeep import export_in, is_file
 from turnwheel.kernel.machine import CALL_TABLE, RUN_TABLE, Table
 from turnwheel.records.wording import brief, count, dollars, duration, moment, percent, plain
 from turnwheel.runtime.plugins import CLIENTS, STORES, installed
@@ -168,7 +168,7 @@ def _open(store: str, name: str) -> tuple[Runs, str]:
     """The store and the id of a run. An export is loaded into memory."""
     if is_file(name):
         runs = runs_in("memory:", create=True)
-        return runs, runs.load(read_export(name)).run.id
+        return runs, runs.load(export_in(name)).run.id
     runs = runs_in(store)
     return runs, runs.resolve(name)
 

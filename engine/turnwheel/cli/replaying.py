@@ -29,9 +29,16 @@ from turnwheel import (
 from turnwheel.cli import options, views
 from turnwheel.cli.options import DIFFERENT, agent_in
 from turnwheel.cli.screen import Screen, Span
-from turnwheel.cli.upkeep import export_bytes, is_file, read_export
+from turnwheel.cli.upkeep import export_bytes, export_in, is_file
 from turnwheel.history.differences import KINDS
-from turnwheel.history.replays import export_files, options_for, replay_export, replay_files
+from turnwheel.history.replay import (
+    check_all_ran,
+    export_files,
+    options_for,
+    replay_export,
+    replay_files,
+    rerecord_export,
+)
 from turnwheel.records.wording import brief, count, dollars
 
 _LIVE = options.live("Run this tool for real, and compare its results. Repeatable.")
@@ -85,7 +92,7 @@ def replay(
     parts = agent_in("memory:", target, create=True)._parts
     checked = options_for(parts, deps=None, **how)
     if is_file(run):
-        return _print_one(screen, replay_export(parts, read_export(run), checked), step)
+        return _print_one(screen, replay_export(parts, export_in(run), checked), step)
     return _print_summary(screen, replay_files(parts, progress(export_files([run])), checked))
 
 
@@ -152,14 +159,11 @@ def rerecord(
 
     No model is asked. Any other export is left as it is, and the exit code is then 5.
     """
-    from turnwheel.history.replay import check_all_ran
-    from turnwheel.history.rerecording import rerecord as rerecord_one
-
     agent: Agent[Any] = agent_in("memory:", target, create=True)
     checked, rows = options_for(agent._parts, live_tools, accept, None), []
     for file in export_files(paths):
         try:
-            done = rerecord_one(agent._parts, read_export(str(file)), checked)
+            done = rerecord_export(agent._parts, export_in(str(file)), checked)
         except (InvalidValue, DefinitionMismatch) as error:
             rows.append({"file": str(file), "outcome": "unreadable", "detail": error.message})
             continue

@@ -15,6 +15,7 @@ from turnwheel import InvalidValue
 from turnwheel.cli import options, views
 from turnwheel.cli.options import parsed, runs_in
 from turnwheel.cli.screen import Screen, safe
+from turnwheel.history.exports import MAX_EXPORT_BYTES, read_export, read_file
 from turnwheel.history.text import Redact, fixed_texts, stand_ins
 from turnwheel.records.wording import count, reveal
 
@@ -24,9 +25,7 @@ def is_file(name: str) -> bool:
     return name == "-" or name.lower().endswith(".json") or os.path.isfile(name)
 
 
-def read_export(file: str) -> bytes:
-    from turnwheel.history.exports import MAX_EXPORT_BYTES, read_file
-
+def export_in(file: str) -> bytes:
     return sys.stdin.buffer.read(MAX_EXPORT_BYTES + 1) if file == "-" else read_file(file)
 
 
@@ -96,10 +95,8 @@ def import_(screen: Screen, store: str, file: str) -> None:
     A FILE of - is read from standard input. Unspent approvals are dropped, and a different run
     with the same id is never overwritten.
     """
-    from turnwheel.history import exports
-
-    data = read_export(file)
-    exports.read_export(data)  # A file that is refused must leave no new store behind.
+    data = export_in(file)
+    read_export(data)  # A file that is refused must leave no new store behind.
     result = runs_in(store, create=True).load(data)
     screen.show(result, views.standing)
 

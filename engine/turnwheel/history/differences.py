@@ -25,6 +25,7 @@ from turnwheel.kernel.changes import (
 from turnwheel.kernel.codec import converter
 from turnwheel.kernel.results import shown_messages
 from turnwheel.kernel.state import RunState
+from turnwheel.kernel.waits import WAITS
 from turnwheel.records.model import ToolSpec
 
 KINDS = (
@@ -36,11 +37,6 @@ _REQUEST_PARTS = {
     "model": ("model", "the model is now {now}, not {was}"),
     "settings": ("settings", "the settings changed"),
     "output_schema": ("output", "the output schema changed"),
-}
-_QUESTIONS = {
-    "approval": "asks for approval",
-    "external_output": "waits for an output",
-    "interrupted": "asks whether it ran",
 }
 _WITHOUT_WORDS = Rewriter(lambda text: "")
 
@@ -143,11 +139,11 @@ def _name_decision(state: RunState, recorded: Change, today: Change | None) -> t
         case _ if _inputs_differ(recorded, today):
             return "arguments", f"{tool} gets other arguments"
         case CallHeld(), CallHeld() if recorded.pending.kind == today.pending.kind:
-            return "gate", f"{tool} {_QUESTIONS[today.pending.kind]} on other terms"
+            return "gate", f"{tool} {WAITS[today.pending.kind].phrase} on other terms"
         case _, CallHeld():
-            return "gate", f"{tool} now {_QUESTIONS[today.pending.kind]}"
+            return "gate", f"{tool} now {WAITS[today.pending.kind].phrase}"
         case CallHeld(), _:
-            return "gate", f"{tool} no longer {_QUESTIONS[recorded.pending.kind]}"
+            return "gate", f"{tool} no longer {WAITS[recorded.pending.kind].phrase}"
     return "gate", f"{tool} is handled in another way"
 
 

@@ -1,23 +1,38 @@
-"""Puts a run's recorded facts to the core under today's definition, and compares its decisions."""
+"""Replay: puts recorded facts to the kernel under today's definition, and compares its decisions.
+
+It works on one run, on many, or to rewrite an export where a difference is accepted.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from attrs import Factory, define, field, frozen
 
 from turnwheel.definition.tools import Tool
-from turnwheel.errors import ConfigError, RunNotFound
+from turnwheel.errors import (
+    AgentError,
+    ConfigError,
+    DefinitionMismatch,
+    InvalidValue,
+    RunNotFound,
+    StoreError,
+)
+from turnwheel.features.context_edits import with_context_updates
+from turnwheel.features.forks import check_live_tools
 from turnwheel.features.sub_agents import SubAgent
+from turnwheel.features.unknown_outcomes import CallLost, raised
 from turnwheel.history import differences
-from turnwheel.history.differences import Difference
-from turnwheel.history.live_tools import run_live
+from turnwheel.history.differences import Difference, check_kinds
+from turnwheel.history.exports import read_export, read_file, reader_of, write_export
+from turnwheel.history.search import find
 from turnwheel.history.story import Transition, transitions
 from turnwheel.history.text import PROMPTS_KEPT, REDACTED, diff
-from turnwheel.kernel.calls import screen
+from turnwheel.kernel.calls import returned, screen
 from turnwheel.kernel.changes import (
     CallHeld,
     CallResult,
@@ -25,19 +40,23 @@ from turnwheel.kernel.changes import (
     Change,
     GaveUp,
     Replied,
+    Requested,
     Role,
     Stopped,
 )
-from turnwheel.kernel.codec import decode, fold, parse, restore
+from turnwheel.kernel.codec import decode, encode, fold, parse, restore
 from turnwheel.kernel.decide import decide, next_undecided
 from turnwheel.kernel.machine import Phase
 from turnwheel.kernel.model_turn import after_failure, judge, next_request
 from turnwheel.kernel.plan import Facts, plan_for
 from turnwheel.kernel.results import result_of
-from turnwheel.kernel.state import IN_FLIGHT, UNDECIDED, RunState
+from turnwheel.kernel.state import IN_FLIGHT, UNDECIDED, OpenCall, RunState
+from turnwheel.records.packed import Attachments
 from turnwheel.records.runs import AWAITING_TOOLS, RUNNING, RunResult
 from turnwheel.records.secrets import describe
-from turnwheel.runtime.io import BLOCKING, finish, resolved
+from turnwheel.records.values import copy_json
+from turnwheel.runtime.io import BLOCKING, UserCall, finish, resolved
+from turnwheel.runtime.journal import Host
 from turnwheel.runtime.parts import AgentParts
 
 # Today's change in place of a recorded one, and how the two differ.
@@ -342,3 +361,191 @@ _CHECKS: dict[Role, Callable[[Replay, Any], Finding]] = {
     "reply": Replay._reply,
     "result": Replay._result,
 }
+
+
+def run_live(
+    state: RunState, facts: Facts, tool: Tool, call: OpenCall, now_ms: int, timeout: float | None
+) -> CallResult | CallLost:
+    assert tool.execute
+    input = call.arguments.shown
+    try:
+        input = input if call.arguments.is_final else tool.shape.finalize(input)
+        context = facts.context(state, call, input)
+        user_call = UserCall(tool.execute, (copy_json(input), context), timeout)
+        output = finish(BLOCKING.execute(user_call))
+    except Exception as error:
+        return raised(facts, tool, call, error, None)
+    change = returned(facts, call, output, now_ms)
+    return resolved(with_context_updates(state, facts, change, context.updates))
+
+
+_EXAMPLES = 20
+
+
+@define
+class ChangeGroup:
+    """A change that `count` runs share. `runs` names the first 20, and `example` is the first's."""
+
+    kind: str
+    summary: str
+    example: Divergence
+    count: int = 0
+    runs: list[str] = Factory(list)
+
+
+@define
+class ReplaySummary:
+    """`groups` has the largest first. `errors` gives the reason for each run that was not replayed.
+
+    `partly_checked` counts the forks, imports and redacted runs.
+    """
+
+    replayed: int = 0
+    diverged: int = 0
+    partly_checked: int = 0
+    groups: list[ChangeGroup] = Factory(list)
+    errors: dict[str, str] = Factory(dict)
+
+
+def options_for(
+    agent: AgentParts, live_tools: Collection[str], ignore: Collection[str], deps: Any
+) -> ReplayOptions:
+    live = check_live_tools(agent.definition, live_tools)
+    return ReplayOptions(live, check_kinds(ignore, "ignore"), deps)
+
+
+def replay_stored(
+    agent: AgentParts, host: Host, options: ReplayOptions, filters: Mapping[str, Any]
+) -> ReplaySummary:
+    filters = {**filters, "agent_id": filters.get("agent_id") or agent.definition.id}
+
+    def reports() -> Iterator[tuple[str, ReplayReport | AgentError]]:
+        for run, read, _ in find(host, filters, with_readers=True):
+            assert read
+            try:
+                yield run.id, Replay(agent, run.id, read, options).report()
+            except (StoreError, ConfigError) as error:
+                yield run.id, error
+            except RunNotFound:  # It was deleted meanwhile.
+                continue
+
+    return _summarise(reports(), options)
+
+
+def export_files(paths: Sequence[str | Path]) -> list[Path]:
+    """The files among `paths`, and the `.json` files anywhere under its folders."""
+    files: list[Path] = []
+    for path in map(Path, paths):
+        if not path.is_dir():
+            files.append(path)
+        elif inside := [p for p in path.rglob("*") if _is_export(p.relative_to(path))]:
+            files += sorted(inside)
+        else:
+            raise ConfigError(f"The folder {path} has no .json file. Export some runs into it.")
+    return files
+
+
+def _is_export(path: Path) -> bool:
+    return path.suffix.lower() == ".json" and not any(part[0] == "." for part in path.parts)
+
+
+def replay_export(agent: AgentParts, data: bytes, options: ReplayOptions) -> Replay:
+    histories = read_export(data)
+    return Replay(agent, next(iter(histories)), reader_of(histories), options)
+
+
+def replay_files(agent: AgentParts, files: Iterable[Path], options: ReplayOptions) -> ReplaySummary:
+    def reports() -> Iterator[tuple[str, ReplayReport | AgentError]]:
+        for file in files:
+            try:
+                yield str(file), replay_export(agent, read_file(file), options).report()
+            except (InvalidValue, DefinitionMismatch, ConfigError) as error:
+                yield str(file), error
+
+    return _summarise(reports(), options)
+
+
+def _summarise(
+    reports: Iterable[tuple[str, ReplayReport | AgentError]], options: ReplayOptions
+) -> ReplaySummary:
+    summary, groups = ReplaySummary(), dict[str, ChangeGroup]()
+    for name, report in reports:
+        if isinstance(report, AgentError):
+            summary.errors[name] = report.message
+            continue
+        summary.replayed += 1
+        summary.diverged += report.divergence is not None
+        summary.partly_checked += len(report.unchecked) > 0
+        for found in {each.summary: each for each in report.divergences[::-1]}.values():
+            group = groups.setdefault(found.summary, ChangeGroup(found.kind, found.summary, found))
+            group.count += 1
+            if len(group.runs) < _EXAMPLES:
+                group.runs.append(name)
+    if summary.replayed:
+        check_all_ran(options.live_tools, options.ran)
+    elif not summary.errors:
+        raise RunNotFound("No run of this agent matches, so nothing was replayed.")
+    summary.groups = sorted(groups.values(), key=lambda group: (-group.count, group.summary))
+    return summary
+
+
+@frozen
+class Rerecorded:
+    """`text` is the new export if `outcome` is `rewritten`.
+
+    With `not_accepted`, `divergences` are those that stand in the way. With `other_path`, the
+    differences are accepted, but the run would go a way that the record has no facts for.
+    """
+
+    outcome: Literal["unchanged", "rewritten", "not_accepted", "other_path"]
+    divergences: list[Divergence] = Factory(list)
+    text: str | None = None
+
+
+@define
+class _Options(ReplayOptions):
+    written: dict[str, list[bytes]] = Factory(dict)
+
+
+class _Recorder(Replay):
+    """A replay that follows today's change wherever that can take the recorded one's place."""
+
+    _options: _Options
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._attachments = Attachments()
+        self._written = self._options.written[self._state.id] = []
+
+    def _take(self, recorded: Change, today: Change | None, found: Iterable[Difference]) -> Change:
+        is_accepted = any(each.kind in self._options.ignore for each in found)
+        # A request is stored as its difference from the one before, so all of them are today's.
+        if today and type(today) is type(recorded) and (is_accepted or type(today) is Requested):
+            today.seq, today.at, today.status = recorded.seq, recorded.at, recorded.status
+            return today
+        return recorded
+
+    def _apply(self, change: Change) -> None:
+        super()._apply(change)
+        self._written.append(self._attachments.shrink(encode(change), change.seq))
+
+
+def rerecord_export(agent: AgentParts, export: str | bytes, accepting: ReplayOptions) -> Rerecorded:
+    """The kinds that `accepting` ignores are the ones to take from today's code."""
+    histories = read_export(export)
+    root, read = next(iter(histories)), reader_of(histories)
+    report = Replay(agent, root, read, accepting).report()
+    if report.divergences:
+        return Rerecorded("not_accepted", report.divergences)
+    if not report.ignored:
+        return Rerecorded("unchanged")
+    options = _Options(accepting.live_tools, accepting.ignore, accepting.deps)
+    try:
+        _Recorder(agent, root, read, options).report()
+    except StoreError:  # A later snapshot does not fit the changed run.
+        return Rerecorded("other_path", report.ignored)
+    rewritten = {**histories, **options.written}
+    strict = ReplayOptions(deps=accepting.deps)
+    if left := Replay(agent, root, reader_of(rewritten), strict).report().divergences:
+        return Rerecorded("other_path", left)
+    return Rerecorded("rewritten", report.ignored, write_export(rewritten))

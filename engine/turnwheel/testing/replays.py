@@ -9,8 +9,7 @@ from attrs import field, frozen
 from turnwheel.api.agent import Agent, create_agent
 from turnwheel.definition.agent import AgentDefinition
 from turnwheel.history.exports import read_file
-from turnwheel.history.replay import check_all_ran
-from turnwheel.history.replays import options_for, replay_export
+from turnwheel.history.replay import check_all_ran, options_for, replay_export
 
 
 @frozen(eq=False)
