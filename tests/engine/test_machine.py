@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from itertools import product
 from types import SimpleNamespace
 
@@ -46,3 +48,20 @@ def test_a_call_leaves_doubt_only_by_a_new_try_a_finding_or_a_result():
     assert not [
         r for r in CALL_TABLE.rows if (r.source, r.dest) == (Phase.INTERRUPTED, Phase.RUNNING)
     ]
+
+
+def test_a_plain_agent_loads_no_feature():
+    program = """
+import sys
+from turnwheel import AgentDefinition, Tool, ToolCall, create_agent
+from turnwheel_clients import ScriptedClient
+
+definition = AgentDefinition("plain", "test", tools=[Tool("look", "", {}, lambda input, ctx: "ok")])
+client = ScriptedClient([ToolCall("c1", "look", {}), "Done."])
+assert create_agent(definition, store="memory:", client=client).run("Go.").output == "Done."
+print(*sys.modules)
+"""
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert "turnwheel.runtime.driver" in loaded
+    unused = ("turnwheel.features.", "turnwheel.history", "asyncio", "httpx")
+    assert [name for name in loaded if name.startswith(unused)] == []

@@ -13,6 +13,7 @@ from turnwheel import (
     Message,
     ModelError,
     ModelSettings,
+    ProviderData,
     RunConflict,
     RuntimeContext,
     ToolCall,
@@ -270,3 +271,21 @@ def test_a_hook_cannot_part_a_call_from_its_result(make):
     agent = make([call("look")], recorder("look", []), shape_messages=lambda run: run.messages[-1:])
     with pytest.raises(AgentError, match="result 'c1' has no call"):
         agent.run("go")
+
+
+def test_a_client_that_mutates_its_reply_afterwards_cannot_change_the_run():
+    input, opaque, seen = {"order": {"id": "A-1"}}, {"signature": ["first"]}, []
+    calls = [ToolCall("c1", "refund", input)]
+    message = Message("assistant", "", calls, provider_data=ProviderData("test", opaque))
+
+    def gate(final, ctx):
+        input["order"]["id"] = "B-2"
+        opaque["signature"].append("second")
+        calls.append(ToolCall("c2", "refund", {}))
+
+    agent = make([message, "Done."], recorder("refund", seen, require_approval=gate))
+    result = agent.run("Refund A-1.")
+    assert seen == [{"order": {"id": "A-1"}}]
+    assert result.messages[1].tool_calls == (ToolCall("c1", "refund", {"order": {"id": "A-1"}}),)
+    assert result.messages[1].provider_data.data == {"signature": ["first"]}
+    assert agent.runs.get(result).messages == result.messages

@@ -37,8 +37,6 @@ from turnwheel.api.twins import async_stream, awaitable, blocking, keywords_of, 
 from turnwheel.definition.agent import AgentDefinition
 from turnwheel.definition.tools import Gate, Tool
 from turnwheel.errors import AgentError, ConfigError, ModelError, RunConflict
-from turnwheel.features.forks import check_live_tools
-from turnwheel.features.sub_agents import SubAgent
 from turnwheel.kernel.results import result_of
 from turnwheel.kernel.state import HOOK_ERROR, NO_OVERRIDES, Answers, RunState
 from turnwheel.records.model import ModelClient
@@ -200,7 +198,7 @@ class Agent(Generic[Output]):
 
         It asks before every tool that is not read-only, unless `live_tools` names it.
         """
-        from turnwheel.features.forks import fork_journal
+        from turnwheel.features.forks import check_live_tools, fork_journal
 
         outputs, message = outputs_of(options.get("tool_outputs", ())), options.get("message")
         added = None if message is None else user_turn(message)[0]
@@ -281,7 +279,7 @@ class Agent(Generic[Output]):
         require_approval: Gate = False,
     ) -> Tool:
         """This agent as another's tool. Each call is a child run, kept in the parent's store."""
-        from turnwheel.features.sub_agents import TASK_SCHEMA
+        from turnwheel.features.sub_agents import TASK_SCHEMA, SubAgent
 
         name = self.definition.id
         description = description or f"Give a task to the agent {name!r}, and get its answer."

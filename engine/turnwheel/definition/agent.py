@@ -96,6 +96,8 @@ def check_settings(settings: object) -> ModelSettings:
         value = getattr(settings, name)
         if value is not None and not isinstance(value, kinds):
             raise ConfigError(f"ModelSettings.{name} must be {kinds[0].__name__}, not {value!r}.")
+    if settings.extra is None:
+        return settings
     return evolve(settings, extra=to_json(settings.extra, "ModelSettings.extra"))
 
 

@@ -418,12 +418,15 @@ class Replied(Change):
         return bool(self.error or self.feedback or self.replacement)
 
     def apply(self, state: RunState) -> None:
-        self._count_step(state)
+        size = characters_of(self.response.message)
+        self._count_step(state, size)
         if self.error:
             state.stop = Stop.failure(self.error)
             return
         conversation, message = state.conversation, self.message
-        conversation.add(evolve(message, hidden=True) if self.review or self.feedback else message)
+        if self.review or self.feedback:
+            message = evolve(message, hidden=True)
+        conversation.add(message, None if self.replacement else size)
         usage = self.response.usage
         state.request.counted_tokens = usage.input_tokens + usage.output_tokens
         state.request.counted_messages = len(conversation.messages)
@@ -461,7 +464,7 @@ class Replied(Change):
         calls = (f"{call.name} {plain(call.input)}" for call in message.tool_calls)
         return joined(error_line(self.error), review, message.content, *calls)
 
-    def _count_step(self, state: RunState) -> None:
+    def _count_step(self, state: RunState, size: int) -> None:
         response, request, conversation = self.response, state.request, state.conversation
         conversation.put_step(
             RunStep(
@@ -479,16 +482,16 @@ class Replied(Change):
         )
         conversation.step_count += 1
         request.attempts, state.driving.crashes = Attempts(), 0
-        guess = 0 if response.usage.total_tokens else _guess_tokens(state, response.message)
+        guess = 0 if response.usage.total_tokens else _guess_tokens(state, size)
         state.spending = state.spending.after(response.usage, request.options.model, guess)
 
 
-def _guess_tokens(state: RunState, reply: Message) -> int:
+def _guess_tokens(state: RunState, reply_characters: int) -> int:
     """The size of a request and its reply, for a client that reports no usage."""
     request, characters = state.request, state.conversation.text_characters
     if request.view is not None:  # The messages shown are taken to be of average length.
         characters = characters * len(request.view) // len(state.conversation.messages)
-    characters += len(request.options.instructions) + characters_of(reply)
+    characters += len(request.options.instructions) + reply_characters
     return 1 + characters // CHARACTERS_PER_TOKEN
 
 
@@ -503,7 +506,7 @@ class ReplyCut(Change):
 
     def apply(self, state: RunState) -> None:
         message = Message("assistant", self.text, partial=True)
-        guess = state.spending.guessed_tokens + _guess_tokens(state, message)
+        guess = state.spending.guessed_tokens + _guess_tokens(state, len(self.text))
         state.spending = evolve(state.spending, guessed_tokens=guess)
         state.conversation.add(message)
 

@@ -52,6 +52,7 @@ _HEADER = {name: override(omit=True) for name in ("seq", "at", "status")}
 _dumps = msgspec.json.Encoder().encode
 _loads = msgspec.json.Decoder(dict[str, Any]).decode
 
+
 def all_changes() -> dict[str, type[Change]]:
     """Every change by its trigger. A feature's register themselves when it is imported."""
     from turnwheel.features import compaction, forks, sub_agents, timers, unknown_outcomes  # noqa: F401

@@ -8,7 +8,6 @@ from pkgutil import get_data
 from types import SimpleNamespace
 from typing import Generic, NamedTuple, TypeVar
 
-from attrs import frozen
 from transitions import Machine
 
 from turnwheel.errors import IllegalTransition
@@ -33,8 +32,7 @@ class Phase(StrEnum):
     CLOSED = "closed"
 
 
-@frozen
-class Row(Generic[State]):
+class Row(NamedTuple, Generic[State]):
     """One transition of a table."""
 
     trigger: str
@@ -58,7 +56,7 @@ class Route(NamedTuple, Generic[State]):
 
 
 class Table(Generic[State]):
-    """A declared machine. `transitions` works out every route once, when it is loaded."""
+    """A declared machine. `transitions` works out each route once, when it is first taken."""
 
     def __init__(self, file: str, subject: str, states: type[State]) -> None:
         spec = tomllib.loads((get_data("turnwheel_specs", file) or b"").decode())
@@ -71,44 +69,37 @@ class Table(Generic[State]):
             for source in map(states, row["source"])
         )
         self._subject = subject
-        self._routes = self._work_out_routes(states)
-
-    def _work_out_routes(self, states: type[State]) -> dict[tuple[State, str], Route[State]]:
-        model = SimpleNamespace()
-        machine = Machine(
-            model,
-            states=list(self.states),
-            initial=self.initial.value,
-            transitions=[[r.trigger, r.source.value, r.dest.value, r.guard] for r in self.rows],
-            auto_transitions=False,
-        )
-        guards_by_case: dict[tuple[State, str], list[str]] = {}
-        for row in self.rows:
-            guards_by_case.setdefault((row.source, row.trigger), []).extend(
-                [row.guard] if row.guard else []
-            )
-
-        def fire(source: State, trigger: str, holding: str | None) -> State:
-            vars(model).update({guard: guard == holding for guard in self.guards})
-            machine.set_state(source.value)
-            model.trigger(trigger)
-            return states(model.state)
-
-        routes = {}
-        for (source, trigger), guards in guards_by_case.items():
-            guarded = tuple((guard, fire(source, trigger, guard)) for guard in guards)
-            routes[source, trigger] = Route(guarded, fire(source, trigger, None))
-        return routes
+        self._routes: dict[tuple[State, str], Route[State]] = {}
 
     def route(self, id: str, source: State, trigger: str) -> Route[State]:
         """Where `trigger` takes the run or call `id` from `source`, if the table allows it."""
-        if route := self._routes.get((source, trigger)):
-            return route
-        legal = sorted(each for state, each in self._routes if state is source)
-        raise IllegalTransition(
-            f"{self._subject} {id!r} is {source}, where the trigger {trigger!r} is illegal. "
-            f"Legal triggers there: {', '.join(legal)}."
+        return self._routes.get((source, trigger)) or self._work_out_route(id, source, trigger)
+
+    def _work_out_route(self, id: str, source: State, trigger: str) -> Route[State]:
+        rows = [row for row in self.rows if row.source is source and row.trigger == trigger]
+        if not rows:
+            legal = sorted({row.trigger for row in self.rows if row.source is source})
+            raise IllegalTransition(
+                f"{self._subject} {id!r} is {source}, where the trigger {trigger!r} is illegal. "
+                f"Legal triggers there: {', '.join(legal)}."
+            )
+        model, guards = SimpleNamespace(), [row.guard for row in rows if row.guard]
+        machine = Machine(
+            model,
+            states=list({source.value, *(row.dest.value for row in rows)}),
+            initial=source.value,
+            transitions=[[trigger, source.value, row.dest.value, row.guard] for row in rows],
+            auto_transitions=False,
         )
+
+        def fire(holding: str | None) -> State:
+            vars(model).update({guard: guard == holding for guard in guards})
+            machine.set_state(source.value)
+            model.trigger(trigger)
+            return type(source)(model.state)
+
+        route = Route(tuple((guard, fire(guard)) for guard in guards), fire(None))
+        return self._routes.setdefault((source, trigger), route)
 
     def edges(self) -> dict[tuple[State, State], list[str]]:
         """The triggers that lead from each state to each other state."""

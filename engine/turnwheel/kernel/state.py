@@ -6,7 +6,6 @@ from bisect import bisect
 from collections.abc import MutableSequence, Sequence
 from enum import IntEnum
 from hashlib import sha256
-from operator import attrgetter
 from typing import Any, Literal
 
 import msgspec
@@ -188,7 +187,7 @@ class Answers:
         return [item.tool_call_id for group in groups for item in group]
 
 
-@define
+@define(eq=False)
 class Child:
     """What a parent knows of the sub-agent run behind one of its calls.
 
@@ -267,7 +266,7 @@ class Doubt:
     is_inherited: bool = False
 
 
-@define
+@define(eq=False)
 class OpenCall:
     """A call with no result yet. `position` is its place among the calls of its reply."""
 
@@ -381,7 +380,7 @@ def characters_of(message: Message) -> int:
     return len(message.content) + (len(msgspec.json.encode(calls)) if calls else 0)
 
 
-@define
+@define(eq=False)
 class Turn:
     """One user turn. `requests` are the indexes of its messages, and `tools` the tools called.
 
@@ -404,7 +403,7 @@ class Summary:
     requests: Sequence[int] = ()
 
 
-@define
+@define(eq=False)
 class Conversation:
     """`waiting` messages join `messages` once every open call and review is settled.
 
@@ -438,11 +437,11 @@ class Conversation:
     def begin_turn(self) -> None:
         self.turn = Turn(self.turn.number, self.step_count)
 
-    def add(self, message: Message) -> None:
+    def add(self, message: Message, characters: int | None = None) -> None:
         if message.role == "user":
             self.turn.requests.append(len(self.messages))
         self.messages.append(message)
-        self.text_characters += characters_of(message)
+        self.text_characters += characters or characters_of(message)
         self.closed_positions.clear()
 
     def add_result(self, result: Message, position: int) -> None:
@@ -491,7 +490,7 @@ class SummaryRequest:
     clip: int
 
 
-@define
+@define(eq=False)
 class PointInRun:
     """How far the run had come at some point."""
 
@@ -501,7 +500,7 @@ class PointInRun:
     context: Any = None
 
 
-@define
+@define(eq=False)
 class Attempts:
     """The failures at one step: `failed` in all, `retries` with this model, and `fallbacks`."""
 
@@ -511,7 +510,7 @@ class Attempts:
     delay: float = 0.0
 
 
-@define
+@define(eq=False)
 class Request:
     """`view` is what the model is shown, unless that is the whole conversation.
 
@@ -553,10 +552,9 @@ class Overrides:
 
 
 NO_OVERRIDES = Overrides()
-_questions_of = attrgetter("questions")
 
 
-@define
+@define(eq=False)
 class Origin:
     """Where a run came from. Only a fork changes it."""
 
@@ -572,7 +570,7 @@ class Origin:
     copied_through: int = 0  # A copied history is unusable until it reaches this snapshot.
 
 
-@define
+@define(eq=False)
 class Driving:
     """What the run's drivers brought to it, and how they fared."""
 
@@ -599,6 +597,7 @@ class Review:
     due_at_ms: int | None = None
     is_invalid: bool = False
 
+
 @frozen
 class ContextEdit:
     """A change at `path`, which holds dict keys, and list indexes as text.
@@ -612,7 +611,7 @@ class ContextEdit:
     action: Literal["set", "extend", "splice", "insert", "delete"] = "set"
 
 
-@define
+@define(eq=False)
 class Checkpointed:
     """How much of each kind the latest checkpoint covers, and the snapshots' bytes since."""
 
@@ -663,7 +662,10 @@ class RunState:
 
     @property
     def is_waiting(self) -> bool:
-        return self.review is not None or any(map(_questions_of, self.calls.values()))
+        for call in self.calls.values():
+            if call.questions:
+                return True
+        return self.review is not None
 
     @property
     def is_cancelled(self) -> bool:

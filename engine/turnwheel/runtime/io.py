@@ -29,7 +29,7 @@ T = TypeVar("T")
 Operation = Coroutine[Any, Any, T]
 
 
-@define
+@define(eq=False)
 class UserCall:
     """`returned` holds the value from the moment that there is one, so an interrupt cannot drop it.
 
@@ -54,7 +54,7 @@ class UserCall:
             if isinstance(error, BdbQuit):  # Quitting the debugger is like Ctrl-C.
                 raise KeyboardInterrupt from error
             raise
-        if hasattr(type(value), "__await__"):
+        if isinstance(value, Awaitable):
             return self._finish(value)
         self.returned, self.has_ended = (value,), True
         return value
@@ -83,7 +83,7 @@ def was_cancelled() -> OutcomeUnknown:
     return OutcomeUnknown("Something that the call awaited was cancelled")
 
 
-@define
+@define(eq=False)
 class Consumer:
     """Whoever iterates over a stream."""
 
@@ -92,7 +92,7 @@ class Consumer:
     backlog: list[AgentEvent] = Factory(list)  # These came while a sync stream could not yield.
 
 
-@define
+@define(eq=False)
 class Interrupt:
     """Lets another thread end a wait. The wait sets `wake`."""
 
@@ -215,7 +215,7 @@ def _suspend(event: AgentEvent) -> Generator[AgentEvent, None, None]:
     yield event
 
 
-@define
+@define(eq=False)
 class BlockingIO:
     """Waits in the calling thread."""
 

@@ -29,7 +29,7 @@ OnEvent = Callable[[AgentEvent], object]
 log = logging.getLogger("turnwheel")
 
 
-@define(kw_only=True)
+@define(kw_only=True, eq=False)
 class AgentParts:
     """A definition with its clients, deps and tracer. `opened` holds the clients of plugins."""
 
@@ -119,7 +119,7 @@ class Inputs(NamedTuple):
         return "Inputs(...)"  # A traceback's locals must not show `deps`.
 
 
-@define
+@define(eq=False)
 class Audience:
     """Shared by a run and its sub-agents. With `is_closing`, they start nothing more.
 
