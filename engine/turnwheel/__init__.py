@@ -23,6 +23,7 @@ from turnwheel.errors import (
     RunConflict,
     RunNotFound,
     StoreError,
+    ToolFailed,
 )
 from turnwheel.records.model import (
     Citation,
@@ -132,6 +133,7 @@ __all__ = [
     "Tool",
     "ToolCall",
     "ToolDecision",
+    "ToolFailed",
     "ToolOutput",
     "ToolSpec",
     "Transition",

@@ -49,6 +49,17 @@ class OutcomeUnknown(AgentError):
     """Raise this from a tool that cannot tell whether its effect happened. It acts as a timeout."""
 
 
+class ToolFailed(AgentError):
+    """Raise this from a tool whose call surely failed, whatever the exception wraps or says.
+
+    In a program, `steps.call` raises it for any `outcome` other than `ok`.
+    """
+
+    def __init__(self, message: str, outcome: str = "error") -> None:
+        super().__init__(message)
+        self.outcome = outcome
+
+
 class NotRun(AgentError):
     """Raise this from `reconcile` if the effect surely did not happen, and cannot any more."""
 

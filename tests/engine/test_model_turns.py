@@ -6,7 +6,7 @@ import attrs
 import pydantic
 import pytest
 
-from tests.support.kit import call, recorder, reply, results
+from tests.support.kit import call, make, recorder, reply, results
 from turnwheel import (
     AgentError,
     Image,

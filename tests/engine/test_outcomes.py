@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.kit import ANY_OBJECT, Clock, call, make, recorder, tool
-from turnwheel import Tool
+from turnwheel import Tool, open_runs
 
 
 def outcomes(result):

@@ -18,12 +18,11 @@ from inspect import isawaitable
 from itertools import chain, islice, zip_longest
 from math import isfinite
 from threading import Lock
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 from attrs import Factory, define, evolve, field, frozen
 
-from turnwheel.api.inputs import RerunOptions
 from turnwheel.definition.agent import AgentDefinition, Toolbox, Tools, check_model
 from turnwheel.definition.tools import Delegate, Tool
 from turnwheel.errors import ConfigError, RunConflict, RunNotFound
@@ -69,6 +68,9 @@ from turnwheel.runtime.journal import Host, Journal
 from turnwheel.runtime.parts import AgentParts, Audience, Inputs
 from turnwheel.runtime.plugins import open_store
 from turnwheel.runtime.reading import on_store, read
+
+if TYPE_CHECKING:
+    from turnwheel.api.inputs import RerunOptions
 
 
 @define

@@ -9,11 +9,10 @@ import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
 
-from turnwheel.api.inputs import WorkOptions
 from turnwheel.errors import ConfigError, RunConflict, RunNotFound
 from turnwheel.kernel.results import summary_of
 from turnwheel.kernel.state import HOOK_ERROR, RunState
@@ -28,6 +27,9 @@ from turnwheel.runtime.io import IO
 from turnwheel.runtime.journal import Host
 from turnwheel.runtime.parts import AgentParts, Audience, Inputs
 from turnwheel.services.listing import scan
+
+if TYPE_CHECKING:
+    from turnwheel.api.inputs import WorkOptions
 
 log = logging.getLogger("turnwheel")
 _POLL_SECONDS = 0.05
