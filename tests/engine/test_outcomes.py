@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.project.stored_formats import Fixtures
 from tests.support.kit import ANY_OBJECT, Clock, call, make, recorder, tool
 from turnwheel import Tool, open_runs
 

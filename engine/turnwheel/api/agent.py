@@ -277,6 +277,8 @@ class Agent(Generic[Output]):
         description: str | None = None,
         *,
         require_approval: Gate = False,
+        parallel: bool | None = None,
+        background: bool = False,
     ) -> Tool:
         """This agent as another's tool. Each call is a child run, kept in the parent's store."""
         from turnwheel.features.sub_agents import TASK_SCHEMA, SubAgent
@@ -285,7 +287,13 @@ class Agent(Generic[Output]):
         description = description or f"Give a task to the agent {name!r}, and get its answer."
         execute = SubAgent(self._parts)
         return Tool(
-            id or name, description, TASK_SCHEMA, execute, require_approval=require_approval
+            id or name,
+            description,
+            TASK_SCHEMA,
+            execute,
+            require_approval=require_approval,
+            parallel=parallel,
+            background=background,
         )
 
     def replay(

@@ -55,6 +55,8 @@ TOOL: Table = {
     "require_approval": bool | str,
     "read_only": bool,
     "idempotent": bool,
+    "parallel": bool,
+    "background": bool,
     "reconcile": str,
     "timeout": _Seconds,
     "expires_after": _Seconds,

@@ -35,6 +35,8 @@ class ToolOptions(TypedDict, total=False):
     reconcile: Callable[[Any, RuntimeContext], Any] | None
     timeout: float | None
     expires_after: Duration | None
+    parallel: bool | None
+    background: bool
 
 
 @frozen(eq=False, slots=False)
@@ -45,7 +47,9 @@ class Tool:
     changes nothing, and `idempotent` that a second try with the same `ctx.idempotency_key` is
     harmless. `reconcile(input, ctx)` is asked about a call whose outcome is unknown. `timeout` is
     in seconds. After `expires_after`, an approval or output that has not come counts as refused.
-    `function` is what `define_tool` made it from.
+    `parallel` lets its calls run beside others, or with `False` makes each run alone. With
+    `background`, the conversation goes on while the call does. `function` is what `define_tool`
+    made it from.
     """
 
     id: str
@@ -58,6 +62,8 @@ class Tool:
     reconcile: Callable[[Any, RuntimeContext], Any] | None = field(default=None, kw_only=True)
     timeout: float | None = field(default=None, kw_only=True)
     expires_after: float | None = field(default=None, kw_only=True, converter=optional_seconds)
+    parallel: bool | None = field(default=None, kw_only=True)
+    background: bool = field(default=False, kw_only=True)
     function: Callable[..., Any] | None = field(default=None, kw_only=True, repr=False)
     _typed: Shape | None = field(default=None, kw_only=True, repr=False)
     shape: Shape = field(init=False, repr=False)
@@ -83,6 +89,8 @@ class Tool:
             ),
             (isinstance(self.read_only, bool), "read_only must be True or False"),
             (isinstance(self.idempotent, bool), "idempotent must be True or False"),
+            (isinstance(self.parallel, bool | None), "parallel must be True or False"),
+            (isinstance(self.background, bool), "background must be True or False"),
             (callable(self.reconcile or bool), "reconcile must be a function (input, ctx)"),
             (
                 self.timeout is None

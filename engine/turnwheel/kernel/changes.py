@@ -187,7 +187,7 @@ class Driven(Change):
         driving.drives += 1
         driving.model, driving.max_steps, driving.version = self.model, self.max_steps, self.version
         # A sub-agent has no overrides of its own, and gets its parent's afresh at each drive.
-        kept = NO_OVERRIDES if state.origin.parent_id else driving.overrides
+        kept = NO_OVERRIDES if state.origin.is_sub_agent else driving.overrides
         driving.overrides = kept | self.overrides
         driving.checks_input = self.checks_input
         driving.has_own_deps |= self.own_deps

@@ -192,7 +192,7 @@ def summary_of(state: RunState) -> RunSummary:
     """The index fields. A fork counts only what it spent itself, so that totals add up."""
     origin, has_work = state.origin, state.has_work
     usage = (state.spending - origin.inherited if origin.inherited else state.spending).usage
-    is_root = origin.parent_id is None
+    is_root = not origin.is_sub_agent
     return RunSummary(
         state.id,
         origin.agent_id,

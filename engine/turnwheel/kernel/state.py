@@ -554,6 +554,14 @@ class Overrides:
 NO_OVERRIDES = Overrides()
 
 
+@frozen
+class BackgroundOrigin:
+    """The call that a background run serves, and how long the conversation then was."""
+
+    call_id: str
+    message_count: int
+
+
 @define(eq=False)
 class Origin:
     """Where a run came from. Only a fork changes it."""
@@ -568,6 +576,12 @@ class Origin:
     live_tools: Sequence[str] | None = None  # In a fork, these may run without its question.
     inherited: Spending | None = None  # A fork's origin paid for this.
     copied_through: int = 0  # A copied history is unusable until it reaches this snapshot.
+    background: BackgroundOrigin | None = None  # Its parent is then the conversation.
+
+    @property
+    def is_sub_agent(self) -> bool:
+        """Whether the run is driven and answered only through its parent."""
+        return self.parent_id is not None and self.background is None
 
 
 @define(eq=False)

@@ -96,7 +96,8 @@ async def open_run(io: IO, host: Host, run_id: str) -> Journal:
 async def open_root(io: IO, host: Host, run_id: str) -> Journal:
     """As `open_run`, for a request that a sub-agent takes only through its parent."""
     journal = await open_run(io, host, run_id)
-    if (parent_id := journal.state.origin.parent_id) is not None:
+    if journal.state.origin.is_sub_agent:
+        parent_id = journal.state.origin.parent_id
         raise RunConflict(f"Run {run_id!r} is a sub-agent's. Go through its parent, {parent_id!r}.")
     return journal
 

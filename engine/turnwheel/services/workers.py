@@ -211,7 +211,7 @@ class Worker:
         return True
 
     def _wants(self, state: RunState) -> bool:
-        if state.origin.parent_id is not None:
+        if state.origin.is_sub_agent:
             return False
         error = state.stop.error if state.stop else None
         may_pass = error is not None and (error.retryable or error.kind == HOOK_ERROR)

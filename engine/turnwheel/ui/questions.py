@@ -50,7 +50,7 @@ def questions_of(state: RunState, now_ms: int) -> list[Question]:
     """A root run's open questions and timers. A sub-agent's are asked by its root."""
     if state.status not in _MAY_ASK or not state.pause_id:
         return []
-    if state.origin.parent_id or state.is_cancelling:
+    if state.origin.is_sub_agent or state.is_cancelling:
         return []
     in_time = (each for each in waits_of(state) if (each.due_at_ms or inf) > now_ms)
     return [Question(state, wait) for wait in in_time]

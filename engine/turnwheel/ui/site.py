@@ -191,7 +191,9 @@ class Site:
     def agent_for(self, state: RunState) -> Agent[Any] | None:
         """The agent, if it can drive this run."""
         origin = state.origin
-        ours = self.agent and self.agent.definition.id == origin.agent_id and not origin.parent_id
+        ours = (
+            self.agent and self.agent.definition.id == origin.agent_id and not origin.is_sub_agent
+        )
         return self.agent if ours else None
 
     def require_agent(self, run_id: str) -> Agent[Any]:
