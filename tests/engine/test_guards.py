@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from attrs import frozen
 
@@ -13,6 +15,7 @@ from turnwheel import (
     ProviderData,
     Retry,
     Runs,
+    ToolDecision,
     ToolOutput,
 )
 
@@ -203,3 +206,61 @@ def test_a_stream_takes_back_a_draft_that_does_not_fit_its_type():
     for event in events:
         shown = "" if event.event_type == "model.deltas.discarded" else shown + texts([event])
     assert shown == '{"cents": 5}'
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [("We owe you. Let me check.", ""), (f"Checking {CARD}.", "Checking [card].")],
+)
+@pytest.mark.parametrize("has_call", [True, False])
+def test_text_on_the_way_to_an_answer_is_checked(text, shown, has_call):
+    first = (
+        kit.reply(text, call("look")) if has_call else kit.reply(text, finish_reason="pause_turn")
+    )
+    ran = []
+    agent = kit.make([first, "Soon."], kit.recorder("look", ran), check_output=no_cards)
+    *events, done = agent.stream("Go.")
+    assert texts(events) == f"{shown}Soon." and len(ran) == has_call
+    for seen in (events, list(agent.runs.watch(done)), agent.runs.get(done)):
+        assert CARD not in str(seen) and "owe" not in str(seen)
+    assert agent.replay(done).divergence is None
+
+
+def test_a_hook_can_tell_an_answer_from_text_on_the_way(make):
+    sign = lambda text, view: f"{text} Bye." if view.is_final else text  # noqa: E731
+    script = [kit.reply("Looking.", call("look")), "Found."]
+    done = make(script, kit.recorder("look", []), check_output=sign).run("Go.")
+    assert [m.content for m in done.messages if m.role == "assistant"] == [
+        "Looking.",
+        "Found. Bye.",
+    ]
+
+
+@pytest.mark.parametrize("output_type", [Quote, None])
+def test_text_on_the_way_that_the_hook_cannot_judge_is_dropped(make, output_type):
+    hook = lambda output, view: output if output_type or json.loads(output) else None  # noqa: E731
+    first = Message("assistant", "We owe you.", [call("look")], narration="We owe a lot.")
+    look = kit.recorder("look", [])
+    done = make([first, '{"cents": 5}'], look, check_output=hook, output_type=output_type).run(
+        "Go."
+    )
+    assert done.run.status == "completed" and "owe" not in str(done.messages)
+
+
+@pytest.mark.parametrize("way", ["continue_run", "answer"])
+def test_an_end_users_reason_goes_through_the_input_check(make, way):
+    pay = kit.recorder("pay", [], require_approval=True)
+    agent = make([call("pay"), "Fine."], pay, check_input=screen)
+    paused = agent.run("Pay.")
+
+    def reject(reason, answer=agent.runs.answer if way == "answer" else agent.continue_run):
+        answer(paused, rejections=[ToolDecision("c1", reason)], from_user=True)
+
+    with pytest.raises(Blocked):
+        reject("forbidden")
+    with pytest.raises(ConfigError, match="checks its input"):
+        reject("forbidden", Runs(agent.runs.store).answer)
+    assert agent.runs.get(paused) == paused
+    reject(f"Not {CARD}")
+    agent.recover()
+    assert "Not [card]" in everything(agent) and CARD not in everything(agent)

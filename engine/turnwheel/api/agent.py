@@ -128,6 +128,12 @@ class Agent(Generic[Output]):
         """
         answers, journal = answers_of(run, options), await self._open(io, run)
         state, now_ms = journal.state, journal.clock()
+        if options.get("from_user"):
+            from turnwheel.features.guards import check_answers_of_user
+
+            upcoming = state.with_context(commands.context_keys(state, options.get("context")))
+            deps = options.get("deps")
+            answers = await check_answers_of_user(io, self._parts, upcoming, answers, deps)
         inputs = _inputs(state, options, options.get("context"), answers)
         has_news = state.status is PAUSED and (inputs.overrides or inputs.context)
         if answers:

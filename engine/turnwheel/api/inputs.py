@@ -44,6 +44,7 @@ class AnswerOptions(TypedDict, total=False):
     rejections: Iterable[str | ToolDecision]
     tool_outputs: Iterable[ToolOutput]
     pause_id: str | None
+    from_user: bool
 
 
 class RunOptions(NewRunOptions, DriveOptions, total=False): ...

@@ -166,6 +166,11 @@ class Runs:
         check_keywords("answer", options, AnswerOptions.__annotations__)
         if not (answers := answers_of(run, options)):
             raise InvalidAnswer("No answer was given.")
+        if options.get("from_user"):
+            from turnwheel.features.guards import check_answers_of_user
+
+            state = finish(commands.open_root(BLOCKING, self.host, id_of(run))).state
+            answers = finish(check_answers_of_user(BLOCKING, self._agent, state, answers))
         return result_of(finish(commands.answer(BLOCKING, self.host, id_of(run), answers)))
 
     def send(

@@ -186,6 +186,8 @@ class RunView(_Context, Generic[Deps]):
     """The run so far, for per-turn choices, stop conditions and `shape_messages`.
 
     `turn_requests` are the indexes in `messages` of what the user has said in the current turn.
+    `is_final` tells `check_output` a final answer from text on the way to one. `for_summary` tells
+    `shape_messages` that these messages are about to be summarised.
     """
 
     messages: Sequence[Message]
@@ -193,3 +195,5 @@ class RunView(_Context, Generic[Deps]):
     labels: dict[str, str]
     deps: Deps = field(default=cast("Any", None), repr=False)
     turn_requests: Sequence[int] = (0,)
+    is_final: bool = True
+    for_summary: bool = False

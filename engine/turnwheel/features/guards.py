@@ -1,8 +1,9 @@
-"""What a user's message and a final answer must pass: `check_input`, a type and `check_output`."""
+"""What a user's words and the model's must pass: `check_input`, a type and `check_output`."""
 
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -11,10 +12,12 @@ from attrs import evolve
 from turnwheel.errors import AgentError, Blocked, ConfigError, Retry
 from turnwheel.kernel.changes import Created, Replied
 from turnwheel.kernel.plan import CallHook, Deciding, Facts
-from turnwheel.kernel.state import HOOK_ERROR, PointInRun, RunState
+from turnwheel.kernel.state import HOOK_ERROR, Answers, PointInRun, RunState
 from turnwheel.records.model import Message
 from turnwheel.records.runs import RunError
 from turnwheel.records.values import checked_attachments, copy_json, to_json, to_text
+from turnwheel.runtime.io import IO
+from turnwheel.runtime.parts import AgentParts
 
 
 def check_input(
@@ -52,6 +55,31 @@ def check_first_turn(draft: RunState, facts: Facts, created: Created) -> Decidin
     return evolve(created, message=message, history=tuple(history), input=input)
 
 
+async def check_answers_of_user(
+    io: IO, agent: AgentParts | None, state: RunState, answers: Answers, deps: Any = None
+) -> Answers:
+    """An end user's answers, with their reasons and `human_input` as `check_input` lets them in."""
+
+    async def checked(text: str | None) -> str | None:
+        if not text:
+            return text
+        if agent and agent.definition.id == state.origin.agent_id:
+            return (await agent.checked_input(io, state, Message.user(text), deps)).content
+        if state.driving.checks_input:
+            raise ConfigError(
+                f"Agent {state.origin.agent_id!r} checks its input, so a user's words must go "
+                "through its code. Use that agent's runs.answer."
+            )
+        return text
+
+    return evolve(
+        answers,
+        approvals=[evolve(each, reason=await checked(each.reason)) for each in answers.approvals],
+        rejections=[evolve(each, reason=await checked(each.reason)) for each in answers.rejections],
+        human_input=await checked(answers.human_input),
+    )
+
+
 _CODE_FENCE = re.compile(r"\A\s*```\w*\n(.*)```\s*\Z", re.DOTALL)
 
 
@@ -87,20 +115,44 @@ def _send_back(state: RunState, facts: Facts, answer: Replied, feedback: str, er
 
 
 def check_output(state: RunState, facts: Facts, answer: Replied) -> Deciding[None]:
+    """Nothing of a reply reaches the user unless the hook has passed it."""
+    response = answer.response
+    if facts.definition.holds_text:  # The hook never sees these.
+        message = evolve(response.message, narration="")
+        answer.response = evolve(response, message=message)
+    if answer.final:
+        yield from _check_answer(state, facts, answer)
+    elif response.message.content.strip() and not answer.feedback:
+        text = yield from _text_on_the_way(state, facts, response.message.content)
+        answer.replacement = None if text == response.message.content else text
+
+
+def _text_on_the_way(state: RunState, facts: Facts, text: str) -> Deciding[str]:
+    """What stays of the text that comes with calls. They go ahead, even if it does not pass."""
+    definition = facts.definition
+    assert definition.check_output
+    if definition.output_shape:  # The hook takes only values of that type.
+        return "" if definition.holds_text else text
+    view = facts.view(state)
+    view.is_final = False
+    with suppress(Exception):
+        checked = yield CallHook(definition.check_output, (text, view))
+        if isinstance(checked, str):
+            return to_text(checked, "Its replacement")
+    return ""
+
+
+def _check_answer(state: RunState, facts: Facts, answer: Replied) -> Deciding[None]:
     """A final answer stands as it is, or is replaced, sent back or refused."""
-    definition, response = facts.definition, answer.response
-    if not (definition.check_output and answer.final):
-        return
-    shape, given = definition.output_shape, (answer.output or [response.message.content])[0]
+    definition = facts.definition
+    assert definition.check_output
+    shape, given = definition.output_shape, (answer.output or [answer.message.content])[0]
     try:
         output = shape.convert(given) if shape and shape.convert else copy_json(given)
         before = to_json(output, "The output")
         checked = yield CallHook(definition.check_output, (output, facts.view(state)))
         if (after := to_json(checked, "Its replacement")) != before:
             _replace(facts, answer, after)
-        elif response.message.narration and definition.holds_text:
-            # The hook has not seen the narration, so that is not kept to be shown with the answer.
-            answer.response = evolve(response, message=evolve(response.message, narration=""))
     except Retry as retry:
         why = to_text(retry.message, "The reason")
         feedback = f"That answer was not accepted: {why}"

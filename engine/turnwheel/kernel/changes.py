@@ -411,11 +411,16 @@ class Replied(Change):
 
     @property
     def message(self) -> Message:
-        return Message.assistant(self.replacement) if self.replacement else self.response.message
+        if self.replacement is None:
+            return self.response.message
+        if self.final:
+            return Message.assistant(self.replacement)
+        # The provider needs its signed reasoning back with the calls.
+        return evolve(self.response.message, content=self.replacement, citations=())
 
     @property
     def discards_its_text(self) -> bool:
-        return bool(self.error or self.feedback or self.replacement)
+        return bool(self.error or self.feedback) or self.replacement is not None
 
     def apply(self, state: RunState) -> None:
         size = characters_of(self.response.message)
@@ -426,7 +431,7 @@ class Replied(Change):
         conversation, message = state.conversation, self.message
         if self.review or self.feedback:
             message = evolve(message, hidden=True)
-        conversation.add(message, None if self.replacement else size)
+        conversation.add(message, size if self.replacement is None else None)
         usage = self.response.usage
         state.request.counted_tokens = usage.input_tokens + usage.output_tokens
         state.request.counted_messages = len(conversation.messages)

@@ -203,7 +203,7 @@ class Watcher(Follower[AgentEvent]):
         state, seen, self._text_seen = self.state, self._text_seen, 0
         step = state.conversation.step_count - isinstance(change, Replied)
         is_kept = isinstance(change, ReplyCut) or (
-            isinstance(change, Replied) and not (change.error or change.replacement)
+            isinstance(change, Replied) and not change.discards_its_text
         )
         replies = (m for m in reversed(state.conversation.messages) if m.role == "assistant")
         reply = next(replies) if is_kept else None
