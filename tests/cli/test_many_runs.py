@@ -279,3 +279,16 @@ def test_the_spinner_leaves_a_debuggers_prompt_alone():
         assert b"running pry" not in terminal.seen[start:]
         terminal.expect("(Pdb) ", then="c")
         terminal.expect("completed")
+
+
+def test_a_search_shows_what_matched(cli):
+    cli("run @shop 'Where is my kettle?' --id a", code=3)
+    assert re.search(r"match\n.*@\d+ Paying now\.", cli("runs --text paying").stdout)
+    assert cli("runs --text KETTLE --json").data[0]["hit"]["words"] == "kettle"
+
+
+def test_what_an_agent_prints_stays_out_of_the_json(cli, folder):
+    (folder / "noisy.py").write_text("from tests.cli.agents import shop\nprint('Loading...')\n")
+    cli("run @shop hi --id a", code=3)
+    replayed = cli("replay noisy:shop a --json")
+    assert replayed.data["divergence"] is None and "Loading" in replayed.stderr

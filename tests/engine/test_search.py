@@ -3,6 +3,7 @@
 import sqlite3
 from contextlib import closing
 from datetime import date, datetime, timedelta
+from itertools import islice
 
 import pytest
 
@@ -118,6 +119,53 @@ def test_text_is_found_in_any_case_and_script(written, typed):
     agent.run(written, run_id="it")
     agent.run("Something else")
     assert ids(agent, text=typed) == {"it"}
+
+
+@pytest.mark.parametrize(
+    ("written", "typed", "shown"),
+    [
+        ("My KETTLE  never\ncame.", "kettle never", ("My ", "KETTLE never", " came.")),
+        ("Große Straße 5", "strasse", ("Große ", "Straße", " 5")),
+        ("Un cafe\u0301 noir", "café", ("Un ", "cafe\u0301", " noir")),
+        ("x" * 500 + " here " + "y" * 500, "here", (f"…{'x' * 59} ", "here", f" {'y' * 59}…")),
+    ],
+)
+def test_a_hit_has_the_words_as_written_and_their_place(written, typed, shown):
+    agent = make([call("look"), "Done."], recorder("look", [], written))
+    done = agent.run("Look")
+    (digest,) = agent.runs.digests(text=typed)
+    hit = digest.hit
+    assert (hit.before, hit.words, hit.after, hit.call_id) == (*shown, "c1")
+    assert agent.runs.history(done)[hit.seq].trigger == "finish_call"
+
+
+def test_a_hit_is_the_call_that_matched_or_a_pasted_id(shop):
+    for filters, tool, result in (("errored", "look", "warehouse"), ("rejected", "pay", "fraud")):
+        (digest,) = shop.runs.digests(**{filters: True})
+        assert digest.hit.words == tool and result in digest.hit.after
+        assert result in shop.runs.history(digest.run)[digest.hit.seq].line()
+    assert ids(shop, text=" short ") == {"short"}
+    assert next(shop.runs.digests()).hit is None
+
+
+@pytest.mark.parametrize("runs_a_millisecond", [1, 4])
+def test_a_cursor_neither_skips_nor_repeats_while_runs_come_and_go(runs_a_millisecond, monkeypatch):
+    monkeypatch.setattr("turnwheel.history.search._RUNS_PER_PAGE", 5)
+    clock = Clock()
+    agent = make(by_step("Done."), setup={"clock": clock})
+    for number in range(20):
+        clock.now += number % runs_a_millisecond == 0
+        agent.run("Kettle", run_id=f"r{number}")
+    wanted, seen, cursor = [run.id for run in agent.runs.scan()], [], None
+    while page := [*islice(agent.runs.digests(text="kettle", cursor=cursor), 3)]:
+        seen, cursor = seen + [each.run.id for each in page], page[-1].cursor
+        agent.runs.delete(page[-1 if runs_a_millisecond == 1 else 0].run)
+        clock.now += 1
+        for _ in range(6):
+            agent.run("Kettle")
+    assert seen == wanted
+    with pytest.raises(ConfigError, match="not the cursor"):
+        next(agent.runs.search(cursor="3"))
 
 
 def test_text_is_found_wherever_a_run_keeps_it():

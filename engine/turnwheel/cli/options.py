@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from functools import reduce
 from typing import Any, TypeVar
 
@@ -113,6 +113,13 @@ def live(help: str) -> Callable[[F], F]:
     return click.option("--live", "live_tools", multiple=True, metavar="TOOL", help=help)
 
 
+def _screen(ctx: click.Context, parameter: object, as_json: bool) -> Screen:
+    made = Screen(as_json)
+    if as_json:  # What an agent's own code prints must not end up within the JSON.
+        ctx.with_resource(redirect_stdout(sys.stderr))
+    return made
+
+
 agent = click.argument("target", metavar="AGENT")
 run = click.argument("run")
 store = click.option(
@@ -122,7 +129,7 @@ store = click.option(
     help="The store. Default: $TURNWHEEL_STORE, else sqlite:///.turnwheel/runs.db.",
 )
 screen = click.option(
-    "--json", "screen", is_flag=True, callback=parsed(Screen), help="Print JSON, and ask nothing."
+    "--json", "screen", is_flag=True, callback=_screen, help="Print JSON, and ask nothing."
 )
 common = together(store, screen)
 run_id = click.option("--id", "run_id", help="The new run's id. Default: a random one.")
@@ -209,4 +216,6 @@ def runs_in(store: str | None, *, create: bool = False) -> Runs:
 def agent_in(store: str | None, target: str, *, create: bool = False) -> Agent[Any]:
     from turnwheel.declared import load_agent
 
-    return click.get_current_context().with_resource(load_agent(target, store=store, create=create))
+    with redirect_stdout(sys.stderr):  # Standard output is for the command's data.
+        loaded = load_agent(target, store=store, create=create)
+    return click.get_current_context().with_resource(loaded)

@@ -37,10 +37,14 @@ class _RunTable:
         self._screen, self._printed_at = screen, time.monotonic()
         self._rows: list[Sequence[Span]] = []
         self._widths: dict[int, int] = {}
+        self._last_header = "request"
 
     def add(self, digest: Digest) -> None:
         notes = ", ".join(_notes(digest)), "yellow"
-        self._rows.append((*views.run_row(digest.run), notes, brief(digest.request, 60)))
+        request, hit = brief(digest.request, 60), digest.hit
+        shown = f"@{hit.seq} {hit.before}{hit.words}{hit.after}" if hit else request
+        self._rows.append((*views.run_row(digest.run), notes, shown))
+        self._last_header = "match" if hit else "request"
 
     def while_searching(self, runs: Iterable[Any]) -> Iterator[Any]:
         for run in self._screen.counting("Searched", runs):
@@ -51,7 +55,9 @@ class _RunTable:
 
     def flush(self) -> None:
         self._screen.notes.busy(None)
-        self._screen.table((*views.RUN_COLUMNS, "notes", "request"), self._rows, self._widths)
+        self._screen.table(
+            (*views.RUN_COLUMNS, "notes", self._last_header), self._rows, self._widths
+        )
         self._rows, self._printed_at = [], time.monotonic()
 
 
@@ -70,7 +76,7 @@ def _notes(digest: Digest) -> Iterator[str]:
 
 
 def _as_json(digest: Digest) -> dict[str, Any]:
-    names = ("request", "stop_reason", "version", "tool_errors", "rejections")
+    names = ("request", "stop_reason", "version", "tool_errors", "rejections", "hit")
     return {**msgspec.to_builtins(digest.run), **{name: getattr(digest, name) for name in names}}
 
 

@@ -158,7 +158,15 @@ def fork_journal(
     journal = CopyJournal(host, run_id, read(host.store, origin_id, seq))
     state = journal.state
     calls = {call.id: call for each in state.conversation.messages for call in each.tool_calls}
+    summary = state.conversation.summary
+    summarised = state.conversation.messages[: summary.through] if summary else []
     for output in outputs:
+        if any(each.tool_call_id == output.tool_call_id for each in summarised):
+            raise InvalidAnswer(
+                f"By snapshot {state.seq} of run {origin_id!r}, the result of "
+                f"{output.tool_call_id!r} has been summarised, so the model would never see "
+                "another. Fork from a snapshot before that summary."
+            )
         if output.tool_call_id not in calls:
             raise InvalidAnswer(
                 f"Snapshot {state.seq} of run {origin_id!r} has no call {output.tool_call_id!r}. "

@@ -420,7 +420,7 @@ def replay_stored(
     filters = {**filters, "agent_id": filters.get("agent_id") or agent.definition.id}
 
     def reports() -> Iterator[tuple[str, ReplayReport | AgentError]]:
-        for run, read, _ in find(host, filters, with_readers=True):
+        for run, _, read, _ in find(host, filters, with_readers=True):
             assert read
             try:
                 yield run.id, Replay(agent, run.id, read, options).report()

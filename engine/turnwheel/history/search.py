@@ -8,41 +8,49 @@ from __future__ import annotations
 import json
 import logging
 import re
+from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
+import msgspec
 from attrs import Factory, define, evolve, fields_dict, frozen
 
 from turnwheel.errors import ConfigError, RunNotFound, StoreError
 from turnwheel.history.dates import bound_ms
-from turnwheel.history.story import ERRORS, Attempt, Call, Digest, story_of
+from turnwheel.history.story import ERRORS, Attempt, Call, Digest, Hit, story_of
 from turnwheel.history.text import texts_of
 from turnwheel.kernel.codec import parse
 from turnwheel.records.runs import FAILED, FINISHED
-from turnwheel.records.store import RunSummary, Store
-from turnwheel.records.wording import moment
+from turnwheel.records.store import Query, RunSummary, Store
+from turnwheel.records.wording import brief, moment
 from turnwheel.runtime.journal import Host
 from turnwheel.runtime.reading import on_store, read
-from turnwheel.services.listing import SearchFilters, query_of, scan
+from turnwheel.services.listing import SearchFilters, StreamProgress, list_page, query_of
 
 log = logging.getLogger("turnwheel")
 Reader = Callable[[str], Sequence[bytes]]
 _RUNS_PER_READ = 100
 _SNAPSHOTS_PER_READ = 500
+_CONTEXT = 60  # A hit shows this many characters on each side.
+_RUNS_PER_PAGE = 500
 _PROMPTS = ("request", "request_summary")
 _ESCAPES = re.compile(r"(?:\\{1,8}u[0-9a-fA-F]{4})+")
 # Keyboards and editors swap these for one another.
 _ALIKE = {"‘": "'", "’": "'", "“": '"', "”": '"', "ı": "i", "i\u0307": "i"}
 
 
-def folded(text: str) -> str:
-    """One spelling for all that differ only in case, in Unicode form or by JSON escapes."""
-    if "\\u" in text:
-        text = _ESCAPES.sub(lambda m: json.loads('"' + re.sub(r"\\+", r"\\", m[0]) + '"'), text)
+def _unescaped(text: str) -> str:
+    if "\\u" not in text:
+        return text
+    return _ESCAPES.sub(lambda m: json.loads('"' + re.sub(r"\\+", r"\\", m[0]) + '"'), text)
+
+
+def _folded(text: str) -> str:
+    """One spelling for all that differ only in case or in Unicode form."""
     if text.isascii():
         return text.lower()
     text = normalize("NFKC", normalize("NFKC", text).casefold())
@@ -51,31 +59,54 @@ def folded(text: str) -> str:
     return text
 
 
+def _on_one_line(text: str) -> str:
+    return " ".join(_unescaped(text).split())
+
+
 class Phrase:
-    """Text to look for in what users, models, tools and approvers wrote."""
+    """Text to look for in what users, models, tools and approvers wrote, or a run's whole id."""
 
     def __init__(self, text: str) -> None:
-        self._words = " ".join(folded(text).split())
+        self._id, self._words = text.strip(), _folded(_on_one_line(text))
         # JSON spells these parts as they are. The longest rules out the most.
         self._clues = sorted(re.findall(r"\w+", self._words), key=len, reverse=True)
 
-    def is_in(self, run_id: str, snapshots: Sequence[bytes]) -> bool:
+    def hit_in(self, run_id: str, snapshots: Sequence[bytes]) -> Hit | None:
+        if run_id == self._id:
+            return Hit(0, None, "", run_id, "")
         # Most runs are ruled out by their bytes, without being parsed.
         if not self._may_be_in(b"\n".join(snapshots)):
             parse(run_id, 0, snapshots[0])  # Bytes that are encrypted must not pass as a miss.
-            return False
+            return None
         for seq, snapshot in enumerate(snapshots):
-            if self._may_be_in(snapshot):
-                data = parse(run_id, seq, snapshot)
-                # A request holds prompts, which would match every run of their agent.
-                texts = () if data.get("trigger") in _PROMPTS else texts_of(data)
-                if any(self._words in " ".join(folded(text).split()) for text in texts):
-                    return True
-        return False
+            if not self._may_be_in(snapshot):
+                continue
+            data = parse(run_id, seq, snapshot)
+            # A request holds prompts, which would match every run of their agent.
+            for text in () if data.get("trigger") in _PROMPTS else texts_of(data):
+                if excerpt := self._excerpt(_on_one_line(text)):
+                    result, *_ = data.get("results") or [data.get("result", {})]
+                    return Hit(seq, data.get("call_id", result.get("tool_call_id")), *excerpt)
+        return None
 
     def _may_be_in(self, data: bytes) -> bool:
-        text = folded(data.decode(errors="replace"))
+        text = _folded(_unescaped(data.decode(errors="replace")))
         return all(clue in text for clue in self._clues)
+
+    def _excerpt(self, text: str) -> tuple[str, str, str] | None:
+        """The matching words as they were written, and what stands on each side."""
+        folded = _folded(text)
+        if (start := folded.find(self._words)) < 0:
+            return None
+        stop = start + len(self._words)
+        if len(folded) != len(text):  # Folding has moved the words, as when it spells out an ß.
+            start, stop = (
+                bisect(range(1, len(text) + 1), at, key=lambda end: len(_folded(text[:end])))
+                for at in (start, stop)
+            )
+        before, after = text[:start], text[stop:]
+        before = f"…{before[-_CONTEXT:]}" if len(before) > _CONTEXT else before
+        return before, text[start:stop], f"{after[:_CONTEXT]}…" if len(after) > _CONTEXT else after
 
 
 @frozen
@@ -99,11 +130,21 @@ class Criteria:
             and self.version in (None, digest.version)
         )
 
+    def hit_in(self, digest: Digest) -> Hit | None:
+        """The first call that made the run match."""
+        wanted = {*(ERRORS if self.errored else ()), *(["rejected"] if self.rejected else ())}
+        for call in digest.calls if wanted or self.tool else ():
+            if self.tool in (None, call.name) and (call.outcome in wanted or not wanted):
+                result = f": {brief(call.result or call.outcome, 2 * _CONTEXT)}"
+                return Hit(call.end_seq or call.seq or 0, call.id, "", call.name, result)
+        return None
+
 
 class Found(NamedTuple):
-    """A run that matched. What the filters did not need to read is `None`."""
+    """A run that matched, and the store's cursor of its page. What was not needed is `None`."""
 
     run: RunSummary
+    page: str | None
     read: Reader | None = None
     digest: Digest | None = None
 
@@ -117,33 +158,71 @@ def find(
 ) -> Iterator[Found]:
     """The matching runs, as they are found. The filters are checked at once."""
     query, now_ms = query_of(filters, SearchFilters), host.clock()
-    for name in ("text", "tool", "stop_reason", "version"):
+    for name in ("text", "tool", "stop_reason", "version", "cursor"):
         if not isinstance(filters.get(name), str | None):
             raise ConfigError(f"{name} must be text, not {type(filters[name]).__name__}.")
     if (since := filters.get("since")) is not None:
         after_ms = max(bound_ms(since, now_ms) - 1, query.created_after_ms or -1)
         query = evolve(query, created_after_ms=after_ms)
-    runs: Iterable[RunSummary] = scan(host, query)
+    runs = _listed(host, query)
+    if cursor := filters.get("cursor"):
+        runs = _after(host, query, cursor)
     if (until := filters.get("until")) is not None:
         before_ms = bound_ms(until, now_ms, end=True)
-        runs = (run for run in runs if run.created_at_ms < before_ms)
-    runs = filters.get("progress", iter)(runs)
+        runs = (each for each in runs if each.run.created_at_ms < before_ms)
+    if progress := filters.get("progress"):
+        runs = _with_progress(runs, progress)
     phrase = Phrase(filters["text"]) if filters.get("text") else None
     criteria = Criteria(**{name: filters.get(name) for name in fields_dict(Criteria)})
     needs_digests = with_digests or criteria != Criteria()
     if phrase or needs_digests:
         return _matching(host, runs, phrase, criteria if needs_digests else None)
-    return _read_ahead(host.store, runs) if with_readers else map(Found, runs)
+    return _read_ahead(host.store, runs) if with_readers else runs
+
+
+def _listed(host: Host, query: Query, page: str | None = None) -> Iterator[Found]:
+    while True:
+        runs = list_page(host, evolve(query, cursor=page, limit=_RUNS_PER_PAGE))
+        yield from (Found(run, page) for run in runs)
+        if (page := runs.cursor) is None:
+            return
+
+
+def _after(host: Host, query: Query, cursor: str) -> Iterator[Found]:
+    """The runs after the one that `cursor` names, even if that has changed or gone since."""
+    try:
+        page, created_ms, run_id = msgspec.json.decode(cursor, type=tuple[str | None, int, str])
+    except msgspec.DecodeError:
+        raise ConfigError(f"{brief(cursor, 60)!r} is not the cursor of a digest.") from None
+    if query.due:
+        raise ConfigError("Due runs change their order, so a cursor cannot go with due=True.")
+    runs = (each for each in _listed(host, query, page) if each.run.created_at_ms <= created_ms)
+    for at_ms, together in groupby(runs, lambda each: each.run.created_at_ms):
+        if at_ms == created_ms:  # Only the store knows the order within a millisecond.
+            tied = [*together]
+            ids = [each.run.id for each in tied]
+            yield from tied[ids.index(run_id) + 1 :] if run_id in ids else tied
+        else:
+            yield from together
+
+
+def _with_progress(runs: Iterable[Found], progress: StreamProgress) -> Iterator[Found]:
+    """The caller's function sees only summaries, and may read ahead or stop early."""
+    under_way: dict[str, Found] = {}
+    summaries = (under_way.setdefault(each.run.id, each).run for each in runs)
+    return (under_way.pop(run.id) for run in progress(summaries))
 
 
 def _matching(
-    host: Host, runs: Iterable[RunSummary], phrase: Phrase | None, criteria: Criteria | None
+    host: Host, runs: Iterable[Found], phrase: Phrase | None, criteria: Criteria | None
 ) -> Iterator[Found]:
-    for run, read_run, _ in _read_ahead(host.store, runs):
+    for found in _read_ahead(host.store, runs):
+        run, page, read_run, _ = found
         assert read_run
         try:
             snapshots = read_run(run.id)
-            if phrase and not phrase.is_in(run.id, snapshots):
+            hit = phrase.hit_in(run.id, snapshots) if phrase else None
+            if phrase and not hit:
                 continue
             digest = story_of(run.id, snapshots).digest(run) if criteria else None
         except RunNotFound:  # It was deleted meanwhile.
@@ -151,11 +230,15 @@ def _matching(
         except StoreError as error:
             log.error("Run %r is left out. %s", run.id, error)
             continue
-        if not (criteria and digest) or criteria.admit(digest):
-            yield Found(run, read_run, digest)
+        if not (criteria and digest):
+            yield found
+        elif criteria.admit(digest):
+            digest.hit = hit or criteria.hit_in(digest)
+            digest.cursor = msgspec.json.encode([page, run.created_at_ms, run.id]).decode()
+            yield Found(run, page, read_run, digest)
 
 
-def _read_ahead(store: Store, runs: Iterable[RunSummary]) -> Iterator[Found]:
+def _read_ahead(store: Store, runs: Iterable[Found]) -> Iterator[Found]:
     """Each run, with a function that reads any run and may have this one at hand."""
     ahead: Mapping[str, Sequence[bytes]] = {}
 
@@ -166,16 +249,16 @@ def _read_ahead(store: Store, runs: Iterable[RunSummary]) -> Iterator[Found]:
         ahead = {}
         if read_many := getattr(store, "read_many", None):
             with suppress(StoreError):  # Each run is then read alone, and only a bad one fails.
-                ahead = on_store(read_many, [run.id for run in batch])
-        yield from (Found(run, read_run) for run in batch)
+                ahead = on_store(read_many, [each.run.id for each in batch])
+        yield from (Found(each.run, each.page, read_run) for each in batch)
 
 
-def _batches(runs: Iterable[RunSummary]) -> Iterator[list[RunSummary]]:
-    batch: list[RunSummary] = []
+def _batches(runs: Iterable[Found]) -> Iterator[list[Found]]:
+    batch: list[Found] = []
     size = 0
-    for run in runs:
-        batch.append(run)
-        size += run.seq + 1
+    for each in runs:
+        batch.append(each)
+        size += each.run.seq + 1
         if len(batch) == _RUNS_PER_READ or size >= _SNAPSHOTS_PER_READ:
             yield batch
             batch, size = [], 0

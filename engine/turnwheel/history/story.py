@@ -7,9 +7,9 @@ works on plain JSON, because folding a run through the kernel takes several time
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
-from attrs import Factory, define, evolve, frozen
+from attrs import Factory, define, evolve, field, frozen
 
 from turnwheel.errors import RunNotFound, StoreError
 from turnwheel.kernel import results
@@ -128,12 +128,34 @@ class Attempt:
     is_compaction: bool = False
 
 
+class Failure(NamedTuple):
+    """The snapshot at which a run failed, with the traceback if a hook raised."""
+
+    seq: int
+    traceback: str | None
+
+
+@frozen
+class Hit:
+    """Why a search found a run: the `words` that matched in snapshot `seq`, in their sentence.
+
+    If a call matched, they are its tool's name, and `after` is the start of its result.
+    """
+
+    seq: int
+    call_id: str | None
+    before: str
+    words: str
+    after: str
+
+
 @define
 class Digest:
     """What a run was asked and what it did. `request` is its first message.
 
     `waited_ms` adds up its ended waits for people. Digests can be added up, because a sub-agent's
     work is only in that run's digest, and what a fork inherited is only in its origin's.
+    A search sets `hit` if it looked for text or a call, and a `cursor` from which it can go on.
     """
 
     run: RunSummary
@@ -143,6 +165,8 @@ class Digest:
     waited_ms: int = 0
     calls: list[Call] = Factory(list)
     requests: list[Attempt] = Factory(list)
+    hit: Hit | None = None
+    cursor: str | None = field(default=None, eq=False, repr=False)
 
     @property
     def is_fork(self) -> bool:
@@ -176,6 +200,7 @@ class Story:
         self.request_seq: int | None = None
         self.version: str | None = None
         self.stop_reason: str | None = None
+        self.failure: Failure | None = None
         self.waited_ms = 0
         self._status = self._trigger = self._model = ""
         self._now = self._step = self._asked_at = 0
@@ -239,8 +264,10 @@ class Story:
         self._status = status
         for key in [*self._under_way]:
             self._end(key)
-        if status != "failed":
-            self.stop_reason = None
+        if status == "failed":
+            self.failure = Failure(self.seq, data.get("traceback"))
+        else:
+            self.stop_reason = self.failure = None
         if status == "awaiting_model":
             self.request_seq, self._asked_at = self.seq, self._now
             asking = self._begin("model", data.get("model", self._model), self._step)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from datetime import date, timedelta
 from difflib import Match, SequenceMatcher
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from attrs import frozen
@@ -242,6 +242,7 @@ def _as_label(text: str) -> str:
     return "".join(filter(str.isprintable, text))[:MAX_NAME_CHARS] or "-"
 
 
+_MOST_PAIRS = 4_000_000  # Past this, a search for the best match takes seconds.
 _IDS_AND_TIMES = {
     *("id", "tool_call_id", "request_id", "parent_id", "forked_from", "provider_data", "seq"),
     *("created_at_ms", "updated_at_ms", "due_at_ms"),
@@ -281,6 +282,16 @@ def diff(before: Any, after: Any, names: tuple[str, str] = ("before", "after")) 
     return "\n".join(shown)
 
 
+def word_diff(before: str, after: str) -> list[tuple[Literal["same", "removed", "added"], str]]:
+    """Both texts as one, in pieces that are the `same` in each, `removed` or `added`."""
+    old, new = (re.findall(r"\w+|\W", text) for text in (before, after))
+    pieces: list[tuple[Any, str]] = []
+    for action, start, stop, new_start, new_stop in _Anchored(old, new).get_opcodes():
+        was, now = "".join(old[start:stop]), "".join(new[new_start:new_stop])
+        pieces += [("same", was)] if action == "equal" else [("removed", was), ("added", now)]
+    return [piece for piece in pieces if piece[1]]
+
+
 def _span(start: int, stop: int) -> str:
     return str(stop) if stop - start == 1 else f"{min(start + 1, stop)},{stop - start}"
 
@@ -301,11 +312,8 @@ class _Anchored(SequenceMatcher[str]):
         anchors = [Match(was[line], now[line], 1) for line in in_the_same_order(was, now)]
         blocks, a, b = [Match(0, 0, 0)], 0, 0
         for anchor in (*anchors, Match(len(old), len(new), 0)):
-            between = []
-            if anchor.a > a and anchor.b > b:
-                gap = SequenceMatcher(None, old[a : anchor.a], new[b : anchor.b])
-                between = [Match(a + m.a, b + m.b, m.size) for m in gap.get_matching_blocks()[:-1]]
-            for block in (*between, anchor):
+            gap = _shared(old[a : anchor.a], new[b : anchor.b])
+            for block in (*(Match(a + m.a, b + m.b, m.size) for m in gap if m.size), anchor):
                 latest = blocks[-1]
                 if (latest.a + latest.size, latest.b + latest.size) == (block.a, block.b):
                     blocks[-1] = Match(latest.a, latest.b, latest.size + block.size)
@@ -313,6 +321,18 @@ class _Anchored(SequenceMatcher[str]):
                     blocks.append(block)
             a, b = anchor.a + 1, anchor.b + 1
         return blocks
+
+
+def _shared(old: list[str], new: list[str]) -> list[Match]:
+    """What two stretches share. Long ones are compared place by place, from either end."""
+    if not (old and new):
+        return []
+    if len(old) * len(new) <= _MOST_PAIRS:
+        return SequenceMatcher(None, old, new).get_matching_blocks()
+    shift, places = len(new) - len(old), range(min(len(old), len(new)))
+    start = next((at for at in places if old[at] != new[at]), len(places))
+    rest = range(start + max(-shift, 0), len(old))
+    return [Match(0, 0, start), *(Match(a, a + shift, 1) for a in rest if old[a] == new[a + shift])]
 
 
 def _lone_places(lines: list[str]) -> dict[str, int]:

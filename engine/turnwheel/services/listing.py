@@ -35,7 +35,10 @@ class Filters(TypedDict, total=False):
 
 
 class SearchFilters(Filters, total=False):
-    """`since` and `until` are about when a run was created, and include the days that they name."""
+    """`since` and `until` are about when a run was created, and include the days that they name.
+
+    `cursor` is that of a `Digest`, and leaves the runs that come after it.
+    """
 
     text: str | None
     tool: str | None
@@ -45,6 +48,7 @@ class SearchFilters(Filters, total=False):
     version: str | None
     since: str | date | timedelta | None
     until: str | date | timedelta | None
+    cursor: str | None
     progress: StreamProgress
 
 
