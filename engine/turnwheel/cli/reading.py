@@ -282,7 +282,8 @@ def machine(screen: Screen, mermaid: bool, calls: bool) -> None:
     """Print the table of a run's states, or of a call's phases."""
     table: Table[Any] = CALL_TABLE if calls else RUN_TABLE
     if screen.as_json:
-        screen.json({"initial": table.initial, "transitions": table.rows, "guards": table.guards})
+        listed = [row._asdict() for row in table.rows]
+        screen.json({"initial": table.initial, "transitions": listed, "guards": table.guards})
     elif mermaid:
         screen.block(table.diagram(), indent=0)
     else:
