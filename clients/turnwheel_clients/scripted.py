@@ -17,6 +17,7 @@ from turnwheel import (
     ModelError,
     ModelRequest,
     ModelResponse,
+    ScriptFailed,
     ToolCall,
 )
 
@@ -29,7 +30,7 @@ class ScriptedClient:
 
     A reply is text, one call or a list of calls, a `Message`, a `ModelResponse`, an exception to
     raise, or a function of the request that returns one of these. One such function in place of
-    the list answers every request.
+    the list answers every request. An `assert` that fails in a function reaches the caller.
     """
 
     blocking = False
@@ -44,13 +45,19 @@ class ScriptedClient:
     def generate(self, request: ModelRequest, /) -> ModelResponse:
         self.requests.append(request)
         reply = self._next_reply()
-        return _to_response(reply(request) if callable(reply) else reply)
+        try:
+            reply = reply(request) if callable(reply) else reply
+        except AssertionError as error:
+            raise ScriptFailed(*error.args) from error
+        return _to_response(reply)
 
     async def agenerate(self, request: ModelRequest, /) -> ModelResponse:
         return self.generate(request)
 
     def stream(self, request: ModelRequest, /) -> Iterator[ModelDelta | ModelResponse]:
         response = self.generate(request)
+        if response.message.reasoning:
+            yield ModelDelta("reasoning", response.message.reasoning)
         for word in re.findall(r"\S+\s*|\s+", response.message.content):
             yield ModelDelta("text", word)
         for call in response.message.tool_calls:

@@ -22,6 +22,7 @@ from turnwheel.errors import (
     Retry,
     RunConflict,
     RunNotFound,
+    ScriptFailed,
     StoreError,
     ToolFailed,
 )
@@ -125,6 +126,7 @@ __all__ = [
     "RunView",
     "Runs",
     "RuntimeContext",
+    "ScriptFailed",
     "Signal",
     "Sleep",
     "Stats",

@@ -60,6 +60,10 @@ class ToolFailed(AgentError):
         self.outcome = outcome
 
 
+class ScriptFailed(AssertionError):
+    """An `assert` in a scripted model's reply failed. It is never retried, and reaches the test."""
+
+
 class NotRun(AgentError):
     """Raise this from `reconcile` if the effect surely did not happen, and cannot any more."""
 

@@ -1,10 +1,20 @@
+import asyncio
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from turnwheel import ConfigError, Message, ModelError, ModelRequest, ModelResponse, ToolCall
+from turnwheel import (
+    AgentDefinition,
+    ConfigError,
+    Message,
+    ModelError,
+    ModelRequest,
+    ModelResponse,
+    ToolCall,
+    create_agent,
+)
 from turnwheel_clients import ScriptedClient
 from turnwheel_clients.scripted import open_client
 
@@ -69,3 +79,38 @@ def test_the_entry_point_finds_a_script():
 def test_importing_the_package_does_not_import_httpx():
     code = "import sys; from turnwheel_clients import ScriptedClient; exit('httpx' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+WAYS = {
+    "run": lambda agent: agent.run("Hi"),
+    "arun": lambda agent: asyncio.run(agent.arun("Hi")),
+    "stream": lambda agent: list(agent.stream("Hi")),
+    "recover": lambda agent: (agent.submit("Hi"), list(agent.recover())),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("is_sub_agent", [False, True])
+def test_a_failed_assert_in_a_reply_reaches_the_test(way, is_sub_agent):
+    def check(request):
+        assert request.instructions == "other", "wrong instructions"
+
+    client = ScriptedClient([check, "A retry would pass."])
+    agent = create_agent(AgentDefinition("a", "m"), store="memory:", client=client)
+    if is_sub_agent:
+        definition = AgentDefinition("boss", "m", tools=[agent.as_tool("a", description="A.")])
+        boss = ScriptedClient([ToolCall("c1", "a", {"input": "Go"}), "Done"])
+        agent = create_agent(definition, store="memory:", client=boss)
+    with pytest.raises(AssertionError, match="wrong instructions"):
+        WAYS[way](agent)
+    assert len(client.requests) == 1
+
+
+@pytest.mark.parametrize("check", [None, lambda output, run: output])
+def test_reasoning_is_streamed_and_stored_unless_text_must_pass_a_check(check):
+    client = ScriptedClient([Message("assistant", "Hi", reasoning="Hmm")])
+    definition = AgentDefinition("a", "m", check_output=check)
+    agent = create_agent(definition, store="memory:", client=client)
+    *events, result = agent.stream("Hi")
+    shown = "".join(e.details["text"] for e in events if e.event_type == "model.reasoning.delta")
+    assert shown == agent.runs.get(result.run.id).messages[-1].reasoning == ("" if check else "Hmm")

@@ -9,7 +9,14 @@ from typing import Any
 from attrs import define, evolve
 
 from turnwheel.definition.tools import Delegate
-from turnwheel.errors import Blocked, InvalidAnswer, RunConflict, RunNotFound, StoreError
+from turnwheel.errors import (
+    Blocked,
+    InvalidAnswer,
+    RunConflict,
+    RunNotFound,
+    ScriptFailed,
+    StoreError,
+)
 from turnwheel.features.budgets import budget_of
 from turnwheel.kernel.answers import answer_pause, answers_under
 from turnwheel.kernel.calls import TURN_WAS_OVER, failure, result
@@ -120,7 +127,7 @@ async def _run_child(parent: Driver, agent: AgentParts, call: OpenCall) -> Seque
             await parent.io.sleep(host.lease_seconds / _POLLS_PER_LEASE)
             await parent.journal.renew(parent.io)
             continue
-        except (StoreError, RunNotFound):
+        except (StoreError, RunNotFound, ScriptFailed):
             raise
         except Exception as error:
             cause = parent.facts.describe(error)

@@ -130,6 +130,7 @@ def admit(response: ModelResponse, used_ids: Collection[str], nonce: str) -> Mod
                 provider_data=opaque,
                 citations=message.citations and _citations(message.citations),
                 narration=to_text(message.narration, "The reply") if message.narration else "",
+                reasoning=to_text(message.reasoning, "The reply") if message.reasoning else "",
             ),
             _usage(response.usage),
             response.request_id and clean_text(str(response.request_id)),
@@ -188,6 +189,8 @@ def _count(reported: Any) -> int:
 
 def judge(state: RunState, facts: Facts, response: ModelResponse) -> Deciding[Change]:
     """The change that an admitted reply makes."""
+    if response.message.reasoning and facts.definition.holds_text:  # No check will see it.
+        response = evolve(response, message=evolve(response.message, reasoning=""))
     change, plan = Replied(response), facts.plan
     message, reason = response.message, response.finish_reason
     if plan.on_response:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from hashlib import sha256
 from typing import Any, TypeVar, cast
 
 from turnwheel.definition.contexts import Prefix
@@ -59,8 +61,13 @@ def request_of(state: RunState) -> ModelRequest:
         request.made_at.context,
         options.settings,
         options.output_schema or None,
-        state.origin.nonce,
+        _cache_key(options.instructions),
     )
+
+
+@lru_cache(maxsize=64)
+def _cache_key(instructions: str) -> str:
+    return sha256(instructions.encode()).hexdigest()[:32]
 
 
 def pause_of(state: RunState) -> HumanPause | None:

@@ -120,6 +120,7 @@ class Message:
     """One entry of a conversation.
 
     `narration` is what the model said on the way to `content`, such as "Let me search for that."
+    `reasoning` is as much of its thinking as the provider shows. It is never sent to a model.
     Never show the end user a `hidden` message: it is a draft that has not passed its review or
     check, or the note that answered one. A `partial` reply was cut short by a cancel.
 
@@ -141,6 +142,7 @@ class Message:
     hidden: bool = False
     partial: bool = False
     outcome: CallOutcome | None = None
+    reasoning: str = ""
 
     def __attrs_post_init__(self) -> None:
         if self.outcome is None and self.role == "tool":
@@ -234,8 +236,8 @@ DEFAULT_SETTINGS = ModelSettings()
 class ModelRequest:
     """One request to a model. A client only reads it, and never sends `context` to a provider.
 
-    `model` is the whole string, plugin prefix included. `cache_key` is the same for every request
-    of one run, and says nothing about its user. It is `None` if no longer request will follow.
+    `model` is the whole string, plugin prefix included. `cache_key` is the same for all requests
+    that have the same instructions. It is `None` if no longer request will follow.
     """
 
     agent_id: str

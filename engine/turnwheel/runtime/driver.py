@@ -13,7 +13,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from turnwheel.definition.contexts import RuntimeContext
 from turnwheel.definition.tools import Delegate, Tool
-from turnwheel.errors import AgentError, ModelError, RunConflict, RunNotFound, StoreError
+from turnwheel.errors import (
+    AgentError,
+    ModelError,
+    RunConflict,
+    RunNotFound,
+    ScriptFailed,
+    StoreError,
+)
 from turnwheel.kernel.answers import answer_pause
 from turnwheel.kernel.calls import check_approvals, returned
 from turnwheel.kernel.changes import (
@@ -281,6 +288,8 @@ class Driver:
                     return
                 response = admit(reply[0], state.conversation.call_ids, state.origin.nonce)
                 span.record(response)
+        except ScriptFailed:
+            raise
         except Exception as error:
             failure = after_failure(state, facts, as_data(facts, error), random())
             self._cause, self._backoff = error, failure.delay if type(failure) is Retried else 0

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
 
-from turnwheel.errors import ConfigError, RunConflict, RunNotFound
+from turnwheel.errors import ConfigError, RunConflict, RunNotFound, ScriptFailed
 from turnwheel.kernel.results import summary_of
 from turnwheel.kernel.state import HOOK_ERROR, RunState
 from turnwheel.records.runs import FAILED
@@ -182,6 +182,8 @@ class Worker:
                 if not await self._drive(run_id, alone, may_have_signals):
                     # Another worker won it, or the list is behind.
                     self._resting[run_id] = time.monotonic() + _POLL_SECONDS
+        except ScriptFailed:
+            raise
         except Exception as error:
             log.error("Run %r could not be driven: %s", run_id, describe(error))
             self._resting[run_id] = time.monotonic() + _REST_SECONDS
