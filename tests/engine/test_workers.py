@@ -2,14 +2,25 @@ import asyncio
 import os
 import signal
 import threading
+import time
 from contextlib import contextmanager
+from itertools import pairwise
 
 import pytest
 
-from tests.guarantees.crashes import FORK, exit_code, running, wait_for
+from tests.guarantees.crashes import FORK, Mortal, exit_code, in_process, running, wait_for
 from tests.support import kit
 from tests.support.kit import ANY_OBJECT, by_step, call
-from turnwheel import ConfigError, Sleep, Tool
+from turnwheel import (
+    AgentDefinition,
+    ConfigError,
+    HumanReviewRequest,
+    ModelError,
+    Sleep,
+    Tool,
+    create_agent,
+    open_store,
+)
 from turnwheel.services import workers
 
 
@@ -134,3 +145,160 @@ def test_bad_options_are_refused():
 
     with pytest.raises(ConfigError, match="awork"):
         asyncio.run(in_a_loop())
+
+
+@pytest.fixture
+def hurried(monkeypatch):
+    monkeypatch.setattr(workers, "_REST_SECONDS", (0.05,))
+    monkeypatch.setattr(workers, "_FIRST_RETRY_SECONDS", 0.05)
+
+
+class Vault:
+    """A `deps` function that fails while the vault is shut."""
+
+    def __init__(self, is_open=False):
+        self.is_open, self.tries = is_open, 0
+        self.setup = {"deps": self.deps}
+
+    def deps(self, run):
+        self.tries += 1
+        if not self.is_open:
+            raise OSError("No route to postgres://app:hunter2hunter2@vault/keys")
+
+
+def test_a_run_that_cannot_be_set_up_fails_with_its_cause_and_can_go_on(hurried):
+    vault, heard = Vault(), []
+    agent = kit.make(script, setup=vault.setup)
+    agent.submit("quick", run_id="r")
+    with working(agent, on_event=heard.append):
+        watched = [event.event_type for event in agent.runs.watch("r")]
+    error = agent.runs.get("r").run.error
+    assert (error.kind, vault.tries, watched[-1]) == ("setup_error", 3, "run.failed")
+    assert "No route to" in error.message and "hunter2" not in error.message
+    assert [event.event_type for event in heard] == ["run.failed"]
+    vault.is_open = True
+    assert agent.continue_run("r").output == "Done."
+    report = agent.replay("r")
+    assert report.divergence is None and not report.unchecked
+
+
+def test_a_missing_key_fails_the_run_in_one_sweep(monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    agent = create_agent(AgentDefinition("a", "openai:gpt-5-nano"), store="memory:")
+    agent.submit("Hello", run_id="r")
+    assert agent.recover() == [] and not agent.runs.list(due=True)
+    assert "OPENAI_API_KEY" in agent.runs.get("r").run.error.message
+
+
+def test_a_short_outage_of_deps_fails_nothing(hurried):
+    def deps(run):
+        tries.append(run.id)
+        assert len(tries) > 2
+
+    tries, agent = [], kit.make(script, setup={"deps": deps})
+    agent.submit("quick", run_id="r")
+    with working(agent):
+        wait_for(lambda: status(agent, "r") == "completed")
+    assert "stop" not in [each.trigger for each in agent.runs.history("r")]
+
+
+@pytest.mark.parametrize("wait", ["timer", "approval", "review"])
+def test_a_pause_that_was_due_survives_a_failed_setup(wait):
+    clock, vault, paid = kit.Clock(), Vault(is_open=True), []
+    tools = (
+        Tool("timer", "", ANY_OBJECT, lambda *_: Sleep(60)),
+        kit.recorder("pay", paid, require_approval=True),
+    )
+    calls = [call("pay"), call("pay", "c2")] if wait == "approval" else call("timer")
+    expiring = HumanReviewRequest("Check it.", expires_after=60)
+    agent = kit.make(
+        by_step(calls, "Done."),
+        *tools,
+        human_review=lambda ctx: (wait == "review" and ctx.step_index == 0 and expiring) or None,
+        setup=clock.setup | vault.setup,
+    )
+    agent.run("Go.", run_id="r")
+    if wait == "approval":
+        agent.runs.answer("r", approvals=["c1"])
+    clock.advance(61)
+    vault.is_open = False
+    with pytest.raises(OSError, match="No route"):
+        agent.recover("r")
+    assert status(agent, "r") == "failed"
+    vault.is_open = True
+    agent.recover(retry_failed=True)
+    if wait == "approval":
+        assert len(paid) == 1
+        agent.continue_run("r", rejections=["c2"])
+    assert agent.runs.get("r").output == "Done." and agent.replay("r").divergence is None
+
+
+def test_untried_runs_go_before_a_second_try_at_a_broken_tenant(hurried):
+    def deps(run):
+        order.append(run.id)
+        time.sleep(0.02)
+        assert run.id == "other"
+
+    order, agent = [], kit.make(script, setup={"deps": deps})
+    ids = [*(f"broken{n:02}" for n in range(50)), "other"]
+    for id in ids:
+        agent.submit("quick", run_id=id)
+    with working(agent):
+        wait_for(lambda: len(agent.runs.list(status="failed")) == 50)
+    assert order.index("other") < 60 and status(agent, "other") == "completed"
+    assert len(order) == 50 * 3 + 1
+
+
+def test_work_comes_back_to_an_outage_with_a_growing_wait(hurried):
+    def model(request):
+        if request.messages[0].content == "bad key":
+            refusals.append(request)
+            raise ModelError("Who are you?", kind="auth", retryable=False)
+        asked_at.append(time.monotonic())
+        if len(asked_at) < 5:
+            raise ModelError("Overloaded.", kind="server", retryable=True)
+        return "Done."
+
+    asked_at, refusals, agent = [], [], kit.make(model, model_retries=0)
+    agent.submit("bad key", run_id="bad")
+    agent.submit("Go.", run_id="r")
+    with working(agent, retry_failed=True):
+        wait_for(lambda: status(agent, "r") == "completed")
+    waits = [later - earlier for earlier, later in pairwise(asked_at)]
+    assert all(wait >= 0.048 * 2**n for n, wait in enumerate(waits)) and len(refusals) == 1
+
+
+@pytest.mark.parametrize("how", ["work", "recover"])
+def test_suspects_that_make_progress_hold_up_nothing(sqlite_url, how):
+    """Each run goes on until all of them are at work, which never happens if one is left alone."""
+    at_work, in_flight, beside_first_steps = set(), set(), []
+    sqlite = open_store(sqlite_url)
+
+    def build(store, model):
+        return kit.make(model, kit.recorder("step", []), store=store, max_steps=100_000)
+
+    def model(request):
+        name = request.messages[0].content
+        in_flight.add(name)
+        time.sleep(0.01)
+        if name not in at_work and name != "new":
+            beside_first_steps.append(in_flight - {name})
+        at_work.add(name)
+        in_flight.remove(name)
+        return "Done." if len(at_work) == 4 else call("step", f"c{len(request.messages)}")
+
+    def die_with_all_in_flight():
+        store, all_asked = Mortal(sqlite), threading.Barrier(3)
+        build(store, lambda request: (all_asked.wait(), store.crash())).recover(concurrency=3)
+
+    agent = build(sqlite, model)
+    for name in "abc":
+        agent.submit(name)
+    for _ in range(2):
+        assert in_process(die_with_all_in_flight) != 0
+    agent.submit("new")
+    if how == "recover":
+        assert len(agent.recover(concurrency=4)) == 4
+    with working(agent):
+        wait_for(lambda: len(agent.runs.list(status="completed")) == 4)
+    assert beside_first_steps == [set()] * 3

@@ -180,13 +180,15 @@ class Agent(Generic[Output]):
     ) -> list[RunSummary]:
         """Drive this agent's due runs, oldest first, and return their summaries.
 
-        `retry_failed` adds the runs that a hook or a retryable model error failed. In a sweep, a
-        run that cannot be driven is logged and passed over.
+        `retry_failed` adds the runs that a hook or a retryable model error failed. A run whose
+        deps or client cannot be made is saved as failed, logged and passed over.
         """
         from turnwheel.services.workers import Worker
 
-        options = WorkOptions(concurrency=concurrency, labels=labels, on_event=on_event)
-        worker = Worker(io, self.runs.host, self._parts, options, retry_failed)
+        options = WorkOptions(
+            concurrency=concurrency, labels=labels, retry_failed=retry_failed, on_event=on_event
+        )
+        worker = Worker(io, self.runs.host, self._parts, options)
         return await (
             worker.recover(limit) if run_id is None else worker.recover_one(id_of(run_id))
         )

@@ -72,6 +72,7 @@ class Flag(Protocol):
 class WorkOptions(TypedDict, total=False):
     concurrency: int
     labels: Mapping[str, str] | None
+    retry_failed: bool
     grace_seconds: float
     on_event: OnEvent | None
     stop: Flag | None

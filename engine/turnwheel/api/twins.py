@@ -25,6 +25,7 @@ _DEFAULTS: dict[str, object] = {
     "accept": False,
     "grace_seconds": 25,
     "concurrency": 10,
+    "retry_failed": False,
 } | dict.fromkeys(("approvals", "rejections", "tool_outputs", "live_tools"), ())
 
 

@@ -260,6 +260,7 @@ _PAUSE_POLL_SECONDS = 0.2
     show_default=True,
     help="Drive this many runs of each agent at once.",
 )
+@click.option("--retry-failed", is_flag=True, help="Come back to failed runs, with a growing wait.")
 @click.option(
     "--grace-seconds",
     type=click.FloatRange(0),

@@ -50,7 +50,7 @@ from turnwheel.kernel.machine import Phase
 from turnwheel.kernel.model_turn import after_failure, judge, next_request
 from turnwheel.kernel.plan import Facts, plan_for
 from turnwheel.kernel.results import result_of
-from turnwheel.kernel.state import IN_FLIGHT, UNDECIDED, OpenCall, RunState
+from turnwheel.kernel.state import IN_FLIGHT, SETUP_ERROR, UNDECIDED, OpenCall, RunState
 from turnwheel.records.packed import Attachments
 from turnwheel.records.runs import AWAITING_TOOLS, RUNNING, RunResult
 from turnwheel.records.secrets import describe
@@ -341,7 +341,8 @@ class Replay(Iterator[Transition]):
 def _is_a_fact(state: RunState, recorded: Change) -> bool:
     """Whether the change came from outside the run, and so was not the core's to decide."""
     if isinstance(recorded, Stopped):
-        return recorded.stop.kind in ("cancelled", "parent_budget")
+        stop = recorded.stop
+        return stop.kind in ("cancelled", "parent_budget") or stop.reason == SETUP_ERROR
     if isinstance(recorded, CallHeld):
         return state.calls[recorded.pending.call.id].phase in IN_FLIGHT
     return False

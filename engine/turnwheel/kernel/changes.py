@@ -182,6 +182,7 @@ class Driven(Change):
         state.let_go()
         if state.has_stopped:
             state.reopen()
+            state.conversation.turn.retries += 1
         attempts.retries = attempts.fallbacks = 0
         driving.is_owned, driving.start_at_ms, driving.counted_to_ms = True, None, self.at
         driving.drives += 1

@@ -111,6 +111,7 @@ StopKind = Literal[
     "parent_budget",
 ]
 HOOK_ERROR = "hook_error"
+SETUP_ERROR = "setup_error"  # A worker could not make the deps or the client.
 
 
 @frozen
@@ -392,6 +393,7 @@ class Turn:
     first_step: int = 0
     requests: list[int] = Factory(list)
     tools: set[str] = Factory(set)
+    retries: int = 0  # The turn has failed and been taken up again this many times.
 
 
 @frozen
