@@ -17,13 +17,14 @@ import psycopg
 import pytest
 import redis
 import requests
+import sqlalchemy
 from celery.exceptions import SoftTimeLimitExceeded
 from urllib3.exceptions import MaxRetryError, ResponseError
 
 from tests.support import kit
 from tests.support.kit import call, insistent, pending, results, tool
 from tests.support.servers import HOST, free_port
-from turnwheel import NotRun, OutcomeUnknown, Sleep, Tool, ToolOutput
+from turnwheel import NotRun, OutcomeUnknown, Sleep, Tool, ToolFailed, ToolOutput
 
 BRIEF = 0.05
 
@@ -323,3 +324,102 @@ def test_a_lost_reply_that_shows_in_no_status_attribute_is_an_unknown_outcome(er
         raise error
 
     assert pending(kit.make([call("pay")], tool("pay", pay)).run("Pay")) == [("c1", "interrupted")]
+
+
+def judged_with_title(execute):
+    agent = kit.make([call("file", title="Login timed out"), "No."], tool("file", execute))
+    return agent.run("File it").run.status
+
+
+def test_a_database_error_that_quotes_the_data_is_a_known_failure():
+    def file(input, ctx):
+        with sqlalchemy.create_engine("sqlite://").begin() as db:
+            db.execute(sqlalchemy.text("CREATE TABLE tickets (title TEXT UNIQUE)"))
+            for _ in range(2):
+                db.execute(sqlalchemy.text("INSERT INTO tickets VALUES (:title)"), input)
+
+    assert judged_with_title(file) == "completed"
+
+
+class Conflict(Exception):
+    status_code = 409
+
+
+class RpcError(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ValueError("A ticket named Login timed out exists"),
+        ValueError("Ticket 7, 'Checkout: connection reset', is closed"),
+        RuntimeError("Tests failed:\nFAILED test_api.py - requests: read timed out"),
+        AssertionError("expected 200, got Bad Gateway"),
+        Conflict("There is a ticket about a request that timed out"),
+        Exception("Key (title)=(Search timed out) already exists."),
+        ToolFailed("The payment timed out, and the bank has voided it"),
+    ],
+    ids=str,
+)
+def test_quoted_data_does_not_decide(error):
+    assert judged_with_title(raising(error)) == "completed"
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("Request timed out"),
+        RuntimeError("Filing 'Login timed out' timed out"),
+        RuntimeError("Couldn't file it: the request timed out, so it's unsure"),
+        RuntimeError('500: {"error": {"message": "The upstream request timed out"}}'),
+        Exception(2013, "Lost connection to MySQL server during query"),
+        RpcError("<RPC that terminated with:\n\tstatus = StatusCode.DEADLINE_EXCEEDED>"),
+    ],
+    ids=str,
+)
+def test_a_timeout_in_an_errors_own_words_still_counts(error):
+    assert judged_with_title(raising(error)) == "paused"
+
+
+def test_tool_failed_settles_whatever_it_wraps():
+    def file(input, ctx):
+        raise ToolFailed("It was voided.") from TimeoutError()
+
+    assert judged_with_title(file) == "completed"
+
+
+@pytest.mark.parametrize("ending", ["timeout", "cancelled task"])
+def test_a_later_drive_does_not_trust_not_run_while_a_try_runs_on(ending):
+    bank, begun, lands = [], threading.Event(), threading.Event()
+
+    def pay(input, ctx):
+        begun.set()
+        assert lands.wait(30)
+        bank.append(ctx.idempotency_key)
+
+    def find(input, ctx):
+        if ctx.idempotency_key not in bank:
+            raise NotRun
+
+    def process():
+        timeout = BRIEF if ending == "timeout" else None
+        paying = tool("pay", pay, reconcile=find, timeout=timeout)
+        return kit.make(insistent("pay"), paying, store=store)
+
+    async def cancel_midway():
+        task = asyncio.create_task(process().arun("Pay", run_id="r"))
+        await asyncio.to_thread(begun.wait)
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+
+    store = kit.make([]).runs.store
+    if ending == "timeout":
+        with closing(process().stream("Pay", run_id="r")) as events:
+            next(each for each in events if each.event_type == "tool.outcome_unknown")
+    else:
+        asyncio.run(cancel_midway())
+    result = process().continue_run("r")
+    lands.set()
+    assert pending(result) == [("c1", "interrupted")]
+    assert "the try has not ended" in result.run.pause.pending_tool_calls[0].reason

@@ -135,7 +135,7 @@ class AgentDefinition(Generic[Output]):
     settings: ModelSettings | Hook[ModelSettings] = field(default=DEFAULT_SETTINGS, kw_only=True)
     output_type: type[Output] | dict[str, Any] | None = field(default=None, kw_only=True)
     output_retries: int = field(default=2, kw_only=True)
-    max_parallel_tools: int = field(default=1, kw_only=True)
+    max_parallel_tools: int | None = field(default=None, kw_only=True)
     budget: Budget | None = field(default=None, kw_only=True)
     stop_when: Sequence[Hook[str | bool | None]] = field(default=(), kw_only=True)
     fallback_models: Sequence[str] = field(default=(), kw_only=True)
@@ -181,11 +181,12 @@ class AgentDefinition(Generic[Output]):
         return bool(self.human_review or self.check_output) and not self.stream_unchecked
 
     def _check_options(self) -> None:
+        slots = self.max_parallel_tools
         for name, holds, rule in (
             ("tools", not isinstance(self.tools, Tool | str), "a list of tools"),
             ("model_retries", _at_least(self.model_retries, 0), "0 or more"),
             ("output_retries", _at_least(self.output_retries, 0), "0 or more"),
-            ("max_parallel_tools", _at_least(self.max_parallel_tools, 1), "1 or more"),
+            ("max_parallel_tools", slots is None or _at_least(slots, 1), "1 or more"),
             ("retry_backoff", _at_least(self.retry_backoff or 0, 0), "0 or more seconds"),
             ("budget", isinstance(self.budget, Budget | None), "a Budget"),
             ("compaction", isinstance(self.compaction, Compaction | None), "a Compaction"),

@@ -8,7 +8,7 @@ from typing import Any
 
 from attrs import define, evolve
 
-from turnwheel.definition.tools import Delegate
+from turnwheel.definition.tools import Delegate, Tool
 from turnwheel.errors import (
     Blocked,
     InvalidAnswer,
@@ -20,7 +20,8 @@ from turnwheel.errors import (
 from turnwheel.features.budgets import budget_of
 from turnwheel.kernel.answers import answer_pause, answers_under
 from turnwheel.kernel.calls import TURN_WAS_OVER, failure, result
-from turnwheel.kernel.changes import Answered, CallFinished, CancelReceived, Change
+from turnwheel.kernel.changes import Answered, CallFinished, CallStarted, CancelReceived, Change
+from turnwheel.kernel.plan import Decision, Dispatch
 from turnwheel.kernel.state import (
     HOOK_ERROR,
     NO_OVERRIDES,
@@ -31,6 +32,7 @@ from turnwheel.kernel.state import (
     Promise,
     RunState,
     Spending,
+    Stop,
 )
 from turnwheel.records.model import Message, ToolCall
 from turnwheel.records.runs import COMPLETED, PAUSED, Budget, PendingToolCall, RunError
@@ -66,6 +68,34 @@ class SubAgent(Delegate):
             return Outcome(call.id, await _run_child(parent, self.parts, call))
         except StoreError as outage:
             return Outcome(call.id, (), outage=outage)
+
+
+class _Dismissal(Delegate):
+    """Ends the child of a call whose tool a deploy has taken away. It needs none of its code."""
+
+    def __init__(self, problem: str) -> None:
+        self.problem = problem
+
+    async def drive(self, parent: Driver, call: OpenCall) -> Outcome:
+        await parent.journal.renew(parent.io)  # An owner that has lost the parent leaves it alone.
+        host, child_id = parent.journal.host, parent.state.child_id(call.id)
+        try:
+            child = await parent.io.offload(lambda: cancel_family(host, load(host.store, child_id)))
+        except RunNotFound:
+            return Outcome(call.id, [CallFinished(failure(call, self.problem, "refused"))])
+        if child.status is COMPLETED:
+            return Outcome(call.id, report(call, child))
+        if not child.stop:
+            raise RunConflict(f"Run {child_id!r} still has an owner. Try again later.")
+        child.stop = Stop(
+            "condition", text=self.problem.rstrip(".")
+        )  # This is only for the report.
+        return Outcome(call.id, await parent.io.offload(_wind_up, host, call, child))
+
+
+def dismiss(call: OpenCall, problem: str) -> Decision:
+    tool = Tool(call.name, "", {}, _Dismissal(problem))
+    return Decision(CallStarted(call.id, child=True), Dispatch(call.id, tool))
 
 
 @define

@@ -6,19 +6,24 @@ along with all that it wraps.
 """
 
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from traceback import format_exception
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from attrs import define
 
 from turnwheel.definition.tools import Delegate, Tool
-from turnwheel.errors import AgentError, NotRun, OutcomeUnknown
+from turnwheel.errors import AgentError, NotRun, OutcomeUnknown, ToolFailed
 from turnwheel.kernel.calls import MAX_TRIES, failure, interruption
 from turnwheel.kernel.changes import CallFinished, CallHeld, Change, Described, call_details
 from turnwheel.kernel.plan import Decision, Dispatch, Facts
 from turnwheel.kernel.state import OpenCall, Promise, RunState
 from turnwheel.records.secrets import scrub
+from turnwheel.runtime.io import UserCall
+from turnwheel.runtime.process import PerProcess
 
 # These happen only after a request has begun to go out.
 _AFTER_SENDING = re.compile(
@@ -42,7 +47,17 @@ _VAGUE_TEXT = re.compile(
     r"|gateway time-?out|bad gateway|too many (502|504|524) error|error occurred \((502|504|524)\)",
     re.IGNORECASE,
 )
+# These report on data, a program or a test, and their text quotes it.
+_ABOUT_DATA = re.compile(r"Integrity|Violation|^(Data|Programming|Assertion|Key)Error|Validation")
+# Quoted text is data, unless it is the message in a service's own reply.
+_QUOTED = re.compile(
+    r"""((?:error|message|details?|reason)["']? ?[:=] ?["'][^"']*)"""
+    r"""|(?<!\w)'[^']*'(?![\w:])|"[^"]*"(?!:)|`[^`]*`|=\([^)]*\)""",
+    re.IGNORECASE,
+)
 _GATEWAY_STATUSES = (502, 504, 524)  # A proxy gave up on a server that may still be at work.
+_REFUSALS = frozenset(range(400, 499)) - {408}
+_GRPC = re.compile("RpcError")
 _MAX_WRAPPED = 100
 
 
@@ -106,6 +121,22 @@ def settle_doubt(call: OpenCall, tool: Tool) -> Decision | None:
     return Decision(interruption(call))
 
 
+# A try that runs on in its thread is kept alive by that thread, however its drive ended.
+_tries: PerProcess[WeakKeyDictionary[UserCall, str]] = PerProcess(WeakKeyDictionary)
+_tries_lock = PerProcess(threading.Lock)
+
+
+def remember_try(key: str, call: UserCall) -> None:
+    with _tries_lock():
+        _tries()[call] = key
+
+
+def has_unfinished_try(key: str) -> bool:
+    """Whether any drive of this process began a try under `key` that has not ended."""
+    with _tries_lock():
+        return any(its_key == key and not call.has_ended for call, its_key in _tries().items())
+
+
 def _may_go_again(call: OpenCall, tool: Tool) -> bool:
     """Whether a call that may have run can be dispatched without asking anyone."""
     if call.child:
@@ -142,30 +173,32 @@ def raised(
     # An error on a second try, such as a refused connection, does not settle the first.
     # Whoever approves one accepts a repeat, unless they count on the key to prevent it.
     is_unsettled = call.is_in_doubt and (tool.idempotent or not call.approval)
-    if not tool.read_only and (is_unsettled or is_unknown_outcome(error, outside)):
+    if not tool.read_only and (
+        is_unsettled or is_unknown_outcome(error, outside, call.arguments.shown)
+    ):
         return CallLost(call.id, text.rstrip("."), trace)
     return CallFinished(failure(call, text), traceback=trace)
 
 
-def is_unknown_outcome(error: BaseException, outside: BaseException | None = None) -> bool:
-    """`outside` is an exception that was being handled before the call began."""
-    if isinstance(error, OutcomeUnknown):
-        return True
+def is_unknown_outcome(error: BaseException, outside: BaseException | None, input: Any) -> bool:
+    """`outside` is an exception that was being handled before the call with `input` began."""
+    if isinstance(error, OutcomeUnknown | ToolFailed):
+        return isinstance(error, OutcomeUnknown)
     if isinstance(error, BaseExceptionGroup):
-        return any(is_unknown_outcome(each, outside) for each in error.exceptions)
+        return any(is_unknown_outcome(each, outside, input) for each in error.exceptions)
     chain = list(_with_wrapped(error, outside))
     # The system's refusal of a connection wraps nothing, so what came before it is an earlier try.
     earlier = [each.__context__ for each in chain if _is_named(each, _REFUSED_BY_THE_SYSTEM)]
     tries = [list(_with_wrapped(each, outside)) for each in earlier if each and each is not outside]
-    return any(map(_may_have_been_sent, [chain, *tries]))
+    return any(_may_have_been_sent(each, input) for each in [chain, *tries])
 
 
-def _may_have_been_sent(chain: list[BaseException]) -> bool:
-    if any(_is_named(each, _AFTER_SENDING) or _came_from_gateway(each) for each in chain):
+def _may_have_been_sent(chain: list[BaseException], input: Any) -> bool:
+    if any(_is_named(each, _AFTER_SENDING) or _status(each) in _GATEWAY_STATUSES for each in chain):
         return True
     if any(_is_named(each, _BEFORE_SENDING) for each in chain):
         return False
-    return any(_is_named(each, _VAGUE) or _says_so(each) for each in chain)
+    return any(_is_named(each, _VAGUE) or _says_so(each, chain, input) for each in chain)
 
 
 def _with_wrapped(error: BaseException, outside: BaseException | None) -> Iterator[BaseException]:
@@ -190,15 +223,36 @@ def _is_named(error: BaseException, pattern: re.Pattern[str]) -> bool:
     return any(pattern.search(cls.__name__) for cls in type(error).__mro__)
 
 
-def _says_so(error: BaseException) -> bool:
+def _says_so(error: BaseException, chain: list[BaseException], input: Any) -> bool:
+    """Whether the error's own words tell of a lost reply. What it quotes does not count."""
+    if _is_named(error, _ABOUT_DATA) or _status(error) in _REFUSALS:
+        return False
     with suppress(Exception):
-        return bool(_VAGUE_TEXT.search(str(error)[:2000]))
+        has_code = len(error.args) == 2 and type(error.args[0]) is int  # Drivers put it first.
+        text = str(error.args[1] if has_code else error)[:2000]
+        # Later lines are a log, a statement or a test's output. Only gRPC has its status there.
+        if not _is_named(error, _GRPC):
+            text = text.strip().partition("\n")[0]
+        wrapped = (str(each).partition("\n")[0] for each in chain if _is_named(each, _ABOUT_DATA))
+        for data in (*wrapped, *_texts_in(input)):
+            if _VAGUE_TEXT.search(data) and not _VAGUE_TEXT.fullmatch(data):
+                text = text.replace(data, "")
+        return bool(_VAGUE_TEXT.search(_QUOTED.sub(r"\1", text)))
     return False
 
 
-def _came_from_gateway(error: BaseException) -> bool:
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
+
+
+def _status(error: BaseException) -> int | None:
     with suppress(Exception):
-        holders = (error, getattr(error, "response", None))
-        names = ("status_code", "status", "http_status")
-        return any(getattr(h, name, None) in _GATEWAY_STATUSES for h in holders for name in names)
-    return False
+        for holder in (error, getattr(error, "response", None)):
+            for name in ("status_code", "status", "http_status"):
+                if isinstance(status := getattr(holder, name, None), int) and status >= 400:
+                    return status
+    return None

@@ -5,7 +5,6 @@ It works on one run, on many, or to rewrite an export where a difference is acce
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -265,7 +264,7 @@ class Replay(Iterator[Transition]):
         return max((data["seq"] for data in parsed if data["trigger"] == "fork"), default=0)
 
     def _decided(self) -> Change | None:
-        decision = resolved(decide(self._state, self._facts, sys.maxsize))
+        decision = resolved(decide(self._state, self._facts))
         return decision.change if decision else None
 
     def _decided_without_limits(self) -> Change | None:

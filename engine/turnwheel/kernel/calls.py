@@ -59,6 +59,10 @@ def _screen(state: RunState, facts: Facts, call: OpenCall) -> Deciding[Decision]
         tool = _find_tool(state, toolbox, call, call.arguments)
         input = yield from _final_input(facts, tool, call.arguments)
     except _Unfit as problem:
+        if call.child and call.tries and not call.approval:
+            from turnwheel.features.sub_agents import dismiss
+
+            return dismiss(call, str(problem))
         return Decision(_turn_away(call, str(problem)))
     if may_have_run and not call.approval:
         from turnwheel.features.unknown_outcomes import settle_doubt

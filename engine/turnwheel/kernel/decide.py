@@ -1,9 +1,11 @@
 """The core's one question: with no new fact, what does the run do next?"""
 
 from collections.abc import Sequence
+from inspect import iscoroutinefunction
 
+from turnwheel.definition.tools import Tool
 from turnwheel.kernel.calls import close_unstarted, screen
-from turnwheel.kernel.changes import FollowedUp, Paused, Proceeded, Stopped
+from turnwheel.kernel.changes import Change, FollowedUp, Paused, Proceeded, Stopped
 from turnwheel.kernel.model_turn import next_request
 from turnwheel.kernel.plan import ASK_MODEL, Deciding, Decision, Facts, follow_steps
 from turnwheel.kernel.state import HOOK_ERROR, UNDECIDED, ContextEdit, OpenCall, RunState, Stop
@@ -11,23 +13,19 @@ from turnwheel.records.model import Message
 from turnwheel.records.runs import AWAITING_MODEL, AWAITING_TOOLS, PAUSED, RUNNING, RunError
 
 MAX_RECOVERIES = 3
+_SIDE_BY_SIDE = 8  # This many calls run at once, unless `max_parallel_tools` is set.
 
 
-def decide(state: RunState, facts: Facts, slots: int) -> Deciding[Decision | None]:
-    """The next decision, or `None` if the run waits for a call, an answer or a time, or is over.
-
-    At most `slots` calls may be in flight at once.
-    """
+def decide(state: RunState, facts: Facts) -> Deciding[Decision | None]:
+    """The next decision, or `None` if the run waits for a call, an answer or a time, or is over."""
     if state.is_cancelling:
         return _once_calls_are_back(state, cancellation(state))
     if state.driving.crashes > MAX_RECOVERIES:
         return Decision(Stopped(Stop("max_recoveries", MAX_RECOVERIES)))
     status, call, stop = state.status, None, None
     if status is AWAITING_TOOLS:
-        in_flight = len(state.calls_in_flight)
-        call = next_undecided(state) if in_flight < slots else None
-        if call is None:
-            return None if in_flight else Decision(Paused())
+        if not (call := next_undecided(state)):
+            return _once_calls_are_back(state, Paused())
         if call.child and call.child.outage:
             stop = Stop.failure(call.child.outage)
     elif status is RUNNING:
@@ -58,7 +56,29 @@ def next_undecided(state: RunState) -> OpenCall | None:
     return None
 
 
-def _once_calls_are_back(state: RunState, change: Stopped) -> Decision | None:
+def has_room(state: RunState, facts: Facts, is_async: bool) -> bool:
+    """Whether the next call may start beside those in flight. If not, it waits its turn.
+
+    Under the sync driver, a plain function may hold a connection that belongs to its thread.
+    """
+    most, toolbox = facts.definition.max_parallel_tools, facts.definition.toolbox
+    toolbox, waiting = toolbox or facts.chosen_tools, next_undecided(state)
+    if not (waiting and toolbox):
+        return False
+    calls = [*state.calls_in_flight, waiting]
+
+    def can_share(tool: Tool | None) -> bool:
+        if tool and tool.parallel is not None:
+            return tool.parallel
+        if most is not None or tool is None:
+            return most is not None
+        return tool.read_only and (is_async or iscoroutinefunction(tool.execute))
+
+    is_few = len(calls) <= (most or _SIDE_BY_SIDE)
+    return is_few and all(can_share(toolbox.get(call.name)) for call in calls)
+
+
+def _once_calls_are_back(state: RunState, change: Change) -> Decision | None:
     """The results in flight are saved first. The same decision is then reached again."""
     return None if state.calls_in_flight else Decision(change)
 

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from inspect import iscoroutinefunction
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from turnwheel.errors import StoreError
 from turnwheel.records.model import ModelClient, ModelRequest, ModelResponse
@@ -40,6 +40,8 @@ dropped_streams: dict[str, asyncio.Task[Any]] = {}
 class AsyncIO:
     """Waits on the running event loop. `publish` feeds the stream of `consumer`."""
 
+    is_async: ClassVar[bool] = True
+
     def __init__(
         self,
         consumer: Consumer | None = None,
@@ -65,13 +67,17 @@ class AsyncIO:
         (await done).result()
 
     async def execute(self, call: UserCall) -> Any:
-        if call.timeout is None:
+        if call.timeout is None and call.interrupt is None:
             return await self._call(call)
         # `asyncio.timeout` would wait on a tool that swallows its cancellation.
         task = self.loop.create_task(self._call(call))
+        if call.interrupt:
+            call.interrupt.wake = partial(_call_soon, self.loop, task.cancel)
         try:
             if not (await asyncio.wait([task], timeout=call.timeout))[0]:
                 raise call.timed_out()
+            if task.cancelled():
+                raise was_cancelled()
             return task.result()
         finally:
             task.cancel()
@@ -145,7 +151,7 @@ class AsyncIO:
         return _Tasks()
 
 
-def _call_soon(loop: asyncio.AbstractEventLoop, function: Callable[[], None]) -> None:
+def _call_soon(loop: asyncio.AbstractEventLoop, function: Callable[[], object]) -> None:
     with suppress(RuntimeError):  # The loop is closed, so nobody waits on it.
         loop.call_soon_threadsafe(function)
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from inspect import iscoroutinefunction
 from random import random
 from traceback import format_exception
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,7 +23,7 @@ from turnwheel.errors import (
     StoreError,
 )
 from turnwheel.kernel.answers import answer_pause
-from turnwheel.kernel.calls import check_approvals, returned
+from turnwheel.kernel.calls import check_approvals, not_run, returned
 from turnwheel.kernel.changes import (
     CallFinished,
     CallResult,
@@ -35,7 +36,7 @@ from turnwheel.kernel.changes import (
     Suspended,
     call_details,
 )
-from turnwheel.kernel.decide import decide
+from turnwheel.kernel.decide import decide, has_room
 from turnwheel.kernel.model_turn import admit, after_failure, as_data, judge
 from turnwheel.kernel.plan import Dispatch, Facts, plan_for
 from turnwheel.kernel.results import ending_of, event, request_of, result_of
@@ -102,7 +103,7 @@ class Driver:
         self._group: Group[Outcome] | None = None
         self._in_group = 0
         self._tries: dict[str, tuple[UserCall, RuntimeContext]] = {}  # These have no outcome yet.
-        self._timed_out: dict[str, list[UserCall]] = {}
+        self._interrupts: set[Interrupt] = set()  # A cancel ends each of these waits at once.
         self._has_unsaved_result = False
         if audience.is_listening:
             journal.events = []
@@ -198,6 +199,7 @@ class Driver:
         if journal.lease.signals:
             journal.record_signals()
         if state.is_cancelling or self.must_leave:
+            self._interrupt_if_cancelled()
             while self._queued:
                 journal.record(CallWithdrawn(self._queued.pop().call_id))
             if not state.is_cancelling:
@@ -209,13 +211,12 @@ class Driver:
 
             if woken := wake(state, journal.clock()):
                 journal.record(woken)
-        slots = facts.definition.max_parallel_tools
-        while len(self._queued) + self._in_group < slots:
+        while not (self._queued or self._in_group) or has_room(state, facts, self.io.is_async):
             if facts.plan.has_budget:
                 from turnwheel.features.budgets import is_family_over_budget
 
                 facts.is_family_over_budget = is_family_over_budget(self)
-            if not (decision := await resolve(self.io, decide(state, facts, slots))):
+            if not (decision := await resolve(self.io, decide(state, facts))):
                 break
             change, effect = decision
             if change:
@@ -264,7 +265,9 @@ class Driver:
             await self.audience.tell(each, self.facts.describe)
 
     async def _open_client(self, state: RunState, model: str) -> ModelClient:
-        client = self._clients[model] = await self.agent.client_for(self.io, state, model)
+        """A sub-agent with no client of its own takes that of the nearest run above with one."""
+        lender = next((each for each in (self, *self.ancestors()) if each.agent.has_client), self)
+        client = self._clients[model] = await lender.agent.client_for(self.io, state, model)
         self.facts.client_secrets.update(getattr(client, "secrets", ()))
         return client
 
@@ -304,26 +307,37 @@ class Driver:
         self, client: ModelClient, request: ModelRequest, stream: ReplyStream | None
     ) -> tuple[Any] | None:
         """What the client returned, or `None` if a cancel came or the consumer left."""
-        lease, interrupt, reply = self.journal.lease, Interrupt(), None
+        interrupt, reply = Interrupt(), None
 
         async def generate() -> tuple[Any]:
             return (await self.io.generate(client, request),)
 
-        def on_signals() -> None:
-            if self.journal.is_being_cancelled:
-                interrupt.set()
-
-        lease.listen(on_signals)
+        self._end_on_cancel(interrupt)
         try:
             asking = stream.read(interrupt) if stream else generate()
             is_thread_safe = getattr(client, "thread_safe", False)
             reply = await self.io.interruptible(asking, interrupt, is_thread_safe)
         finally:
             # A stream in another thread sees this at its next delta, and closes.
-            lease.on_signals, interrupt.is_set = None, True
+            interrupt.is_set = True
+            self._stop_listening(interrupt)
             if not reply and hasattr(client, "hang_up"):
                 client.hang_up(request)
         return reply
+
+    def _end_on_cancel(self, interrupt: Interrupt) -> None:
+        self._interrupts.add(interrupt)
+        self.journal.lease.listen(self._interrupt_if_cancelled)
+
+    def _stop_listening(self, interrupt: Interrupt) -> None:
+        self._interrupts.discard(interrupt)
+        if not self._interrupts:
+            self.journal.lease.on_signals = None
+
+    def _interrupt_if_cancelled(self) -> None:
+        if self.journal.is_being_cancelled:
+            for interrupt in list(self._interrupts):
+                interrupt.set()
 
     async def _wait_out_backoff(self) -> bool:
         """False if a signal came meanwhile, or the caller left."""
@@ -385,22 +399,35 @@ class Driver:
         assert tool.execute
         user_call = UserCall(tool.execute, (copy_json(call.arguments.shown), context), tool.timeout)
         self._tries[call.id], outside = (user_call, context), sys.exception()
+        if tool.reconcile:
+            from turnwheel.features.unknown_outcomes import remember_try
+
+            remember_try(context.idempotency_key, user_call)
+        if tool.read_only and iscoroutinefunction(tool.execute):
+            user_call.interrupt = Interrupt()
+            self._end_on_cancel(user_call.interrupt)
         try:
             output = await self.io.execute(user_call)
         except Exception as error:
             from turnwheel.features.unknown_outcomes import raised
 
-            if not user_call.has_ended:
-                self._timed_out.setdefault(call.id, []).append(user_call)
+            if user_call.interrupt and user_call.interrupt.is_set:
+                cancelled = not_run(call, "the run was cancelled", "cancelled")
+                return Outcome(call.id, [CallFinished(cancelled)])
             return Outcome(call.id, [raised(self.facts, tool, call, error, outside)])
-        return Outcome(call.id, [returned(self.facts, call, output, self.journal.clock())], context)
+        finally:
+            if user_call.interrupt:
+                self._stop_listening(user_call.interrupt)
+        return Outcome(
+            call.id, [returned(self.facts, call, output, self.journal.host.clock())], context
+        )
 
     async def _reconcile(self, tool: Tool, call: OpenCall, context: RuntimeContext) -> Outcome:
-        from turnwheel.features.unknown_outcomes import unreconciled
+        from turnwheel.features.unknown_outcomes import has_unfinished_try, unreconciled
 
         assert tool.reconcile
         # This is read first, because a try that ends during the check may be missed by it.
-        is_still_running = not all(each.has_ended for each in self._timed_out.get(call.id, ()))
+        is_still_running = has_unfinished_try(context.idempotency_key)
         arguments, failure = (copy_json(call.arguments.shown), context), None
         try:
             output = await self.io.execute(UserCall(tool.reconcile, arguments, tool.timeout))

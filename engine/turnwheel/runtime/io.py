@@ -13,7 +13,7 @@ from bdb import BdbQuit
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
 from concurrent import futures
 from types import coroutine
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from attrs import Factory, define
 
@@ -33,12 +33,14 @@ Operation = Coroutine[Any, Any, T]
 class UserCall:
     """`returned` holds the value from the moment that there is one, so an interrupt cannot drop it.
 
-    A function that outlasts `timeout` may run on in its thread, until `has_ended`.
+    A function that outlasts `timeout` may run on in its thread, until `has_ended`. An async one
+    is cancelled if `interrupt` is set.
     """
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
     timeout: float | None = None
+    interrupt: Interrupt | None = None
     returned: tuple[Any, ...] = ()
     has_ended: bool = False
 
@@ -140,6 +142,7 @@ class IO(Protocol):
     """Every way in which an operation waits. `consumer` is set if the caller is a stream."""
 
     consumer: Consumer | None
+    is_async: ClassVar[bool]
 
     async def append(self, store: Store, commit: Commit) -> Sequence[Signal]: ...
 
@@ -219,6 +222,7 @@ def _suspend(event: AgentEvent) -> Generator[AgentEvent, None, None]:
 class BlockingIO:
     """Waits in the calling thread."""
 
+    is_async: ClassVar[bool] = False
     consumer: Consumer | None = None
 
     async def append(self, store: Store, commit: Commit) -> Sequence[Signal]:
@@ -280,6 +284,8 @@ BLOCKING = BlockingIO()
 
 
 def _wait(future: futures.Future[T], call: UserCall, timeout: float | None) -> T:
+    if call.interrupt:
+        call.interrupt.wake = future.cancel
     try:
         future.exception(timeout)
     except TimeoutError:

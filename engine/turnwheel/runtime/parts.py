@@ -44,6 +44,10 @@ class AgentParts:
         model = overrides.model or self.definition.model
         return model if isinstance(model, str) else CHOSEN_PER_TURN
 
+    @property
+    def has_client(self) -> bool:
+        return self.client is not None or self.make_client is not None
+
     async def client_for(self, io: IO, state: RunState, model: str) -> ModelClient:
         if self.make_client:
             return check_client(

@@ -62,7 +62,7 @@ class PerProcess(Generic[T]):
 
     def __call__(self) -> T:
         # Two threads may both make one, so making one must start nothing.
-        return self._made.get(None) or self._made.setdefault(None, self._make())
+        return self._made[None] if self._made else self._made.setdefault(None, self._make())
 
 
 def start_thread(name: str, work: Callable[[], object]) -> None:
