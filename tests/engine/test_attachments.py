@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 from tests.support.kit import call, make, recorder
-from turnwheel import Compaction, Image, Message, ModelError, window
+from turnwheel import Compaction, File, Image, InvalidValue, Message, ModelError, window
 
 IMAGE = Image.from_bytes(b"x" * 3000, "image/png")
 REFUSAL = ModelError("The image is damaged.", kind="bad_request", retryable=False)
@@ -131,3 +131,30 @@ def test_a_result_that_cannot_be_searched_for_attachments_is_still_saved():
     del link.url
     scan = recorder("scan", [], {"url": "y", "link": link})
     assert make([call("scan"), "Done."], scan).run("Go").output == "Done."
+
+
+@pytest.mark.parametrize(
+    ("data", "given", "name", "sent"),
+    [
+        (b"\xff\xd8\xff\xe0\x00\x10JFIF", "image/png", "door.png", "image/jpeg"),
+        (b"RIFF\n\x00\x00\x00WEBPVP8 ", "image/jpeg", "door.jpg", "image/webp"),
+        (b"%PDF-1.7\n\x00", "application/octet-stream", "scan", "application/pdf"),
+        (b"a,b\r\n1,2\r\n", "application/vnd.ms-excel", "orders.csv", "text/csv"),
+        ("a,b".encode("utf-16"), "application/vnd.ms-excel", "orders.csv", "text/csv"),
+        ("# Café\n".encode() * 999, "application/octet-stream", "notes.md", "text/plain"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\x00", "application/vnd.ms-excel", "a.xls", None),
+        (b"PK\x03\x04\x14\x00", "application/octet-stream", "notes.md", None),
+    ],
+)
+def test_an_attachments_content_decides_its_type(data, given, name, sent):
+    file, agent = File.from_bytes(data, given, name), make(["Seen."])
+    agent.run(Message.user("Look", files=[file]))
+    assert agent.client.requests[0].messages[0].files == (
+        File.from_bytes(data, sent or given, name),
+    )
+
+
+@pytest.mark.parametrize("role", ["user", "assistant"])
+def test_content_blocks_are_refused(role):
+    with pytest.raises(InvalidValue, match="images="):
+        Message(role, [{"type": "image_url", "image_url": {"url": IMAGE.url}}])

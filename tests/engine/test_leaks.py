@@ -5,6 +5,7 @@ import shelve
 from collections import deque
 from configparser import ConfigParser
 from dataclasses import dataclass
+from pathlib import PurePath
 from traceback import format_exception
 from types import MappingProxyType, SimpleNamespace
 from urllib.parse import quote
@@ -147,3 +148,43 @@ def test_a_secret_in_deps_stays_out_of_a_refused_result_and_a_blocked_task():
     done = agent.run("Go")
     assert all("[redacted]" in result for result in kit.results(done).values())
     assert key not in agent.runs.export(done)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "/srv/jobs/job_4711",
+        "/tmp/tmpa8x3k9zq1w/3f2a9c1e7b5d4a60.log",
+        r"C:\Users\kim\report 2027.xlsx",
+        "feature/PROJ-1234",
+        "OrderService.java",
+        "eu-west-1",
+        "kim.lee@example.com",
+        "https://api.example.com:8443/v2/orders",
+    ],
+)
+def test_paths_and_names_in_deps_are_not_secrets(make, name):
+    for deps in ({"where": name, "author": name}, Slotted(PurePath(name))):
+        assert told(make, deps, f"No {name} here")[0] == f"No {name} here"
+    assert ("[redacted]" in told(make, name, name)[0]) == ("/" not in name)
+    assert told(make, {"password": name}, name)[0] == "[redacted]"
+
+
+@pytest.mark.parametrize(
+    "token",
+    [
+        "sk-live-abcdefgh",
+        "xoxb-1234-5678-abcdef",
+        "my-secret-value",
+        "hunter2hunter2",
+        "Summer2024!",
+        "AKIAIOSFODNN7EXAMPLE",
+        "/JalrXUtnFEMI/K7MDENG/bPxRfiCY",
+        "3f2a9c1e-7b5d-4a60-9c1e-7b5d4a603f2a",
+        "4111 1111 1111 1111",
+        "shop:sesame",
+        "https://hooks.example.com/T0A1B2C3/x9YzQ8wE7rT6",
+    ],
+)
+def test_a_token_is_a_secret_under_any_name(make, token):
+    assert told(make, {"x": token}, f"Bad {token}")[0] == "Bad [redacted]"

@@ -9,12 +9,14 @@ from turnwheel import (
     Message,
     RunResult,
     RunSummary,
+    RuntimeContext,
     Tool,
     ToolCall,
     create_agent,
     define_tool,
     window,
 )
+from turnwheel.testing import tool_context
 
 
 @dataclass
@@ -28,7 +30,6 @@ def refund(amount: float) -> str:
 
 
 async def main() -> None:
-    assert_type(refund, Tool)
     Message("assistant", tool_calls=[ToolCall("c1", "refund", {})])
     definition = AgentDefinition(
         "support",
@@ -45,3 +46,30 @@ async def main() -> None:
     assert_type(agent.recover(), list[RunSummary])
     agent.run("go", max_step=3)  # type: ignore[call-arg]
     print(create_agent(AgentDefinition("plain", "model")).run("go").output)
+
+
+@dataclass
+class Full:
+    until: str
+
+
+class Shop:
+    @define_tool(read_only=True)
+    def count(self, sku: str) -> int:
+        return len(sku)
+
+
+@define_tool
+async def greet(name: str, ctx: RuntimeContext[int]) -> str:
+    return name * ctx.deps
+
+
+async def unit_test() -> None:
+    assert_type(refund(5), str)
+    refund("5")  # type: ignore[arg-type]
+    assert_type(refund.function(amount=5), str)
+    assert_type(Shop().count("A-1"), int)
+    assert_type(await greet("Kim", tool_context(deps=2)), str)
+    tools: list[Tool] = [refund, greet, Shop().count, define_tool(Tool.external("ask", "", {}))]
+    AgentDefinition("host", "model", tools=[refund, greet], output_type=list[Verdict])
+    AgentDefinition("host", "model", output_type={"type": "object"})

@@ -241,4 +241,6 @@ def _output(item: object) -> SuppliedOutput:
     if not isinstance(item, ToolOutput) or not isinstance(item.tool_call_id, str):
         raise InvalidAnswer(f"An output is a ToolOutput(tool_call_id, output), not {item!r:.80}.")
     output, images, files = set_attachments_apart(item.output)
-    return SuppliedOutput(item.tool_call_id, to_json(output, "A tool output"), images, files)
+    return SuppliedOutput(
+        item.tool_call_id, to_json(output, "A tool output", for_model=True), images, files
+    )

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from attrs import evolve, field, frozen
+from typing_extensions import TypeForm
 
 from turnwheel.definition.contexts import HumanReviewContext, RunView
 from turnwheel.definition.tools import Tool, define_tool
@@ -72,7 +73,8 @@ class Toolbox(dict[str, Tool]):
     """The tools on offer, by id."""
 
     def __init__(self, tools: Tools) -> None:
-        for tool in map(define_tool, tools):
+        for given in tools:
+            tool: Tool = define_tool(given)
             if tool.id in self:
                 raise ConfigError(f"Two tools have the id {tool.id!r}. Rename or drop one.")
             self[tool.id] = tool
@@ -133,7 +135,7 @@ class AgentDefinition(Generic[Output]):
     )
     version: str | None = field(default=None, kw_only=True, converter=_as_version)
     settings: ModelSettings | Hook[ModelSettings] = field(default=DEFAULT_SETTINGS, kw_only=True)
-    output_type: type[Output] | dict[str, Any] | None = field(default=None, kw_only=True)
+    output_type: TypeForm[Output] | dict[str, Any] | None = field(default=None, kw_only=True)
     output_retries: int = field(default=2, kw_only=True)
     max_parallel_tools: int | None = field(default=None, kw_only=True)
     budget: Budget | None = field(default=None, kw_only=True)

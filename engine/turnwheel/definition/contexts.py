@@ -16,6 +16,7 @@ from turnwheel.records.runs import ToolDecision
 from turnwheel.records.values import copy_json, to_json, to_text
 
 Deps = TypeVar("Deps", default=Any)
+_MOST_COPIED_AT_ONCE = 100
 
 
 def copy_call(call: ToolCall) -> ToolCall:
@@ -31,6 +32,78 @@ def copy_message(message: Message) -> Message:
         tool_calls=[copy_call(call) for call in message.tool_calls],
         provider_data=opaque and evolve(opaque, data=copy_json(opaque.data)),
     )
+
+
+class _CopiedOnRead:
+    """A long list or dict, whose members are the run's own until they are first handed out."""
+
+    _originals: Any = None
+    _plain: Any
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, slice):
+            self._copy_the_rest()
+        item = self._plain.__getitem__(self, key)
+        if self._originals is not None and item is self._originals[key]:
+            self._plain.__setitem__(self, key, item := copy_json(item))
+        return item
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain, (self._plain(self),)
+
+    def _copy_the_rest(self) -> None:
+        if (originals := self._originals) is not None:
+            copies, self._originals = copy_json(originals), None
+            for key in originals if self._plain is dict else range(len(originals)):
+                if self._plain.__getitem__(self, key) is originals[key]:
+                    self._plain.__setitem__(self, key, copies[key])
+
+    def __init_subclass__(cls, plain: type, after_copying: str) -> None:
+        """`after_copying` names the methods that change the members, or hand out several."""
+
+        def copying_first(method: Callable[..., Any]) -> Callable[..., Any]:
+            return lambda self, *args, **named: (
+                self._copy_the_rest() or method(self, *args, **named)
+            )
+
+        cls._plain = plain
+        for name in f"__iter__ __setitem__ __delitem__ clear copy pop {after_copying}".split():
+            setattr(cls, name, copying_first(getattr(plain, name)))
+
+
+class _LongList(
+    _CopiedOnRead,
+    list[Any],
+    plain=list,
+    after_copying="__add__ __iadd__ __mul__ __imul__ __rmul__ __reversed__ append extend insert "
+    "remove reverse sort",
+):
+    def __radd__(self, other: list[Any]) -> list[Any]:
+        return other + list(self)
+
+
+class _LongDict(
+    _CopiedOnRead,
+    dict[str, Any],
+    plain=dict,
+    after_copying="__or__ __ior__ __ror__ items popitem setdefault update values",
+):
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
+def _copy_context(value: Any, depth: int = 2) -> Any:
+    """A copy of a context. A long list or dict near its top costs only as much as is read of it."""
+    kind = type(value)
+    if kind is not dict and kind is not list:
+        return value
+    if len(value) > _MOST_COPIED_AT_ONCE:
+        copy = _LongDict(value) if kind is dict else _LongList(value)
+        copy._originals = value
+        return copy
+    if kind is list or not depth:
+        return copy_json(value)
+    return {key: _copy_context(item, depth - 1) for key, item in value.items()}
 
 
 class Prefix(Sequence[Message]):
@@ -107,17 +180,7 @@ class _Context:
     @cached_property
     def context(self) -> Any:
         """The run's stored context."""
-        return copy_json(self._context)
-
-
-@define(eq=False, slots=False)
-class ContextUpdates:
-    """What one try of a call did with the context, which was `before` when the try began."""
-
-    before: Any = None
-    was_read: bool = False
-    # Each key with its new value, or with a function of its value.
-    writes: list[tuple[str, Any | Callable[[Any], Any]]] = Factory(list)
+        return _copy_context(self._context)
 
 
 @define(eq=False, slots=False)
@@ -132,17 +195,15 @@ class RuntimeContext(_Context, Generic[Deps]):
     idempotency_key: str = ""
     _decision: ToolDecision | None = None
     deps: Deps = field(default=cast("Any", None), repr=False)
-    updates: ContextUpdates = field(init=False, repr=False)
+    _labels: Mapping[str, str] = Factory(dict)
+    # Each key that the tool has set, with its new value or with a function of its value.
+    writes: list[tuple[str, Any]] = field(factory=list, init=False, repr=False)
     on_progress: Callable[[str], None] | None = field(default=None, init=False, repr=False)
 
-    def __attrs_post_init__(self) -> None:
-        self.updates = ContextUpdates(self._context)
-
     @cached_property
-    def context(self) -> Any:
-        """The run's stored context."""
-        self.updates.was_read = True
-        return copy_json(self._context)
+    def labels(self) -> dict[str, str]:
+        """The run's labels."""
+        return dict(self._labels)
 
     @cached_property
     def tool_call(self) -> ToolCall:
@@ -169,7 +230,21 @@ class RuntimeContext(_Context, Generic[Deps]):
         given = {**(values or {}), **more}
         functions = {str(key): value for key, value in given.items() if callable(value)}
         plain = {key: value for key, value in given.items() if not callable(value)}
-        self.updates.writes += {**to_json(plain, "The context update"), **functions}.items()
+        self.writes += {**to_json(plain, "The context update"), **functions}.items()
+
+    @property
+    def updates(self) -> dict[str, Any]:
+        """The keys that this call has set so far, with the values that it alone would give them."""
+        values: dict[str, Any] = {}
+        for key, value in self.writes:
+            if callable(value):
+                value = value(copy_json(values.get(key, (self._context or {}).get(key))))
+            values[key] = to_json(value, "The context update")
+        return values
+
+    def context_as_read(self) -> dict[str, Any] | None:
+        """The context as the try found it, if the tool has read it."""
+        return (self._context or {}) if "context" in vars(self) else None
 
 
 @define(eq=False, slots=False)

@@ -6,7 +6,17 @@ import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import Any, TypedDict, Unpack, cast, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 from attrs import evolve, field, frozen
 
@@ -17,6 +27,10 @@ from turnwheel.records.runs import Duration, HumanReviewRequest, optional_second
 from turnwheel.records.values import clean_text
 from turnwheel.schema.json_schema import Shape
 
+P = ParamSpec("P")
+Rest = ParamSpec("Rest")
+R = TypeVar("R", covariant=True)
+Owner = TypeVar("Owner")
 Verdict = bool | HumanReviewRequest | None
 Gate = bool | Callable[[Any, RuntimeContext], Verdict | Awaitable[Verdict]]
 
@@ -125,6 +139,29 @@ class Tool:
         )
 
 
+class FunctionTool(Tool, Generic[P, R]):
+    """A tool that can still be called as its function. No gate or validator runs then."""
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        name = getattr(self.function, "__name__", self.id)
+        vars(self).update(__wrapped__=self.function, __name__=name, __doc__=self.function.__doc__)
+
+    def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> R:
+        return self.function(*args, **keywords)
+
+    if TYPE_CHECKING:  # At run time a `Method` stands in a class, and binds in this way.
+        function: Callable[P, R]
+
+        @overload
+        def __get__(
+            self: FunctionTool[Concatenate[Owner, Rest], R], instance: Owner, owner: type, /
+        ) -> FunctionTool[Rest, R]: ...
+        @overload
+        def __get__(self, instance: object, owner: type, /) -> FunctionTool[..., R]: ...
+        def __get__(self, instance: object, owner: type, /) -> Any: ...
+
+
 class Delegate:
     """The `execute` of a sub-agent's tool. The driver runs the agent as a child run instead."""
 
@@ -137,12 +174,16 @@ class Delegate:
 
 
 @overload
-def define_tool(function: Tool | Callable[..., Any], /, **options: Unpack[ToolOptions]) -> Tool: ...
-@overload
-def define_tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[..., Any]], Tool]: ...
 def define_tool(
-    function: Tool | Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]
-) -> Tool | Callable[[Callable[..., Any]], Tool]:
+    function: Callable[P, R], /, **options: Unpack[ToolOptions]
+) -> FunctionTool[P, R]: ...
+@overload
+def define_tool(function: Tool, /, **options: Unpack[ToolOptions]) -> Tool: ...
+@overload
+def define_tool(
+    **options: Unpack[ToolOptions],
+) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+def define_tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     """Make a `Tool` from a typed function, sync or async. Use it bare or with `Tool`'s options.
 
     The schema comes from the annotations and the descriptions from the docstring. A parameter
@@ -160,7 +201,7 @@ def define_tool(
     if isinstance(function, staticmethod):
         return tool_from_function(function.__func__, options)
     if isinstance(function, classmethod) or (callable(function) and is_method(function)):
-        return cast(Tool, Method(function, options))
+        return Method(function, options)
     if not callable(function):
         raise ConfigError(f"{function!r} is not a tool. Pass a Tool or a typed function.")
     return tool_from_function(function, options)

@@ -11,7 +11,7 @@ from typing import Any
 from attrs import evolve
 from msgspec.json import encode
 
-from turnwheel.definition.contexts import ContextUpdates
+from turnwheel.definition.contexts import RuntimeContext
 from turnwheel.errors import InvalidValue
 from turnwheel.kernel.calls import failure
 from turnwheel.kernel.changes import CallFinished, CallResult
@@ -180,18 +180,18 @@ def in_the_same_order(old: Mapping[str, object], new: Mapping[str, object]) -> l
 
 
 def with_context_updates(
-    state: RunState, facts: Facts, change: CallResult, updates: ContextUpdates
+    state: RunState, facts: Facts, change: CallResult, context: RuntimeContext
 ) -> Deciding[CallResult]:
     """Add what the tool wrote to the context. If that cannot be done, the model is told."""
-    now, before = state.context or {}, updates.before or {}
+    now, before = state.context or {}, context.context_as_read()
     values: dict[str, Any] = {}
     try:
-        for key, value in updates.writes:
+        for key, value in context.writes:
             current = values.get(key, now.get(key))
             if callable(value):
                 value = yield CallHook(value, (copy_json(current),))
                 value = to_json(value, "The context update")
-            elif updates.was_read and not is_same(before.get(key), now.get(key)):
+            elif before is not None and not is_same(before.get(key), now.get(key)):
                 raise InvalidValue(
                     f"Another call changed {key!r} after this one had read it. The tool should "
                     "give update_context a function of the value."

@@ -118,7 +118,7 @@ def check_output(state: RunState, facts: Facts, answer: Replied) -> Deciding[Non
     """Nothing of a reply reaches the user unless the hook has passed it."""
     response = answer.response
     if facts.definition.holds_text:  # The hook never sees these.
-        message = evolve(response.message, narration="")
+        message = evolve(response.message, narration="", reasoning="")
         answer.response = evolve(response, message=message)
     if answer.final:
         yield from _check_answer(state, facts, answer)

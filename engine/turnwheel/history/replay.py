@@ -376,7 +376,7 @@ def run_live(
     except Exception as error:
         return raised(facts, tool, call, error, None)
     change = returned(facts, call, output, now_ms)
-    return resolved(with_context_updates(state, facts, change, context.updates))
+    return resolved(with_context_updates(state, facts, change, context))
 
 
 _EXAMPLES = 20

@@ -198,6 +198,7 @@ class Facts:
             f"{state.origin.nonce}-{call.id}",
             call.decision,
             self.deps,
+            state.origin.labels,
         )
 
     def toolbox(self, state: RunState) -> Deciding[Toolbox]:

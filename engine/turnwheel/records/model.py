@@ -90,9 +90,7 @@ class File:
     def from_file(cls, path: str | Path) -> File:
         import mimetypes
 
-        media_type = mimetypes.guess_type(path)[0]
-        if media_type is None:
-            raise InvalidValue(f"The name of {path} does not tell its type. Use File.from_bytes.")
+        media_type = mimetypes.guess_type(path)[0] or "application/octet-stream"
         return cls.from_bytes(Path(path).read_bytes(), media_type, Path(path).name)
 
 
@@ -145,6 +143,11 @@ class Message:
     reasoning: str = ""
 
     def __attrs_post_init__(self) -> None:
+        if type(self.content) is list:  # type: ignore[comparison-overlap]
+            raise InvalidValue(
+                "A Message's content is text, not a list of blocks. Attach the rest, as in "
+                "Message.user(text, images=[Image(url)], files=[File(url)])."
+            )
         if self.outcome is None and self.role == "tool":
             object.__setattr__(self, "outcome", "error" if self.is_error else "ok")
 

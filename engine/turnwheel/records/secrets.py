@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
+from pathlib import PurePath
 from types import (
     FunctionType,
     GetSetDescriptorType,
@@ -26,8 +27,16 @@ _MAX_ERROR_CHARS = 20_000
 _MAX_DEPTH, _MAX_MEMBERS, _MAX_VALUES = 5, 500, 5_000  # These bound the walk through `deps`.
 
 _SECRET_VARIABLE = re.compile(r"KEYS?$|TOKEN$|SECRET|PASSWORD", re.IGNORECASE)
-_SECRET_FIELD = re.compile(r"key|token|secret|pass|pwd|auth|credential|cookie|dsn", re.IGNORECASE)
-_PLAIN_WORDS = re.compile(r"(?:[^\W\d_][^\W\dA-Z_]{0,14}(?:[,.]? |\.?$))+")
+_SECRET_FIELD = re.compile(
+    r"key(?!word)|token|secret|pass(?!enger)|pwd|auth(?!ors?(\b|_))|credential|cookie|dsn",
+    re.IGNORECASE,
+)
+_PLAIN_WORDS = r"(?:[^\W\d_][^\W\dA-Z_]{0,14}(?:[,.]? |\.?$))+"
+_PATH = r"(~|\.\.?|[A-Za-z]:)?[/\\][A-Za-z][a-z._-]*[/\\][^?=@]*"
+# A name is made of words and short numbers, such as feature/PROJ-1234. A token has no such parts.
+_NAME_PART = r"([a-z]{1,15}|[A-Z]{1,8}|[a-z]{0,15}([A-Z][a-z]{2,15}){1,4})\d{0,4}|\d{0,8}"
+_BETWEEN_NAME_PARTS = r"[-_./\\@ ]|^https?://|:(?=\d{2,5}(?:/|$))"
+_LIKE_A_TOKEN = r"(?i)^([spr]k|gh.|glpat|xox.|tok|api)[-_]|^(bearer|basic) |^[\d -]+$"
 _CREDENTIAL_WITHIN = re.compile(
     r"://[^\s/@:]*:(\S{1,2048})@|^(?:Bearer|Basic|Token) (\S+)|password=(\S+)"
 )
@@ -66,21 +75,32 @@ def _written_forms(secret: str) -> Iterator[str]:
 def secrets_in(deps: object) -> Iterator[str]:
     """The text near the surface of `deps` that may be a secret. None of its code runs.
 
-    Ordinary words are passed over, unless the name that they are kept under suggests a secret.
+    Words, names and paths are passed over, unless what they are kept under suggests a secret.
     """
-    waiting: deque[tuple[Any, bool, int]] = deque([(deps, type(deps) in (str, bytes), 0)])
+    bare = _as_text(deps)  # Text that stands alone has no name to tell, and is most often a key.
+    waiting: deque[tuple[Any, bool, int]] = deque([(deps, bare is not None and "/" not in bare, 0)])
     for _ in range(_MAX_VALUES):
         if not waiting:
             return
         value, is_named_secret, depth = waiting.popleft()
         if (text := _as_text(value)) is not None:
-            if is_named_secret or not _PLAIN_WORDS.fullmatch(text):
+            if is_named_secret or not _is_harmless(text):
                 yield text
+        elif issubclass(type(value), PurePath):
+            continue
         elif depth < _MAX_DEPTH and len(waiting) < _MAX_VALUES:
             with suppress(RuntimeError):  # Another thread may be changing the container.
                 for name, member in list(islice(_members(value), _MAX_MEMBERS)):
                     named = type(name) is str and bool(_SECRET_FIELD.search(name))
                     waiting.append((member, is_named_secret or named, depth + 1))
+
+
+def _is_harmless(text: str) -> bool:
+    if re.fullmatch(_PLAIN_WORDS, text) or re.fullmatch(_PATH, text):
+        return True
+    if re.search(_LIKE_A_TOKEN, text) or _SECRET_FIELD.search(text):
+        return False
+    return all(re.fullmatch(_NAME_PART, part) for part in re.split(_BETWEEN_NAME_PARTS, text))
 
 
 def _as_text(value: Any) -> str | None:

@@ -1,8 +1,10 @@
 """The one value rule: whatever a run holds is JSON, and is the same live and reloaded."""
 
+import base64
 import dataclasses
 import math
-from collections.abc import Hashable, Iterable, Mapping, MutableSequence, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableSequence, Sequence
 from contextlib import suppress
 from os import PathLike, fspath
 from typing import Any, Final
@@ -20,6 +22,16 @@ MAX_NAME_CHARS: Final = 200
 MAX_LABELS: Final = 64
 
 _NON_FINITE = {math.inf: "Infinity", -math.inf: "-Infinity"}
+_FIRST_BYTES = {
+    "image/png": rb"\x89PNG\r\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"(?s)RIFF....WEBP",
+    "application/pdf": rb"%PDF-",
+}
+# Windows calls every CSV file a workbook, and an unknown ending gives one of the others.
+_VAGUE_TYPES = ("application/vnd.ms-excel", "application/octet-stream", "application/csv", "")
+_TEXT_BYTES = rb"(?s)(\xff\xfe|\xfe\xff).*|[^\x00-\x08\x0e-\x1a]*"
 _TOO_DEEP = f"it refers to itself or nests deeper than the limit of {MAX_DEPTH} levels"
 
 
@@ -28,6 +40,8 @@ def _convert(value: Any) -> Any:
         return value.model_dump(mode="json", by_alias=True)
     if isinstance(value, PathLike):
         return fspath(value)
+    if hasattr(value, "_asdict"):  # This covers the rows of SQLAlchemy.
+        return dict(value._asdict())
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, MutableSequence):
@@ -110,8 +124,11 @@ def _is_shallow(plain: Any, data: bytes) -> bool:
     return False
 
 
-def to_json(value: Any, what: str) -> Any:
-    """A private copy of `value` made of JSON types. `what` names it in the error."""
+def to_json(value: Any, what: str, *, for_model: bool = False) -> Any:
+    """A private copy of `value` made of JSON types. `what` names it in the error.
+
+    What is `for_model` is never read back as its type, so a named tuple keeps its names.
+    """
     try:
         plain = msgspec.to_builtins(value, enc_hook=_convert)
         try:
@@ -122,6 +139,8 @@ def to_json(value: Any, what: str) -> Any:
         except (TypeError, ValueError):
             needs_repair = True
         if needs_repair:  # This is rare, and several times slower.
+            if for_model:
+                plain = msgspec.to_builtins(_with_field_names(value), enc_hook=_convert)
             plain = _repair(plain)
             data = msgspec.json.encode(plain)
             msgspec.json.decode(data)  # Decoding refuses an integer that is too long to read back.
@@ -144,7 +163,7 @@ def _check_size(size: int, what: str) -> None:
 def to_text(value: Any, what: str) -> str:
     """What the model reads: text as it is, anything else as JSON with sorted keys."""
     if type(value) is not str:
-        plain = to_json(value, what)
+        plain = to_json(value, what, for_model=True)
         return plain if type(plain) is str else msgspec.json.encode(plain, order="sorted").decode()
     _check_size(len(value) if value.isascii() else len(value.encode(errors="replace")), what)
     return clean_text(value)
@@ -186,7 +205,21 @@ def _url(attachment: Image | File) -> str:
             f"An attachment's URL starts with https: or data:, unlike {url!r:.60}. "
             "For a local file, use Image.from_file or File.from_file."
         )
-    return to_text(url, "An attachment")
+    return _with_true_type(to_text(url, "An attachment"), getattr(attachment, "name", None) or "")
+
+
+def _with_true_type(url: str, name: str) -> str:
+    """Browsers and file names often give the wrong media type, and providers go by it."""
+    if not (
+        inline := re.match(r"data:([^;,]*)((?:;[^;,]*)*;base64,)([A-Za-z0-9+/]{4}){0,256}", url)
+    ):
+        return url
+    start, given = base64.b64decode(url[inline.end(2) : inline.end()]), inline[1].lower()
+    found = next((kind for kind, mark in _FIRST_BYTES.items() if re.match(mark, start)), None)
+    if not found and given in _VAGUE_TYPES and re.fullmatch(_TEXT_BYTES, start):
+        is_table = name.lower().endswith(".csv") or given == "application/vnd.ms-excel"
+        found = "text/csv" if is_table else "text/plain"
+    return url if found in (None, given) else f"data:{found}{url[inline.end(1) :]}"
 
 
 def checked_attachments(items: Iterable[object]) -> tuple[tuple[Image, ...], tuple[File, ...]]:
@@ -212,7 +245,7 @@ def set_attachments_apart(output: Any) -> tuple[Any, Sequence[Image], Sequence[F
         named = _with_names(parts, found)
     except Exception:  # The value rule judges whatever cannot be walked, and says why.
         return output, (), ()
-    if isinstance(parts, list | tuple) and any(isinstance(part, Image | File) for part in parts):
+    if type(parts) in (list, tuple) and any(isinstance(part, Image | File) for part in parts):
         pairs = zip(parts, named, strict=True)
         rest = [text for part, text in pairs if not isinstance(part, Image | File)]
         named = "\n".join(to_text(text, "The result") for text in rest)
@@ -231,15 +264,27 @@ def _with_names(value: Any, found: list[Image | File]) -> Any:
     if isinstance(value, Image | File):
         found.append(value)
         return f"(attached {type(value).__name__.lower()})"
-    count = len(found)
-    named: Any
-    if isinstance(value, list | tuple | set | frozenset):
-        named = [_with_names(item, found) for item in value]
-    elif hasattr(type(value), "model_fields"):
-        named = _pydantic_with_names(value, found)
-    else:
-        named = {name: _with_names(item, found) for name, item in _fields_of(value).items()}
-    return named if len(found) > count else value
+    if hasattr(type(value), "model_fields"):
+        return _pydantic_with_names(value, found) or value
+    return _with_members(value, lambda item: _with_names(item, found))
+
+
+def _with_field_names(value: Any) -> Any:
+    return _with_members(value._asdict() if _is_named(value) else value, _with_field_names)
+
+
+def _is_named(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_asdict")
+
+
+def _with_members(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A list or dict of the changed members of `value`, or `value` itself if none changes."""
+    is_list = isinstance(value, list | tuple | set | frozenset) and not _is_named(value)
+    members = dict(enumerate(value)) if is_list else _fields_of(value)
+    changed = {name: change(item) for name, item in members.items()}
+    if all(changed[name] is item for name, item in members.items()):
+        return value
+    return list(changed.values()) if is_list else changed
 
 
 def _pydantic_with_names(model: Any, found: list[Image | File]) -> dict[str, Any] | None:
@@ -262,4 +307,6 @@ def _fields_of(value: Any) -> Mapping[Any, Any]:
         return attrs.asdict(value, recurse=False)
     if isinstance(value, msgspec.Struct):
         return msgspec.structs.asdict(value)
+    if _is_named(value):
+        return dict(value._asdict())
     return value if isinstance(value, Mapping) else {}

@@ -457,14 +457,14 @@ class Driver:
             self.io.post(self.audience.tell(unsaved, self.facts.describe))
 
     async def _record(self, io: IO, journal: Journal, outcome: Outcome) -> None:
-        updates = outcome.context and outcome.context.updates
+        context = outcome.context
         for change in outcome.changes:
             if isinstance(change, CallResult):
                 self._has_unsaved_result = True
-                if updates and updates.writes:
+                if context and context.writes:
                     from turnwheel.features.context_edits import with_context_updates
 
-                    updating = with_context_updates(journal.state, self.facts, change, updates)
+                    updating = with_context_updates(journal.state, self.facts, change, context)
                     change = await resolve(io, updating)
             journal.record(change)
 

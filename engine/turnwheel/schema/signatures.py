@@ -23,7 +23,7 @@ import typing_extensions
 from typing_extensions import is_typeddict
 
 from turnwheel.definition.contexts import RuntimeContext
-from turnwheel.definition.tools import Method, Tool, ToolOptions
+from turnwheel.definition.tools import FunctionTool, Method, Tool, ToolOptions
 from turnwheel.errors import ConfigError
 from turnwheel.schema.classes import (
     MISSING,
@@ -122,7 +122,7 @@ def tool_from_function(function: Callable[..., Any], options: ToolOptions) -> To
         return await call(input, ctx)
 
     settings: dict[str, Any] = {"id": name, "description": summary, **options}
-    return Tool(
+    return FunctionTool(
         parameters=shape.schema,
         execute=acall if inspect.iscoroutinefunction(function) else call,
         function=function,
@@ -137,12 +137,17 @@ def _from_model(model: Any, options: ToolOptions) -> Tool:
     schema = dict(shape.schema)
     settings: dict[str, Any] = {"id": model.__name__, "description": schema.pop("description", "")}
     settings |= {"execute": lambda input, ctx: shape.kind.read(input, True), **options}
-    return Tool(parameters=schema, function=model, **settings)
+    return FunctionTool(parameters=schema, function=model, **settings)
 
 
 def _source_of(function: Any) -> tuple[Any, set[str]]:
     """What lies under all decorators and partials, and the keywords that those have bound."""
-    function = inspect.unwrap(function, stop=lambda each: isinstance(each, partial))
+    function = inspect.unwrap(function, stop=lambda each: isinstance(each, partial | Tool))
+    if isinstance(function, Tool):  # Calling it would go round its gate and its other options.
+        raise ConfigError(
+            f"Tool {function.id!r} is wrapped in another function. Put define_tool outermost, or "
+            "wrap the tool's .function and give the options again."
+        )
     if not isinstance(function, partial):
         return function, set()
     source, bound = _source_of(function.func)
