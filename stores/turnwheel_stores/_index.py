@@ -7,12 +7,15 @@ touches no index.
 
 A run that waits for a time is also filed in the phase `ASLEEP`, with its wake time in the place of
 its creation time. The sleepers that are due are the start of that range.
+
+The phases of `_MAY_ASK` hold the runs that wait for a person, and every paused run whose writer did
+not say. The other paused runs are `_UNATTENDED`, so a search for questions never meets them.
 """
 
 import re
 from collections.abc import Sequence
 
-from turnwheel import InvalidValue, Page, Query, RunStatus, RunSummary
+from turnwheel import Commit, InvalidValue, Page, Query, RunStatus, RunSummary
 
 Rank = tuple[int, int]
 # A place is a phase, and the time that ranks a run in it.
@@ -22,19 +25,28 @@ Place = tuple[int, int]
 LAST_CHARACTER = "\U0010ffff"
 ASLEEP = 8
 _EVERY_RUN = "all"
+# These groups are stored. Each has two phases, and the odd one is for runs that need a worker.
+_ACTIVE, _MAY_ASK, _COMPLETED, _FAILED, _UNATTENDED = 0, 2, 4, 6, 10
+# A status has a usual group, which comes first.
 _GROUPS = {
-    RunStatus.RUNNING: 0,
-    RunStatus.AWAITING_MODEL: 0,
-    RunStatus.AWAITING_TOOLS: 0,
-    RunStatus.PAUSED: 2,
-    RunStatus.COMPLETED: 4,
-    RunStatus.FAILED: 6,
+    RunStatus.RUNNING: (_ACTIVE,),
+    RunStatus.AWAITING_MODEL: (_ACTIVE,),
+    RunStatus.AWAITING_TOOLS: (_ACTIVE, _MAY_ASK),
+    RunStatus.PAUSED: (_MAY_ASK, _UNATTENDED),
+    RunStatus.COMPLETED: (_COMPLETED,),
+    RunStatus.FAILED: (_FAILED,),
 }
 
 
-def phase_of(run: RunSummary) -> int:
-    """The run's group of statuses; odd if it needs a worker."""
-    return _GROUPS[run.status] + run.needs_worker
+def phase_of(commit: Commit) -> int:
+    groups = _GROUPS[commit.summary.status]
+    if commit.asks and _MAY_ASK in groups:
+        group = _MAY_ASK
+    elif commit.asks is False and _UNATTENDED in groups:
+        group = _UNATTENDED
+    else:
+        group = groups[0]
+    return group + commit.summary.needs_worker
 
 
 def places(phase: int, created_at_ms: int, wake_at_ms: int | None) -> set[Place]:
@@ -44,13 +56,11 @@ def places(phase: int, created_at_ms: int, wake_at_ms: int | None) -> set[Place]
     return {(phase, created_at_ms), (ASLEEP, max(wake_at_ms, 0))}  # A rank is never negative.
 
 
-def places_of(run: RunSummary) -> set[Place]:
-    return places(phase_of(run), run.created_at_ms, run.wake_at_ms)
-
-
 def phases_for(query: Query) -> list[int]:
     """Every phase that can hold a match."""
-    groups = sorted({_GROUPS[status] for status in query.status or _GROUPS})
+    groups = sorted({group for status in query.status or _GROUPS for group in _GROUPS[status]})
+    if query.asking and _MAY_ASK in groups:
+        groups = [_MAY_ASK]
     return [group + needed for group in groups for needed in ((1,) if query.due else (0, 1))]
 
 

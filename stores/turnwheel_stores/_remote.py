@@ -91,7 +91,7 @@ class Server:
         bad_values: tuple[type[Exception], ...],
         retry_seconds: float,
     ) -> None:
-        self.name = _without_secrets(url)
+        self.name = without_secrets(url)
         self._errors = errors, UnicodeError
         self._transient = transient
         self._bad_values = *bad_values, UnicodeError
@@ -135,7 +135,7 @@ def bad_url() -> ConfigError:
     )
 
 
-def _without_secrets(url: str) -> str:
+def without_secrets(url: str) -> str:
     try:
         parts = urlsplit(url)
     except ValueError:
@@ -166,13 +166,21 @@ class Link(Protocol):
 
 
 class Listener:
-    """Delivers messages until it is closed. What is sent while it reconnects is lost.
+    """Sends messages, and delivers them until it is closed. Either is lost with the connection.
 
-    `send(channel, data)` publishes from any thread. It is how a subscriber wakes the listener.
+    `errors` are the driver's. Among them, `refusal` means that this user may not use channels.
     """
 
-    def __init__(self, connect: Callable[[], Link], send: Callable[[str, bytes], None]) -> None:
+    def __init__(
+        self,
+        connect: Callable[[], Link],
+        send: Callable[[str, bytes], None],
+        errors: type[Exception],
+        refusal: type[Exception],
+    ) -> None:
+        self.is_refused = False
         self._connect, self._send = connect, send
+        self._errors, self._refusal = errors, refusal
         self._wake_channel = f"turnwheel:{secrets.token_hex(16)}"
         self._changed = threading.Condition()
         self._receivers: dict[str, dict[object, Receive]] = {}
@@ -181,6 +189,14 @@ class Listener:
         self._failures = 0
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
+
+    def publish(self, channel: str, data: bytes) -> None:
+        try:
+            self._send(channel, data)
+        except self._refusal as error:
+            self._give_up(error)
+        except self._errors as error:
+            _log.debug("A notification was lost to %s.", type(error).__name__)
 
     def subscribe(self, channel: str, receive: Receive) -> Callable[[], None]:
         key = object()
@@ -205,10 +221,13 @@ class Listener:
             failures, connected = self._failures, self._wake_channel in self._active
         if threading.current_thread() is not self._thread:
             if connected:
-                self._send(self._wake_channel, b"")
+                self.publish(self._wake_channel, b"")
             with self._changed:
                 self._changed.wait_for(
-                    lambda: channel in self._active or self._failures > failures + 1, _WAIT_SECONDS
+                    lambda: (
+                        channel in self._active or self.is_refused or self._failures > failures + 1
+                    ),
+                    _WAIT_SECONDS,
                 )
         return unsubscribe
 
@@ -218,10 +237,13 @@ class Listener:
             self._thread.join(_WAIT_SECONDS)
 
     def _run(self) -> None:
-        while not self._closed.is_set():
+        while not (self._closed.is_set() or self.is_refused):
             try:
                 with closing(self._connect()) as link:
                     self._serve(link)
+            except self._refusal as error:
+                self._give_up(error)
+                self._announce_gap()
             except Exception as error:
                 _log.debug("The store's listener will reconnect after %s.", type(error).__name__)
             with self._changed:
@@ -234,6 +256,9 @@ class Listener:
         link.listen([self._wake_channel])
         with self._changed:
             self._active, self._pending = {self._wake_channel}, set(self._receivers)
+        if self._failures:
+            self._update(link)
+            self._announce_gap()
         while not self._closed.is_set():
             self._update(link)
             for channel, data in link.receive(_POLL_SECONDS):
@@ -253,6 +278,23 @@ class Listener:
             with self._changed:
                 self._active |= added
                 self._changed.notify_all()
+
+    def _give_up(self, error: Exception) -> None:
+        with self._changed:
+            is_news, self.is_refused = not self.is_refused, True
+        if is_news:
+            _log.warning(
+                "The store's user may not use the channels named turnwheel:*, so this process polls"
+                " for news and streams no text to or from others: %s",
+                _first_line(error),
+            )
+
+    def _announce_gap(self) -> None:
+        """An empty message tells each subscriber that it may have missed some."""
+        with self._changed:
+            channels = [*self._receivers]
+        for channel in channels:
+            self._deliver(channel, b"")
 
     def _deliver(self, channel: str, data: bytes) -> None:
         with self._changed:

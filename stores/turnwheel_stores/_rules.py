@@ -4,15 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol, TypeVar
 
-from attrs import evolve
-
 from turnwheel import (
     AgentError,
     Commit,
     ConfigError,
     RunConflict,
     RunNotFound,
-    RunSummary,
     Signal,
     StoreError,
 )
@@ -61,12 +58,6 @@ def is_repeat(head: Head, commit: Commit, tail: Sequence[bytes]) -> bool:
         # Any other empty commit is accepted for as long as its writer holds the lease.
         and bool(commit.snapshots or commit.release)
     )
-
-
-def summary_after(commit: Commit, signals_wait: bool) -> RunSummary:
-    """A run that signals keep from being released needs a worker, in case its writer dies."""
-    is_kept = commit.release and signals_wait
-    return evolve(commit.summary, needs_worker=True) if is_kept else commit.summary
 
 
 def send_batch(

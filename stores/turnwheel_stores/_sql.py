@@ -17,7 +17,7 @@ _unpack = msgspec.msgpack.Decoder(list[bytes]).decode
 _labels = msgspec.json.Decoder(dict[str, str]).decode
 
 _SUMMARY = """id, agent_id, status, seq, r.created_at_ms, updated_at_ms, r.phase & 1, step_count,
-    total_tokens, cost, labels, parent_id, forked_from, wake_at_ms"""
+    total_tokens, cost, labels, parent_id, forked_from"""
 _COUNT_LIMIT = 5000  # Counting further would cost more than a usual list does.
 
 
@@ -73,6 +73,10 @@ class Dialect(NamedTuple):
     runs: str  # This is the source of summaries and leases, under the name `r`.
     now: str  # This gives the time, in the unit of `lease_until`.
     parameter: str  # This formats a named parameter.
+    wake: str = "wake_at_ms"  # Format 1 has no such column.
+
+    def in_format(self, format: int) -> "Dialect":
+        return self._replace(wake="NULL") if format < 2 else self
 
     def select(self, query: Query, due_at_ms: int | None = None) -> tuple[str, dict[str, object]]:
         """The statement that finds one more match than `query.limit`, and its parameters.
@@ -114,7 +118,8 @@ class Dialect(NamedTuple):
         order = f"ORDER BY rank_time {direction}, rank_number {direction} LIMIT {limit}"
         first_of_each = " UNION ALL ".join(
             f"""SELECT * FROM (
-                SELECT {_SUMMARY}, {by}.created_at_ms AS rank_time, {by}.number AS rank_number
+                SELECT {_SUMMARY}, {self.wake} AS wake,
+                {by}.created_at_ms AS rank_time, {by}.number AS rank_number
                 FROM {source} WHERE {" AND ".join([each, *filters])} {order}) AS found"""
             for each in ranges
         )

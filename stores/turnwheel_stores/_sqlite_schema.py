@@ -62,6 +62,25 @@ def format_2(db: Database) -> None:
     db.execute("ALTER TABLE runs ADD COLUMN wake_at_ms INTEGER")
     # `position` is (run number << 32) + the number of snapshots that the checkpoint covers.
     db.execute("CREATE TABLE checkpoints (position INTEGER PRIMARY KEY, data BLOB NOT NULL)")
-    # Format 1 did not overwrite what it freed, so the first purge must rewrite such a file.
-    db.execute("CREATE TABLE chores (name TEXT PRIMARY KEY) WITHOUT ROWID")
-    db.execute("INSERT INTO chores SELECT 'vacuum' FROM pragma_user_version WHERE user_version = 1")
+
+
+@migrations()
+def format_3(db: Database) -> None:
+    db.execute("DROP TABLE IF EXISTS chores")
+    # A process of release 0.1 that is still connected deletes a run without its checkpoints and
+    # its wake time. The next run gets the same number, and must not inherit them.
+    db.execute("""
+        CREATE TRIGGER forget_checkpoints AFTER DELETE ON runs BEGIN
+            DELETE FROM checkpoints
+            WHERE position > old.number << 32 AND position < (old.number + 1) << 32;
+        END""")
+    db.execute("""
+        CREATE TRIGGER forget_sleeper AFTER DELETE ON runs WHEN EXISTS (
+            SELECT 1 FROM tags WHERE (tag, phase, created_at_ms, number)
+            = ('all', 8, max(old.wake_at_ms, 0), old.number)
+        ) BEGIN DELETE FROM tags WHERE phase = 8 AND number = old.number; END""")
+    # That may have happened already. Checkpoints are derived, so each long run makes them again.
+    db.execute("DELETE FROM checkpoints")
+    db.execute("""
+        DELETE FROM tags WHERE phase = 8 AND created_at_ms IS NOT (
+            SELECT max(wake_at_ms, 0) FROM runs WHERE number = tags.number)""")

@@ -31,9 +31,11 @@ _MEMBERS_WITH_DATA = (
     "renew_many",
     "read_many",
     "read_checkpointed",
+    "read_signals",
     "publish",
     "subscribe",
 )
+_OTHER_MEMBERS = ("blocking", "indexes_questions", "list_due", "notifies", "purge")
 _HOW_TO_MAKE_A_KEY = "Make one with: openssl rand -base64 32"
 
 
@@ -57,13 +59,14 @@ class EncryptedStore:
         self._store: Any = store
         self._keys = _Keyring(keys)
         # The optional members exist here only if they do there.
-        self.blocking: bool = getattr(store, "blocking", True)
         for name in _MEMBERS_WITH_DATA:
             if hasattr(store, name):
                 setattr(self, name, getattr(self, f"_{name}"))
-        for name in ("list_due", "notifies", "purge"):
-            if hasattr(store, name):
-                setattr(self, name, getattr(store, name))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _OTHER_MEMBERS:
+            raise AttributeError(name)
+        return getattr(self._store, name)
 
     def append(self, commit: Commit, /) -> Sequence[Signal]:
         return self._open_signals(commit.run_id, self._store.append(self._seal(commit)))
@@ -116,14 +119,17 @@ class EncryptedStore:
         snapshots = self._open_snapshots(run_id, tail, max(covered, default=0))
         return [each[_LENGTH_BYTES:] for each in opened], snapshots
 
+    def _read_signals(self, run_id: str) -> Sequence[Signal]:
+        return self._open_signals(run_id, self._store.read_signals(run_id))
+
     def _publish(self, topic: str, data: bytes) -> None:
         salted = os.urandom(_SALT_BYTES) + data
         self._store.publish(topic, self._keys.seal(salted, topic, "a notification"))
 
     def _subscribe(self, topic: str, receive: Callable[[bytes], None]) -> Callable[[], None]:
         def receive_sealed(sealed: bytes) -> None:
-            try:
-                salted = self._keys.open(sealed, topic, "a notification")
+            try:  # An empty message is the store's own, and says that some may have been lost.
+                salted = sealed and self._keys.open(sealed, topic, "a notification")
             except StoreError:
                 return  # It was not sent by a holder of these keys.
             receive(salted[_SALT_BYTES:])

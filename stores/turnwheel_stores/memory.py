@@ -29,7 +29,7 @@ class _Run:
         self.summary, self.rank = first.summary, rank
         self.token = self.first_token = first.token
         self.lease_until: float | None = None
-        self.places: set[_index.Place] = set()
+        self.filed_by: tuple[int, int | None] | None = None  # This is a phase and a wake time.
         self.snapshots: list[bytes] = []
         # Each checkpoint's key is the number of snapshots that it covers.
         self.checkpoints: dict[int, bytes] = {}
@@ -70,10 +70,13 @@ class MemoryStore:
                 run.token, run.lease_until = commit.token, now + commit.take
             if commit.ack:
                 run.signals = tuple(each for each in run.signals if each.number > commit.ack)
-            if commit.release and not run.signals:
+            run.summary, phase = commit.summary, _index.phase_of(commit)
+            if commit.release and run.signals:  # If the writer dies, a worker must take them in.
+                run.summary, phase = evolve(run.summary, needs_worker=True), phase | 1
+            elif commit.release:
                 run.lease_until = None
-            run.summary = _rules.summary_after(commit, bool(run.signals))
-            self._move_in_index(run, _index.places_of(run.summary))
+            if (filed_by := (phase, run.summary.wake_at_ms)) != run.filed_by:
+                self._move_in_index(run, filed_by)
             return run.signals
 
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> Sequence[bytes]:
@@ -132,11 +135,15 @@ class MemoryStore:
             run.signals_sent += 1
             run.signals += (Signal(run.signals_sent, data),)
 
+    def read_signals(self, run_id: str) -> Sequence[Signal]:
+        with self._lock:
+            return run.signals if (run := self._runs.get(run_id)) else ()
+
     def delete(self, run_id: str) -> None:
         with self._lock:
             if run := self._runs.pop(run_id, None):
                 del self._sorted_ids[bisect_left(self._sorted_ids, run_id)]
-                self._move_in_index(run, set())
+                self._move_in_index(run, None)
                 self._tombstones.add(run.first_token)
 
     def close(self) -> None:
@@ -155,18 +162,23 @@ class MemoryStore:
         insort(self._sorted_ids, commit.run_id)
         return run
 
-    def _move_in_index(self, run: _Run, places: set[_index.Place]) -> None:
-        for phase, time in places ^ run.places:
+    def _move_in_index(self, run: _Run, filed_by: tuple[int, int | None] | None) -> None:
+        old, new = (
+            _index.places(each[0], run.rank[0], each[1]) if each else set()
+            for each in (run.filed_by, filed_by)
+        )
+        tags = _index.tags_of(run.summary)
+        for phase, time in old ^ new:
             entry = (time, run.rank[1]), run.summary.id
-            for tag in _index.tags_of(run.summary):
+            for tag in tags:
                 entries = self._ranges.setdefault((tag, phase), [])
-                if (phase, time) in places:
+                if (phase, time) in new:
                     insort(entries, entry)
                 else:
                     del entries[bisect_left(entries, entry)]
                 if not entries:
                     del self._ranges[tag, phase]
-        run.places = places
+        run.filed_by = filed_by
 
     def _narrowest(self, query: Query, phases: Sequence[int]) -> Sequence[Sequence[_Entry]]:
         """The range in each phase of the query's rarest tag."""

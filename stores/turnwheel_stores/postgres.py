@@ -1,6 +1,6 @@
 """A store in PostgreSQL, for many machines.
 
-Each write is one call of a function in scripts/postgres_format_N.sql, and is safe to repeat.
+Each write is one call of a function in scripts/postgres_functions.sql, and is safe to repeat.
 """
 
 from __future__ import annotations
@@ -16,8 +16,9 @@ from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 from typing import Any
+from urllib.parse import unquote
 
-from turnwheel import Commit, Page, Query, Signal, Store
+from turnwheel import Commit, ConfigError, Page, Query, Signal, Store
 from turnwheel_stores import _index, _remote, _rules, _sql
 
 with _rules.needs_extra("postgres"):
@@ -29,7 +30,7 @@ __all__ = ["PostgresStore", "open_store"]
 
 Values = Sequence[object] | Mapping[str, object]
 
-FORMAT = 2  # Each format has a script that migrates from the one before.
+FORMAT = 3  # Each format has a script that migrates from the one before.
 
 _MIGRATION_LOCK = int.from_bytes(b"Turn")
 # With these, a server that has vanished is noticed in seconds instead of hours.
@@ -44,6 +45,8 @@ _DEFAULTS = {
 # These mean a lost connection, a deadlock or failed serialization, a full server and a shutdown.
 _TRANSIENT_STATES = ("08", "40", "53300", "57P")
 _BAD_VALUES = psycopg.DataError, psycopg.IntegrityError, psycopg.errors.ProgramLimitExceeded
+_LISTEN_URL = re.compile(r"(?<=[?&])listen_url=([^&]*)&?")
+_IDENTITY = "SELECT current_database() || extract(epoch FROM pg_postmaster_start_time())"
 _SCHEME = re.compile(r"^postgres(ql)?(\+\w+)?:")  # SQLAlchemy's URLs name a driver after a plus.
 _PART_SIZE = 7900  # A payload must be under 8,000 bytes.
 # One transaction's notifications arrive together and in order. It writes no table, so its commit
@@ -69,15 +72,18 @@ _READ = """
     ) a ON true WHERE id = %(id)s ORDER BY a.length"""
 _READ_MANY = """
     SELECT id, a.length, a.snapshots FROM turnwheel_runs r, LATERAL (
-        SELECT * FROM turnwheel_appends WHERE number = r.number ORDER BY length
+        SELECT * FROM turnwheel_appends WHERE number = r.number AND length > 0 ORDER BY length
     ) a WHERE id = ANY(%s::text[]) ORDER BY r.number, a.length"""
+_READ_SIGNALS = """
+    SELECT signal, data FROM turnwheel_runs JOIN turnwheel_signals USING (number)
+    WHERE id = %s AND signal > signals_acked ORDER BY signal"""
 _LEASE = "SELECT * FROM turnwheel_lease(%s, %s, %s::float8)"
 _RENEW_MANY = "SELECT * FROM turnwheel_renew(%s)"
 _READ_CHECKPOINTED = "SELECT * FROM turnwheel_read_checkpointed(%s, %s::bigint)"
 
 
 def open_store(url: str, *, create: bool = True) -> Store:
-    """Open a `postgresql://` URL, with any of libpq's options."""
+    """Open a `postgresql://` URL, with `listen_url` or any of libpq's options."""
     return PostgresStore(url, create=create)
 
 
@@ -85,7 +91,8 @@ class PostgresStore:
     """Keeps runs in tables named `turnwheel_*`, through a pool of `pool_size` connections.
 
     Renewals and subscriptions have one more each. After a lost connection, a call is tried again
-    for `retry_seconds`.
+    for `retry_seconds`. Behind a pooler, `listen_url` leads straight to the server. What it leaves
+    out is taken from `url`.
     """
 
     def __init__(
@@ -95,22 +102,31 @@ class PostgresStore:
         create: bool = True,
         pool_size: int = 10,
         retry_seconds: float = _remote.RETRY_SECONDS,
+        listen_url: str | None = None,
     ) -> None:
+        if option := _LISTEN_URL.search(url):
+            url, listen_url = url.replace(option[0], "").rstrip("?&"), unquote(option[1])
         url = _SCHEME.sub("postgresql:", url)
         self._server = _remote.Server(url, psycopg.Error, _transient, _BAD_VALUES, retry_seconds)
-        try:
-            options: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
-        except (psycopg.Error, UnicodeError):
-            raise _remote.bad_url() from None
-        self._conninfo = make_conninfo(**options | {"client_encoding": "utf8"})
+        self._conninfo = _conninfo(url)
+        self._listen_conninfo = _conninfo(url, listen_url) if listen_url else self._conninfo
         self._shared = _remote.PerProcess(partial(_Connections, self._conninfo, pool_size))
         self._reserved = _remote.PerProcess(partial(_Connections, self._conninfo, 1))
-        self._send = partial(_notify, self._shared)
-        connect = partial(_Link, self._conninfo)
-        self._listener = _remote.PerProcess(partial(_remote.Listener, connect, self._send))
+        link, send = partial(_Link, self._listen_conninfo), partial(_notify, self._shared)
+        errors = psycopg.Error, psycopg.errors.InsufficientPrivilege
+        self._listener = _remote.PerProcess(partial(_remote.Listener, link, send, *errors))
         self._server.call(lambda: self._set_up(create), retry=False)
 
+    @property
+    def notifies(self) -> bool:
+        return self._can_listen and not self._listener.get().is_refused
+
+    @property
+    def indexes_questions(self) -> bool:
+        return self._format == FORMAT
+
     def append(self, commit: Commit, /) -> Sequence[Signal]:
+        self._require_current_format()
         packed = _sql.pack(commit.snapshots)
         if _rules.is_step(commit):
             step = *_step_values(commit), packed
@@ -123,6 +139,7 @@ class PostgresStore:
 
     def append_many(self, commits: Sequence[Commit], /) -> Sequence[_rules.Outcome]:
         """Append to several runs in one transaction. Each gets its signals or its refusal."""
+        self._require_current_format()
         return _rules.send_batch(self._append_many, commits)
 
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> Sequence[bytes]:
@@ -137,6 +154,8 @@ class PostgresStore:
     def read_checkpointed(
         self, run_id: str, stop: int | None = None
     ) -> tuple[Sequence[bytes], Sequence[bytes]]:
+        if self._format < FORMAT:
+            return [], self.read(run_id, 0, stop)
         rows = self._rows(_READ_CHECKPOINTED, (run_id, stop), prepare=True)
         if not rows:
             raise _rules.not_found(run_id)
@@ -145,34 +164,40 @@ class PostgresStore:
         return [data for _, data in rows[:divide]], tail
 
     def list(self, query: Query, /) -> Page:
-        return _sql.page(self._rows(*_DIALECT.select(query)), query)
+        return _sql.page(self._rows(*_DIALECT.in_format(self._format).select(query)), query)
 
     def list_due(self, query: Query, now_ms: int) -> Page:
-        return _sql.page(self._rows(*_DIALECT.select(query, now_ms)), query)
+        return _sql.page(self._rows(*_DIALECT.in_format(self._format).select(query, now_ms)), query)
 
     def renew(self, run_id: str, token: str, seconds: float) -> Sequence[Signal]:
         [reply] = self._rows(_LEASE, (run_id, token, seconds))
         return _rules.single_outcome([_renewal(run_id, reply)])
 
     def renew_many(self, leases: Sequence[_rules.Lease], /) -> Sequence[_rules.Outcome]:
+        self._require_current_format()
         return _rules.send_batch(self._renew_many, leases)
 
     def release(self, run_id: str, token: str) -> None:
         self._rows(_LEASE, (run_id, token, None))
 
     def signal(self, run_id: str, data: bytes) -> None:
+        self._require_current_format()
         values = run_id, secrets.token_hex(16), data
         [(found,)] = self._rows("SELECT turnwheel_signal(%s, %s, %b)", values)
         if not found:
             raise _rules.not_found(run_id)
 
+    def read_signals(self, run_id: str) -> Sequence[Signal]:
+        return [Signal(*row) for row in self._rows(_READ_SIGNALS, (run_id,), prepare=True)]
+
     def delete(self, run_id: str) -> None:
+        self._require_current_format()
         for run in self._rows("SELECT id, number FROM turnwheel_runs WHERE id = %s", (run_id,)):
             self._rows("SELECT turnwheel_delete(%s, %s)", run)
 
     def publish(self, topic: str, data: bytes) -> None:
         """Send `data` to the topic's subscribers. If the server is out of reach, it is dropped."""
-        self._send(self._channel(topic), data)
+        self._listener.get().publish(self._channel(topic), data)
 
     def subscribe(self, topic: str, receive: Callable[[bytes], None]) -> Callable[[], None]:
         """Call `receive` on the listening thread, until the returned function is called."""
@@ -186,17 +211,30 @@ class PostgresStore:
         self._reserved.close()
 
     def _set_up(self, create: bool) -> None:
-        """Bring the schema up to date, and learn what the URL leads to."""
+        """Learn what the URLs lead to. Unless `create` is set, an old store is left as it is."""
         with _connect(self._conninfo) as connection:
             exists = _value(connection, "SELECT to_regclass('turnwheel_formats')")
-            found = _format(connection) if exists else 0
-            if not (found or create):
+            self._format = _format(connection) if exists else 0
+            if not (self._format or create):
                 raise _rules.no_store(self._server.name)
-            if found < FORMAT:
-                found = _migrate(connection)
-            _rules.check_format(self._server.name, found, FORMAT)
-            self.notifies = _is_direct(connection)
+            if create and self._format < FORMAT:
+                self._format = _migrate(connection)
+            _rules.check_format(self._server.name, self._format, FORMAT)
+            self._can_listen = _is_direct(connection)
             self._store_id: int = _value(connection, "SELECT to_regclass('turnwheel_runs')::oid")
+            identity = _value(connection, _IDENTITY)
+        if self._listen_conninfo != self._conninfo:
+            with _connect(self._listen_conninfo) as connection:
+                self._can_listen = _is_direct(connection)
+                if not self._can_listen or _value(connection, _IDENTITY) != identity:
+                    raise ConfigError(
+                        f"listen_url must lead to the database of {self._server.name}, on the same"
+                        " server and with no pooler between."
+                    )
+
+    def _require_current_format(self) -> None:
+        if self._format < FORMAT:
+            self._server.call(lambda: self._set_up(create=True))
 
     def _rows(
         self, statement: str, values: Values, *, prepare: bool = False, reuse_cursor: bool = False
@@ -231,7 +269,14 @@ class PostgresStore:
 
 def _step_values(commit: Commit) -> tuple[object, ...]:
     run, stop = commit.summary, commit.seq + len(commit.snapshots)
-    return commit.run_id, commit.token, commit.seq, stop, _index.phase_of(run), *_sql.progress(run)
+    return (
+        commit.run_id,
+        commit.token,
+        commit.seq,
+        stop,
+        _index.phase_of(commit),
+        *_sql.progress(run),
+    )
 
 
 def _describe(commit: Commit) -> str:
@@ -245,7 +290,7 @@ def _describe(commit: Commit) -> str:
         "release": commit.release,
         "ack": commit.ack,
         "summary": commit.summary,
-        "phase": _index.phase_of(commit.summary),
+        "phase": _index.phase_of(commit),
         "tags": None if commit.seq else _index.tags_of(commit.summary),
     }
     return _remote.to_json(fields).decode()
@@ -264,6 +309,18 @@ def _renewal(run_id: str, reply: Sequence[Any]) -> _rules.Outcome:
 # Setting up
 
 
+def _conninfo(*urls: str) -> str:
+    """The settings of these URLs, of which a later one overrides an earlier."""
+    options: dict[str, Any] = dict(_DEFAULTS)
+    for url in urls:
+        _remote.without_secrets(url)  # This refuses a URL whose password a driver would print.
+        try:
+            options |= conninfo_to_dict(_SCHEME.sub("postgresql:", url))
+        except (psycopg.Error, UnicodeError):
+            raise _remote.bad_url() from None
+    return make_conninfo(**options | {"client_encoding": "utf8"})
+
+
 def _migrate(connection: psycopg.Connection) -> int:
     with connection.transaction():
         # At a stricter level, what the lock's last holder did would stay invisible.
@@ -273,6 +330,8 @@ def _migrate(connection: psycopg.Connection) -> int:
         for number in range(_format(connection) + 1, FORMAT + 1):
             connection.execute(_remote.script(f"postgres_format_{number}.sql"))
             connection.execute("INSERT INTO turnwheel_formats VALUES (%s)", (number,))
+            if number == FORMAT:
+                connection.execute(_remote.script("postgres_functions.sql"))
         return _format(connection)
 
 
@@ -382,8 +441,7 @@ def _notify(connections: _remote.PerProcess[_Connections], channel: str, data: b
     text = b64encode(data).decode()
     parts = [text[at : at + _PART_SIZE] for at in range(0, len(text) or 1, _PART_SIZE)]
     payloads = [f"{len(parts) - number} {part}" for number, part in enumerate(parts, 1)]
-    with suppress(psycopg.Error):
-        connections.get().rows(_NOTIFY, (channel, payloads), prepare=True)
+    connections.get().rows(_NOTIFY, (channel, payloads), prepare=True)
 
 
 class _Link:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import re
 import secrets
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from heapq import merge, nlargest
 from itertools import chain, islice
@@ -39,7 +38,7 @@ with _rules.needs_extra("redis"):
 
 __all__ = ["RedisStore", "open_store"]
 
-FORMAT = 2  # It only adds keys to format 1, so a migration just raises the number.
+FORMAT = 3  # No format changes the keys of the one before, so a migration raises the number.
 
 _FORMAT_KEY = "turnwheel:format"
 _RAISE_FORMAT = """
@@ -54,6 +53,7 @@ _SAFE_SETTINGS = {
     "maxmemory-policy": "noeviction",
 }
 _HARMLESS_PREFIX = "volatile-"
+_WRITES = ("append", "delete", "release", "renew", "signal")
 _CONFIRM_SECONDS = 25.0
 _DIGITS = 18  # Each half of a rank is padded to this, so that ranks sort as text.
 _SCAN_LIMIT = 500  # A script blocks the whole server, so each one is kept short.
@@ -74,8 +74,6 @@ class RedisStore:
     After a lost connection, a call is tried again for `retry_seconds`.
     """
 
-    notifies = True
-
     def __init__(
         self, url: str, *, create: bool = True, retry_seconds: float = _remote.RETRY_SECONDS
     ) -> None:
@@ -84,24 +82,28 @@ class RedisStore:
         url, accepts_loss = _split_url(url)
         connect = partial(_client, url)
         self._shared, self._reserved = _remote.PerProcess(connect), _remote.PerProcess(connect)
-        self._send = partial(_publish, self._shared)
-        self._listener = _remote.PerProcess(
-            partial(_remote.Listener, partial(_Link, connect), self._send)
-        )
+        link, send = partial(_Link, connect), partial(_publish, self._shared)
+        errors = redis.RedisError, redis.exceptions.NoPermissionError
+        self._listener = _remote.PerProcess(partial(_remote.Listener, link, send, *errors))
         try:
             with connect() as client:
                 self._number = int(client.connection_pool.connection_kwargs.get("db", 0))
                 if not accepts_loss:
                     self._server.call(lambda: self._check_settings(client), retry=False)
-                found = self._server.call(lambda: _set_up(client, create), retry=False)
+                self._server.call(lambda: self._set_up(client, create), retry=False)
                 self._script = client.register_script(_remote.script("redis.lua"))
         except ConfigError:
             raise
         except (TypeError, ValueError):
             raise _remote.bad_url() from None
-        if not found:
-            raise _rules.no_store(self._server.name)
-        _rules.check_format(self._server.name, found, FORMAT)
+
+    @property
+    def notifies(self) -> bool:
+        return not self._listener.get().is_refused
+
+    @property
+    def indexes_questions(self) -> bool:
+        return self._format == FORMAT
 
     def append(self, commit: Commit, /) -> Sequence[Signal]:
         return _rules.single_outcome(self.append_many([commit]))
@@ -167,12 +169,16 @@ class RedisStore:
         if not self._call("signal", run_id, secrets.token_hex(16), data):
             raise _rules.not_found(run_id)
 
+    def read_signals(self, run_id: str) -> Sequence[Signal]:
+        reply = self._call("read_signals", run_id)
+        return _rules.single_outcome([_outcome(reply, partial(_remote.lease_refusal, run_id))])
+
     def delete(self, run_id: str) -> None:
         self._call("delete", run_id, self._call("rank", run_id))
 
     def publish(self, topic: str, data: bytes) -> None:
         """Send `data` to the topic's subscribers. If the server is out of reach, it is dropped."""
-        self._send(self._channel(topic), data)
+        self._listener.get().publish(self._channel(topic), data)
 
     def subscribe(self, topic: str, receive: Callable[[bytes], None]) -> Callable[[], None]:
         """Call `receive` on the listening thread, until the returned function is called."""
@@ -183,9 +189,24 @@ class RedisStore:
         self._shared.close()
         self._reserved.close()
 
+    def _set_up(self, client: redis.Redis, create: bool) -> None:
+        """Unless `create` is set, an old store is left as it is."""
+        found = int(client.get(_FORMAT_KEY) or 0)
+        if not (found or create):
+            raise _rules.no_store(self._server.name)
+        if create and found < FORMAT:
+            if found == 2:
+                _drop_checkpoints(client)
+            client.eval(_RAISE_FORMAT, 1, _FORMAT_KEY, FORMAT)
+            found = int(client.get(_FORMAT_KEY) or 0)
+        _rules.check_format(self._server.name, found, FORMAT)
+        self._format = found
+
     def _call(self, *arguments: str | bytes | float, urgent: bool = False) -> Any:
         """Run one operation. Urgent ones have their own pool, so that a busy one causes no wait."""
         client = (self._reserved if urgent else self._shared).get()
+        if self._format < FORMAT and arguments[0] in _WRITES:
+            self._server.call(lambda: self._set_up(client, create=True))
 
         def run() -> Any:
             try:
@@ -290,8 +311,8 @@ def _parts(commit: Commit) -> list[bytes]:
 
 def _describe(commit: Commit, parts: Sequence[bytes]) -> dict[str, object]:
     """The rest of the commit, and the size of each of its `parts`."""
-    run = commit.summary
-    wake = dict(_index.places_of(run)).get(_index.ASLEEP)
+    run, phase = commit.summary, _index.phase_of(commit)
+    wake = dict(_index.places(phase, run.created_at_ms, run.wake_at_ms)).get(_index.ASLEEP)
     if wake is not None and wake >= 10**_DIGITS:
         raise OverflowError(f"the wake time {wake} is too large")
     return {
@@ -303,7 +324,7 @@ def _describe(commit: Commit, parts: Sequence[bytes]) -> dict[str, object]:
         "take": commit.take,
         "release": commit.release,
         "ack": commit.ack,
-        "phase": str(_index.phase_of(run)),
+        "phase": str(phase),
         "wake": wake is not None and _padded(wake),
         "created": _padded(run.created_at_ms),
         "tags": None if commit.seq else _index.tags_of(run),
@@ -354,13 +375,10 @@ def _client(url: str) -> redis.Redis:
     )
 
 
-def _set_up(client: redis.Redis, create: bool) -> int:
-    """Bring the store up to date, and return its format."""
-    found = int(client.get(_FORMAT_KEY) or 0)
-    if found < FORMAT and (found or create):
-        client.eval(_RAISE_FORMAT, 1, _FORMAT_KEY, FORMAT)
-        return _set_up(client, create=False)
-    return found
+def _drop_checkpoints(client: redis.Redis) -> None:
+    """Those of format 2 are not bound to their runs, and some may have outlived them."""
+    for key in client.scan_iter("turnwheel:checkpoints:*", count=1000):
+        client.unlink(key, key.replace(b"checkpoints", b"covered", 1))
 
 
 def _is_demoted(error: Exception) -> bool:
@@ -375,8 +393,7 @@ def _transient(error: Exception) -> bool:
 
 
 def _publish(clients: _remote.PerProcess[redis.Redis], channel: str, data: bytes) -> None:
-    with suppress(redis.RedisError):
-        clients.get().publish(channel, data)
+    clients.get().publish(channel, data)
 
 
 class _Link:

@@ -34,12 +34,12 @@ from turnwheel_stores import _index, _rules, _sql
 
 __all__ = ["SQLiteStore", "open_store"]
 
-FORMAT = 2
+FORMAT = 3
 APPLICATION_ID = int.from_bytes(b"Turn")
 LOCK_TIMEOUT = 30.0
 # Only the first quarter or so of a rewrite can be stopped. It gets this share of the lock timeout.
 _REWRITE_SHARE = 0.15
-_READER_WAIT_MS = 250  # A purge keeps writers waiting this long for a reader to finish.
+_LOG_BYTES = 4 << 20  # A log that has grown past this is copied into the file, and used again.
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
@@ -63,6 +63,7 @@ _REMEDIES = {
 
 # Each run has this many positions in `appends`, `checkpoints` and `signals`.
 _SPAN = 1 << 32
+_IN_RUN = f"position > number * {_SPAN} AND position < (number + 1) * {_SPAN}"
 _LAST_POSITION = f"(SELECT max(position) FROM appends WHERE position < (r.number + 1) * {_SPAN})"
 _DIALECT = _sql.Dialect(
     tags="tags",
@@ -105,12 +106,16 @@ class SQLiteStore:
         self._file = _File(self.path, create=create, timeout=timeout)
         self._timeout = timeout
 
+    @property
+    def indexes_questions(self) -> bool:
+        return self._file.format == FORMAT
+
     def append(self, commit: Commit, /) -> Sequence[Signal]:
-        return self._file.run(_append, commit)
+        return self._file.write(_append, commit)
 
     def append_many(self, commits: Sequence[Commit], /) -> Sequence[_rules.Outcome]:
         """Append to several runs with one sync. Each gets its signals or its refusal."""
-        return _rules.send_batch(lambda batch: self._file.run(_append_many, batch), commits)
+        return _rules.send_batch(lambda batch: self._file.write(_append_many, batch), commits)
 
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> Sequence[bytes]:
         return self._file.run(_read, run_id, start, stop)
@@ -121,48 +126,53 @@ class SQLiteStore:
     def read_checkpointed(
         self, run_id: str, stop: int | None = None
     ) -> tuple[Sequence[bytes], Sequence[bytes]]:
+        if self._file.format < FORMAT:  # Its checkpoints, if it has any, may be another run's.
+            return [], self.read(run_id, 0, stop)
         return self._file.run(_read_checkpointed, run_id, stop)
 
     def list(self, query: Query, /) -> Page:
-        return self._file.run(_list, query, None)
+        return self._file.run(_list, self._file.format, query, None)
 
     def list_due(self, query: Query, now_ms: int) -> Page:
-        return self._file.run(_list, query, now_ms)
+        return self._file.run(_list, self._file.format, query, now_ms)
 
     def renew(self, run_id: str, token: str, seconds: float) -> Sequence[Signal]:
         return _rules.single_outcome(self.renew_many([(run_id, token, seconds)]))
 
     def renew_many(self, leases: Sequence[_rules.Lease], /) -> Sequence[_rules.Outcome]:
-        return _rules.send_batch(lambda batch: self._file.run(_renew_many, batch), leases)
+        return _rules.send_batch(lambda batch: self._file.write(_renew_many, batch), leases)
 
     def release(self, run_id: str, token: str) -> None:
         free = "UPDATE runs SET lease_until = NULL WHERE id = ? AND token = ?"
-        self._file.run(lambda db: db.execute(free, (run_id, token)).close())
+        self._file.write(lambda db: db.execute(free, (run_id, token)).close())
 
     def signal(self, run_id: str, data: bytes) -> None:
-        self._file.run(_signal, run_id, data)
+        self._file.write(_signal, run_id, data)
+
+    def read_signals(self, run_id: str) -> Sequence[Signal]:
+        return self._file.run(_read_signals, run_id)
 
     def delete(self, run_id: str) -> None:
-        self._file.run(_delete, run_id)
+        self._file.write(_delete, run_id)
 
     def purge(self) -> None:
         """Rewrite the file and empty its log, so that nothing deleted can be read."""
         # Deleting zeroes a row, but not the old copies that SQLite leaves when it moves rows.
         unfinished = f"The runs are deleted, but parts of them are still readable in {self.path}"
-        if not self._file.run(_rewrite, self._timeout * _REWRITE_SHARE):
+        if not self._file.write(_rewrite, self._timeout * _REWRITE_SHARE):
             raise StoreError(
                 f"{unfinished}, which is too large to rewrite within its lock timeout of"
                 f" {self._timeout:g} seconds. To finish the wipe, stop the other writers and erase"
                 " again with '?timeout=86400' at the end of the store's URL."
             )
         deadline = monotonic() + self._timeout
-        while not self._file.run(_empty_log):
+        while not self._file.empty_log():
             if monotonic() >= deadline:
                 raise StoreError(
                     f"{unfinished}, because another process is in a long transaction, as a backup"
                     " or a replicator is. To finish the wipe, stop that and erase again."
                 )
-            sleep(_READER_WAIT_MS / 1000)
+            sleep(0.05)
 
     def close(self) -> None:
         self._file.close()
@@ -223,7 +233,7 @@ def _try_step(db: Connection, commit: Commit) -> bool:
     if not _rules.is_step(commit):
         return False
     run, snapshots = commit.summary, commit.snapshots
-    expected = commit.seq, len(snapshots), commit.run_id, commit.token, _index.phase_of(run)
+    expected = commit.seq, len(snapshots), commit.run_id, commit.token, _index.phase_of(commit)
     return db.execute(_STEP, (*expected, *_sql.progress(run), _sql.pack(snapshots))).rowcount == 1
 
 
@@ -232,7 +242,7 @@ def _apply(db: Connection, commit: Commit) -> Sequence[Signal]:
     head, now = _head(db, commit.run_id) or _create(db, commit), time()
     if not _rules.can_append(head, commit, now):
         ours = head.token == commit.token
-        tail = _snapshots(db, commit.run_id, head, commit.seq, None) if ours else ()
+        tail = _snapshots(db, commit.run_id, head.number, commit.seq, None) if ours else ()
         if not _rules.is_repeat(head, commit, tail):
             raise _rules.conflict(commit, head.length)
         return () if head.lease_until is None else _signals(db, head)
@@ -242,16 +252,19 @@ def _apply(db: Connection, commit: Commit) -> Sequence[Signal]:
     if acked > head.signals_acked:
         db.execute("DELETE FROM signals WHERE position BETWEEN ?1 AND ?1 + ?2", (head.base, acked))
     lease_until = head.lease_until if commit.take is None else now + commit.take
-    if commit.release and acked == head.signals_sent:
+    run, phase = commit.summary, _index.phase_of(commit)
+    if commit.release and acked < head.signals_sent:
+        phase |= 1  # If the writer dies, a worker must take in the signals.
+    elif commit.release:
         lease_until = None
-    run = _rules.summary_after(commit, acked < head.signals_sent)
     db.execute(
         """UPDATE runs SET (phase, wake_at_ms, token, lease_until, signals_acked) = (?, ?, ?, ?, ?)
         WHERE number = ?""",
-        (_index.phase_of(run), run.wake_at_ms, commit.token, lease_until, acked, head.number),
+        (phase, run.wake_at_ms, commit.token, lease_until, acked, head.number),
     )
     old_places = head.places if head.length else set()
-    _move_in_index(db, run, head.number, old_places, _index.places_of(run))
+    places = _index.places(phase, run.created_at_ms, run.wake_at_ms)
+    _move_in_index(db, run, head.number, old_places, places)
     return _signals(db, head)
 
 
@@ -259,7 +272,7 @@ def _create(db: Connection, commit: Commit) -> _Head:
     deleted = "SELECT 1 FROM tombstones WHERE token = ?"
     if commit.seq or db.execute(deleted, (commit.token,)).fetchone():
         raise _rules.not_found(commit.run_id)
-    run, phase = commit.summary, _index.phase_of(commit.summary)
+    run, phase = commit.summary, _index.phase_of(commit)
     labels = msgspec.json.encode(dict(run.labels)).decode()
     fixed = commit.run_id, run.agent_id, run.created_at_ms, labels, run.parent_id, run.forked_from
     number = db.execute(
@@ -302,8 +315,8 @@ def _move_in_index(
             db.executemany(statement, [(tag, *place, number) for tag in _index.tags_of(run)])
 
 
-def _list(db: Connection, query: Query, due_at_ms: int | None) -> Page:
-    select, values = _DIALECT.select(query, due_at_ms)
+def _list(db: Connection, format: int, query: Query, due_at_ms: int | None) -> Page:
+    select, values = _DIALECT.in_format(format).select(query, due_at_ms)
     return _sql.page(db.execute(select, {**values, "now": time()}).fetchall(), query)
 
 
@@ -318,27 +331,29 @@ def _read_checkpointed(
         (head.base, head.length if stop is None else min(stop, head.length)),
     ).fetchall()
     covered = rows[-1][0] if rows else 0
-    return [data for _, data in rows], _snapshots(db, run_id, head, covered, stop)
+    return [data for _, data in rows], _snapshots(db, run_id, head.number, covered, stop)
 
 
 def _read(db: Connection, run_id: str, start: int, stop: int | None) -> list[bytes]:
     db.execute("BEGIN")
-    return _snapshots(db, run_id, _find(db, run_id), start, stop)
+    if not (found := db.execute("SELECT number FROM runs WHERE id = ?", (run_id,)).fetchone()):
+        raise _rules.not_found(run_id)
+    return _snapshots(db, run_id, found[0], start, stop)
 
 
 def _read_many(db: Connection, run_ids: Sequence[str]) -> dict[str, list[bytes]]:
     select = f"""SELECT id, position - number * {_SPAN}, snapshots FROM runs JOIN appends
-        ON position > number * {_SPAN} AND position < (number + 1) * {_SPAN}
+        ON {_IN_RUN}
         WHERE id IN ({", ".join("?" * len(run_ids))}) ORDER BY id, position"""
     return _sql.histories(db.execute(select, run_ids).fetchall())
 
 
 def _snapshots(
-    db: Connection, run_id: str, head: _Head, start: int, stop: int | None
+    db: Connection, run_id: str, number: int, start: int, stop: int | None
 ) -> list[bytes]:
-    select = """SELECT position - ?1, snapshots FROM appends
-        WHERE position > ?1 + ?2 AND position <= ?1 + ?3 ORDER BY position"""
-    with closing(db.execute(select, (head.base, min(start, head.length), head.length))) as rows:
+    select = f"""SELECT position - ?1, snapshots FROM appends
+        WHERE position > ?1 + ?2 AND position < ?1 + {_SPAN} ORDER BY position"""
+    with closing(db.execute(select, (number * _SPAN, min(start, _SPAN)))) as rows:
         return _sql.snapshots(run_id, rows, start, stop)
 
 
@@ -348,6 +363,12 @@ def _signals(db: Connection, head: _Head) -> list[Signal]:
     select = """SELECT position - ?1, data FROM signals
         WHERE position BETWEEN ?1 AND ?1 + ?2 ORDER BY position"""
     return [Signal(*row) for row in db.execute(select, (head.base, head.signals_sent))]
+
+
+def _read_signals(db: Connection, run_id: str) -> list[Signal]:
+    select = f"""SELECT position - number * {_SPAN}, data FROM runs JOIN signals
+        ON {_IN_RUN} WHERE id = ? ORDER BY position"""
+    return [Signal(*row) for row in db.execute(select, (run_id,))]
 
 
 def _renew_many(db: Connection, leases: Sequence[_rules.Lease]) -> list[_rules.Outcome]:
@@ -383,7 +404,7 @@ def _delete(db: Connection, run_id: str) -> None:
         "INSERT OR IGNORE INTO tombstones SELECT first_token FROM runs WHERE number = ?1",
         *(
             f"DELETE FROM {table} WHERE position > ?1 * {_SPAN} AND position < (?1 + 1) * {_SPAN}"
-            for table in ("appends", "checkpoints", "signals")
+            for table in ("appends", "signals")  # A trigger deletes the checkpoints.
         ),
         "DELETE FROM runs WHERE number = ?1",
     ):
@@ -407,25 +428,17 @@ def _rewrite(db: Connection, seconds: float) -> bool:
     return True
 
 
-def _empty_log(db: Connection) -> bool:
-    """Move the log into the file, and cut it to nothing. A reader can prevent that."""
-    [(usual_wait,)] = db.execute("PRAGMA busy_timeout")
-    db.execute(f"PRAGMA busy_timeout = {_READER_WAIT_MS}")
-    try:
-        [(is_blocked, _, _)] = db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-    finally:
-        db.execute(f"PRAGMA busy_timeout = {usual_wait}")
-    return not is_blocked
-
-
 class _File:
     """One connection, used by one thread at a time and opened again after `close`."""
 
     def __init__(self, path: Path, *, create: bool, timeout: float) -> None:
         self.path = path
+        self.format = 0
+        self._log_path = f"{os.path.realpath(path)}-wal"
         self._timeout = timeout
         self._lock = threading.Lock()
         self._connection: Connection | None = None
+        self._copier: Connection | None = None  # This one only copies the log into the file.
         # Closing any descriptor drops all of the process's locks on that file, so no other
         # thread may connect between the creation of the file and the closing of that descriptor.
         with _files_lock:
@@ -450,14 +463,55 @@ class _File:
             except (sqlite3.Error, OverflowError, UnicodeError) as error:
                 raise self._failure(error) from error
 
+    def write(
+        self, work: Callable[[Connection, *Arguments], Result], *arguments: *Arguments
+    ) -> Result:
+        """The same for work that writes, which needs the current format and room in the log."""
+        if self.format < FORMAT:
+            self.run(self._migrate)
+        if self._log_size() > _LOG_BYTES:
+            self.run(self._copy_log)
+        return self.run(work, *arguments)
+
+    def empty_log(self) -> bool:
+        """Copy the log into the file, and cut off what it held. A reader can prevent that."""
+        return self.run(self._empty_log)
+
     def close(self) -> None:
         with self._lock:
             self._disconnect()
 
+    def _copy_log(self, connection: Connection) -> None:
+        # Before 3.51.3, a commit by another connection during a checkpoint can corrupt the file
+        # (https://sqlite.org/wal.html#walresetbug). So SQLite's own checkpoints are off, and this
+        # one runs under the write lock. A connection in a transaction cannot run it itself.
+        self._copier = self._copier or self._connect(create=False)
+        connection.execute("BEGIN IMMEDIATE")
+        self._copier.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        connection.rollback()
+
+    def _empty_log(self, connection: Connection) -> bool:
+        # wal_checkpoint(TRUNCATE) goes on without the write lock if it cannot get it. Here, a
+        # write that changes nothing starts the log again, and leaves one page in it.
+        self._copy_log(connection)
+        connection.execute("PRAGMA journal_size_limit = 0").fetchall()
+        try:
+            connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        finally:
+            connection.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}").fetchall()
+        [(page_size,)] = connection.execute("PRAGMA page_size")
+        return bool(self._log_size() < 2 * page_size)
+
+    def _log_size(self) -> int:
+        try:
+            return os.stat(self._log_path).st_size
+        except OSError:  # There is no log while nothing is connected.
+            return 0
+
     def _disconnect(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection:
+        for connection in filter(None, (self._copier, self._connection)):
             connection.close()
+        self._copier = self._connection = None
 
     def _connect(self, create: bool) -> Connection:
         try:
@@ -479,24 +533,30 @@ class _File:
         return connection
 
     def _prepare(self, connection: Connection, create: bool) -> None:
-        version = self._format(connection)
-        if version == 0 and not create:
+        self.format = self._read_format(connection)
+        if self.format == 0 and not create:
             raise _rules.no_store(self.path)
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA fullfsync = ON")  # On macOS, a plain sync stops at the cache.
         connection.execute("PRAGMA secure_delete = ON")
+        connection.execute("PRAGMA wal_autocheckpoint = 0")
+        connection.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
         self._enter_wal_mode(connection)
-        if version < FORMAT:
-            from turnwheel_stores._sqlite_schema import migrate
+        if create and self.format < FORMAT:
+            self._migrate(connection)
 
-            with connection:
-                connection.execute("BEGIN IMMEDIATE")
-                if self._format(connection) < FORMAT:
-                    migrate(connection)
-                    connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-                    connection.execute(f"PRAGMA user_version = {FORMAT}")
+    def _migrate(self, connection: Connection) -> None:
+        from turnwheel_stores._sqlite_schema import migrate
 
-    def _format(self, connection: Connection) -> int:
+        with connection:
+            connection.execute("BEGIN IMMEDIATE")
+            if self._read_format(connection) < FORMAT:
+                migrate(connection)
+                connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+                connection.execute(f"PRAGMA user_version = {FORMAT}")
+        self.format = FORMAT
+
+    def _read_format(self, connection: Connection) -> int:
         """The file's format; 0 if it is empty. Refuses a file that this code must not touch."""
         owner, version, tables = connection.execute(
             """SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)

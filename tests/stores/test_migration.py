@@ -49,8 +49,8 @@ def reopen(request, kind, tmp_path):
                 commands.execute_command(*json.loads(line))
             commands.execute()
     if kind == "encrypted":
-        return lambda: EncryptedStore(open_store(url, create=False), [KEY])
-    return lambda: open_store(url, create=False)
+        return lambda **options: EncryptedStore(open_store(url, **options), [KEY])
+    return lambda **options: open_store(url, **options)
 
 
 def check_whole_and_continue(store, kind):

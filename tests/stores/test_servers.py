@@ -286,7 +286,9 @@ def test_subscriptions_share_one_thread_and_outlast_a_lost_connection(store, pro
     assert [inbox.get(timeout=10) for _ in range(100)] == [b"%d" % n for n in range(100)]
     [thread] = (t for t in set(threading.enumerate()) - before if t.name == "turnwheel-listen")
     proxy.drop_connections()
-    wait_for(lambda: direct.publish("topic 7", b"again") or not inbox.empty())
+    assert [inbox.get(timeout=10) for _ in range(100)] == [b""] * 100  # Each is told of the gap.
+    direct.publish("topic 7", b"again")
+    assert inbox.get(timeout=10) == b"again"
     store.close()
     assert not thread.is_alive()
 

@@ -14,6 +14,7 @@ from turnwheel.kernel.waits import INTERRUPTED, REVIEW, WAITS, Wait, WaitKind
 from turnwheel.records.model import Message, ModelRequest, ToolCall
 from turnwheel.records.packed import PackedLog
 from turnwheel.records.runs import (
+    AWAITING_TOOLS,
     COMPLETED,
     PAUSED,
     AgentEvent,
@@ -27,6 +28,8 @@ from turnwheel.records.store import RunSummary
 from turnwheel.records.values import copy_json
 
 T = TypeVar("T")
+# A question stays open while the run's other calls are under way.
+MAY_ASK = (PAUSED, AWAITING_TOOLS)
 
 # A snapshot has at most one event of its own, and one that says how the run came to rest.
 POSITIONS_PER_SNAPSHOT = 2
@@ -103,6 +106,13 @@ def waits_of(state: RunState) -> list[Wait]:
         asked, reply = review.request, state.conversation.messages[-1]
         return [Wait(REVIEW, asked.reason, asked.payload, review.due_at_ms, reply=reply)]
     return [*map(wait_of, state.questions)]
+
+
+def asks_a_person(state: RunState) -> bool:
+    """Whether a person can answer something on this run. A sub-agent asks through its root."""
+    if state.pause_id is None or state.origin.is_sub_agent or state.is_cancelling:
+        return False
+    return state.status in MAY_ASK and any(wait.kind.is_for_a_person for wait in waits_of(state))
 
 
 def wait_of(pending: PendingToolCall) -> Wait:

@@ -50,6 +50,8 @@ class Commit:
       stored with `needs_worker` set, in case that writer dies.
     - `checkpoint` is derived data that covers the run up to the end of this commit. Only stores
       with `read_checkpointed` get one. Of two that cover the same snapshots, the first stays.
+    - `asks` says whether the run has a question for a person, if the writer knows. A store may
+      index it for `Query.asking`.
     """
 
     run_id: str
@@ -61,6 +63,7 @@ class Commit:
     release: bool = False
     ack: int = 0
     checkpoint: bytes | None = None
+    asks: bool | None = None
 
 
 @frozen
@@ -75,7 +78,8 @@ class Signal:
 class Query:
     """Which runs to list. Every field that is set must match; time bounds are exclusive.
 
-    `due` keeps the runs that need a worker and whose lease is free or has expired.
+    `due` keeps the runs that need a worker and whose lease is free or has expired. `asking` lets a
+    store leave out the runs that have no question, if it can tell from `Commit.asks`.
     """
 
     status: Collection[RunStatus] = ()
@@ -87,6 +91,7 @@ class Query:
     created_after_ms: int | None = None
     updated_before_ms: int | None = None
     due: bool = False
+    asking: bool = False
     limit: int = 100
     cursor: str | None = None
 
@@ -126,12 +131,15 @@ class Store(Protocol):
     - `read_many(run_ids)` returns a dict of each run's snapshots, and leaves out missing runs.
     - `list_due(query, now_ms)` gives a page of the matching runs that have no live lease and
       either need a worker or have `wake_at_ms <= now_ms`. The oldest come first: by creation if
-      they need a worker, and otherwise by wake time.
+      they need a worker, and otherwise by wake time. `query.due` is false.
     - `read_checkpointed(run_id, stop=None)` returns the checkpoints that cover no more than the
       first `stop` snapshots, in order, and the snapshots after the last of them up to `stop`.
+    - `read_signals(run_id)` returns the signals that wait, without the lease. A missing run has
+      none.
+    - `indexes_questions = True`, beside `append_many`, has the engine supply `asks` for old runs.
     - `publish(topic, data)` sends bytes to current subscribers in any process, at most once.
       `subscribe(topic, receive)` returns the function that unsubscribes. Nothing is delivered
-      where `notifies` is false.
+      where `notifies` is false. Subscribers get empty data when some may have been lost.
     - `purge()` wipes what deleted runs left in the storage.
     - `blocking = False` lets the async driver call the store without a thread.
     """

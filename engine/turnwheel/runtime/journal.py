@@ -12,7 +12,7 @@ from turnwheel.errors import ConfigError
 from turnwheel.kernel.changes import CancelReceived, Change, FollowedUp, Received
 from turnwheel.kernel.codec import encode, fold
 from turnwheel.kernel.decide import cancellation, next_turn
-from turnwheel.kernel.results import events_of, summary_of
+from turnwheel.kernel.results import asks_a_person, events_of, summary_of
 from turnwheel.kernel.state import Checkpointed, RunState
 from turnwheel.records.model import File, Image, Message
 from turnwheel.records.runs import AgentEvent
@@ -110,7 +110,8 @@ class Journal:
 
             if checkpoints.is_due(state) and has_checkpoints(self.host.store):
                 checkpoint, covered = checkpoints.pack(state)
-        has_signals = await self.append(io, self.unsaved, summary_of(state), release, checkpoint)
+        summary, asks = summary_of(state), state.pause_id is not None and asks_a_person(state)
+        has_signals = await self.append(io, self.unsaved, summary, release, checkpoint, asks)
         state.checkpointed = covered
         return has_signals
 
@@ -121,6 +122,7 @@ class Journal:
         summary: RunSummary,
         release: bool,
         checkpoint: bytes | None = None,
+        asks: bool = False,
     ) -> bool:
         lease = self.lease
         take = None if lease.is_held else lease.seconds
@@ -134,6 +136,7 @@ class Journal:
             release,
             self.last_signal,
             checkpoint,
+            asks,
         )
         signals = lease.signals = await io.append(self.host.store, commit)
         self.saved_count += len(snapshots)

@@ -1,20 +1,25 @@
 """Finds runs by their index fields, a page at a time."""
 
 import json
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import date, timedelta
 from functools import partial
 from typing import Any, TypedDict
 
 from attrs import evolve
 
-from turnwheel.errors import ConfigError
+from turnwheel.errors import AgentError, ConfigError, RunNotFound, StoreError
+from turnwheel.kernel.results import MAY_ASK, asks_a_person
+from turnwheel.kernel.state import RunState
 from turnwheel.records.runs import RunStatus
-from turnwheel.records.store import Page, Query, RunSummary
+from turnwheel.records.store import Commit, Page, Query, RunSummary
 from turnwheel.records.values import check_labels, check_name
 from turnwheel.runtime.journal import Host
-from turnwheel.runtime.reading import on_store
+from turnwheel.runtime.reading import load, on_store
 
+log = logging.getLogger("turnwheel")
 Statuses = str | Iterable[str] | None
 # Wraps the stream of runs that are looked at, as `tqdm` does.
 StreamProgress = Callable[[Iterable[Any]], Iterable[Any]]
@@ -86,7 +91,9 @@ def list_page(host: Host, query: Query) -> Page:
     if not query.due:
         return on_store(store.list, query)
     if list_due := getattr(store, "list_due", None):
-        return on_store(list_due, query, host.clock())  # type: ignore[no-any-return]
+        # With `due` set, `query.matches` would pass over the sleepers.
+        page: Page = on_store(list_due, evolve(query, due=False), host.clock())
+        return page
     # Such a store lists only newest first, so the cursor is the rank of the last run shown.
     after = tuple(json.loads(query.cursor)) if query.cursor else ()
     every = _pages(lambda page: on_store(store.list, page), evolve(query, cursor=None), _PAGE)
@@ -117,3 +124,40 @@ def descendants(host: Host, run_id: str) -> Iterator[RunSummary]:
     for child in reversed(list(scan(host, Query(parent_id=run_id)))):
         yield child
         yield from descendants(host, child.id)
+
+
+def asking(host: Host, query: Query) -> Iterator[RunState]:
+    """The matching runs that have a question for a person, from the first created to the last."""
+    misfiled: list[RunSummary] = []
+    for run in reversed([*scan(host, evolve(query, status=MAY_ASK, asking=True))]):
+        try:
+            state = load(host.store, run.id)
+        except RunNotFound:  # It was deleted meanwhile.
+            continue
+        except StoreError as error:
+            log.error("Any question of run %r is left out. %s", run.id, error)
+            continue
+        asks = asks_a_person(state)
+        if not (asks or run.needs_worker) and run.seq == state.seq:
+            misfiled.append(run)
+        if asks or len(misfiled) == _PAGE:
+            _file_as_not_asking(host, misfiled)
+            misfiled = []
+        if asks:
+            yield state
+    _file_as_not_asking(host, misfiled)
+
+
+def _file_as_not_asking(host: Host, runs: Sequence[RunSummary]) -> None:
+    """Earlier releases did not tell the store which paused runs ask. So a sleeper is read once."""
+    store: Any = host.store
+    if not (runs and getattr(store, "indexes_questions", False)):
+        return
+    commits = [
+        Commit(run.id, run.seq + 1, (), run, host.new_id(), host.lease_seconds, True, asks=False)
+        for run in runs
+    ]
+    with suppress(StoreError):  # A reader may have no right to write.
+        for commit, outcome in zip(commits, on_store(store.append_many, commits), strict=True):
+            if outcome and not isinstance(outcome, AgentError):  # Signals kept the lease held.
+                on_store(store.release, commit.run_id, commit.token)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from queue import SimpleQueue
 from typing import Any
 
@@ -416,6 +417,19 @@ class StoreContract:
             assert self._ids(store, id_prefix=name) == under
         assert self._ids(store, labels={"a": "b:c"}) == self._ids(store, labels={"a": "b=c"}) == []
 
+    def test_a_list_of_asking_runs_holds_all_that_may_ask(self, store: Store) -> None:
+        writer, statuses = start(store), [RunStatus.PAUSED, RunStatus.AWAITING_TOOLS]
+        for status, asks, needs_worker in product(statuses, [True, False, None], [False, True]):
+            writer.fields |= {"status": status, "needs_worker": needs_worker}
+            commit = writer.commit(*[b"x"] * needs_worker, asks=asks)
+            writer.send(commit)
+            assert self._list(store) == self._list(store, status=[status]) == [commit.summary]
+            found = self._ids(store, status=statuses, asking=True)
+            if asks or (asks is None and status is RunStatus.PAUSED):
+                assert found == ["run"]
+            elif asks is False and getattr(store, "indexes_questions", False):
+                assert found == []
+
     # Many threads at once
 
     def test_delete_stops_a_live_writer(self, store: Store) -> None:
@@ -715,6 +729,15 @@ class StoreContract:
                 lambda: append_many([each.commit(b"x") for each in writers]),
             )
             assert [*map(kinds, found)] == [[[]] * len(writers)] * 2
+
+    def test_read_signals_gives_those_that_wait(self, store: Store) -> None:
+        read_signals, writer = optional(store, "read_signals"), start(store)
+        assert [*read_signals("run")] == [*read_signals("missing")] == []
+        store.signal("run", b"a")
+        store.signal("run", b"b")
+        writer.append(ack=1)
+        store.release("run", writer.token)
+        assert [*read_signals("run")] == [*read_signals("run")] == [Signal(2, b"b")]
 
     # Wake times
 

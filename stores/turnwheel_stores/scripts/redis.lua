@@ -4,7 +4,7 @@
 -- Keys, after "turnwheel:"
 --   run:ID           hash: the summary, the lease and the run's places in the index
 --   snapshots:ID     list
---   checkpoints:ID   list
+--   checkpoints:ID   list, which counts only if the run's hash has the field `checkpointed`
 --   covered:ID       sorted set: the number of snapshots that each checkpoint covers
 --   signals:ID       list of those not yet acknowledged
 --   nonces:ID        set: one for each signal ever sent, which identifies a resent one
@@ -99,6 +99,10 @@ local function append(c, parts)
   end
   call('HSET', run, 'summary', summary, 'token', c.token)
   for index = 2, c.count + 1 do length = call('RPUSH', snapshots, parts[index]) end
+  -- A process of release 0.1 deletes a run without its checkpoints, and the id may be used again.
+  if checkpoint and call('HSETNX', run, 'checkpointed', 1) == 1 then
+    call('DEL', checkpoints, covered)
+  end
   if checkpoint and call('ZADD', covered, length, length) == 1 then
     call('RPUSH', checkpoints, checkpoint)
   end
@@ -154,6 +158,11 @@ function operations.signal(run_id, nonce, data)
   return 1
 end
 
+function operations.read_signals(run_id)
+  select_run(run_id)
+  return accept(true)
+end
+
 function operations.read(run_id, first, last)
   select_run(run_id)
   return call('EXISTS', run) == 1 and {call('LRANGE', snapshots, first, last)} or {}
@@ -171,7 +180,7 @@ function operations.read_checkpointed(run_id, stop)
   select_run(run_id)
   if call('EXISTS', run) == 0 then return {} end
   stop = math.min(tonumber(stop) or math.huge, call('LLEN', snapshots))
-  local count = call('ZCOUNT', covered, 0, stop)
+  local count = call('HEXISTS', run, 'checkpointed') == 1 and call('ZCOUNT', covered, 0, stop) or 0
   local start = count > 0 and tonumber(call('ZRANGE', covered, count - 1, count - 1)[1]) or 0
   return {
     count > 0 and call('LRANGE', checkpoints, 0, count - 1) or {},
