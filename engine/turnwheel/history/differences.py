@@ -70,8 +70,7 @@ def check_kinds(kinds: Collection[str], name: str) -> frozenset[str]:
 
 def in_decision(state: RunState, recorded: Change, today: Change | None) -> Iterator[Difference]:
     if isinstance(recorded, Requested) and isinstance(today, Requested):
-        if today != recorded:
-            yield from _in_request(state, recorded, today)
+        yield from _in_request(state, recorded, today)
     elif not _is_same_decision(recorded, today := _in_the_records_form(recorded, today)):
         yield Difference(*_name_decision(state, recorded, today), _shown(recorded), _shown(today))
 
@@ -190,8 +189,6 @@ def _inputs_differ(recorded: Change, today: Change | None) -> bool:
 
 
 def in_reply(recorded: Replied, today: Replied) -> Iterator[Difference]:
-    if today == recorded:
-        return
     if (judged := evolve(today, review=recorded.review)) != recorded:
         summary = "an answer is judged in another way"
         yield Difference("output", summary, _shown(recorded), _shown(judged))

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Self, Literal
 
 from attrs import Factory, define, field, frozen
 
@@ -138,7 +138,8 @@ class Replay(Iterator[Transition]):
         self._agent, self._options, self._parent = agent, options, parent
         self._read, self._snapshots = read, read(run_id)
         self._state = RunState(run_id)
-        agent.check_owns(fold(run_id, self._snapshots[:1]))
+        self._created = restore(self._state, decode(self._state, 0, self._snapshots[0]))
+        agent.check_owns(self._state)
         self._facts = Facts(agent.definition, self._state, self._deps())
         self._agreed: RunResult[Any] | None = None
         self._latest: dict[str, Difference] = {}
@@ -185,8 +186,25 @@ class Replay(Iterator[Transition]):
 
     def report(self) -> ReplayReport:
         """`finish`, for one run of many, in which a live tool need not have run."""
+        self.to_the_end()
+        return ReplayReport(
+            self.divergence,
+            self.result,
+            self.divergences,
+            self._ignored,
+            self._checked,
+            list(range(self._skipped)),
+            self.unchecked(),
+        )
+
+    def to_the_end(self) -> Self:
+        """Go on to the end, and make no report."""
         for _ in self._steps:
             pass
+        return self
+
+    def unchecked(self) -> list[str]:
+        """What the replay leaves out, in words."""
         unchecked = []
         if self._skipped:
             how = "forked" if self._state.origin.forked_from else "imported"
@@ -196,20 +214,13 @@ class Replay(Iterator[Transition]):
             unchecked.append(f"the wording of {what}reasons and results, which is redacted")
             if self._agent.definition.compaction:
                 unchecked.append("where the run is summarised, since redaction changes its size")
-        return ReplayReport(
-            self.divergence,
-            self.result,
-            self.divergences,
-            self._ignored,
-            self._checked,
-            list(range(self._skipped)),
-            unchecked,
-        )
+        return unchecked
 
     def _walk(self) -> Iterator[int]:
         state = self._state
         self._skipped = self._last_fork()
-        for seq, snapshot in enumerate(self._snapshots):
+        yield 0
+        for seq, snapshot in enumerate(self._snapshots[1:], 1):
             change = decode(state, seq, snapshot)
             if (check := _CHECKS.get(change.role)) and seq >= self._skipped:
                 if state.driving.drives:
@@ -281,14 +292,14 @@ class Replay(Iterator[Transition]):
         if _is_a_fact(state, recorded):
             return _NOTHING
         today = self._decided()
-        found = [*differences.in_decision(state, recorded, today)]
+        found = [] if today == recorded else [*differences.in_decision(state, recorded, today)]
         if isinstance(today, Stopped) and not isinstance(recorded, Stopped):
             # A new limit must not hide what else has changed.
             if behind := self._decided_without_limits():
                 found += differences.in_decision(state, recorded, behind)
         elif found and _has_a_fresh_default(recorded, today, self._decided):
             found = []
-        if isinstance(recorded, CallStarted):
+        if isinstance(recorded, CallStarted) and recorded.child:
             self._replay_child(recorded.call_id)
         return today, found
 
@@ -307,13 +318,13 @@ class Replay(Iterator[Transition]):
                 child = type(self)(tool.execute.parts, child_id, self._read, self._options, self)
             except RunNotFound:  # The run stopped before the child was made.
                 return
-            self._checked += child.report().checked
+            self._checked += child.to_the_end()._checked
 
     def _reply(self, recorded: Replied) -> Finding:
         today = resolved(judge(self._state, self._facts, recorded.response))
         assert isinstance(today, Replied)
         today.response = recorded.response
-        return today, differences.in_reply(recorded, today)
+        return today, () if today == recorded else differences.in_reply(recorded, today)
 
     def _failure(self, recorded: GaveUp) -> Finding:
         today = after_failure(self._state, self._facts, recorded.error, 0)
@@ -419,11 +430,11 @@ def replay_stored(
 ) -> ReplaySummary:
     filters = {**filters, "agent_id": filters.get("agent_id") or agent.definition.id}
 
-    def reports() -> Iterator[tuple[str, ReplayReport | AgentError]]:
+    def reports() -> Iterator[tuple[str, Replay | AgentError]]:
         for run, _, read, _ in find(host, filters, with_readers=True):
             assert read
             try:
-                yield run.id, Replay(agent, run.id, read, options).report()
+                yield run.id, Replay(agent, run.id, read, options).to_the_end()
             except (StoreError, ConfigError) as error:
                 yield run.id, error
             except RunNotFound:  # It was deleted meanwhile.
@@ -455,10 +466,10 @@ def replay_export(agent: AgentParts, data: bytes, options: ReplayOptions) -> Rep
 
 
 def replay_files(agent: AgentParts, files: Iterable[Path], options: ReplayOptions) -> ReplaySummary:
-    def reports() -> Iterator[tuple[str, ReplayReport | AgentError]]:
+    def reports() -> Iterator[tuple[str, Replay | AgentError]]:
         for file in files:
             try:
-                yield str(file), replay_export(agent, read_file(file), options).report()
+                yield str(file), replay_export(agent, read_file(file), options).to_the_end()
             except (InvalidValue, DefinitionMismatch, ConfigError) as error:
                 yield str(file), error
 
@@ -466,7 +477,7 @@ def replay_files(agent: AgentParts, files: Iterable[Path], options: ReplayOption
 
 
 def _summarise(
-    reports: Iterable[tuple[str, ReplayReport | AgentError]], options: ReplayOptions
+    reports: Iterable[tuple[str, Replay | AgentError]], options: ReplayOptions
 ) -> ReplaySummary:
     summary, groups = ReplaySummary(), dict[str, ChangeGroup]()
     for name, report in reports:
@@ -475,7 +486,7 @@ def _summarise(
             continue
         summary.replayed += 1
         summary.diverged += report.divergence is not None
-        summary.partly_checked += len(report.unchecked) > 0
+        summary.partly_checked += len(report.unchecked()) > 0
         for found in {each.summary: each for each in report.divergences[::-1]}.values():
             group = groups.setdefault(found.summary, ChangeGroup(found.kind, found.summary, found))
             group.count += 1
@@ -516,6 +527,7 @@ class _Recorder(Replay):
         super().__init__(*args)
         self._attachments = Attachments()
         self._written = self._options.written[self._state.id] = []
+        self._written.append(self._attachments.shrink(encode(self._created), 0))
 
     def _take(self, recorded: Change, today: Change | None, found: Iterable[Difference]) -> Change:
         is_accepted = any(each.kind in self._options.ignore for each in found)
