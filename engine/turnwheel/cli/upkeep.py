@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import click
 
-from turnwheel import InvalidValue
+from turnwheel import InvalidValue, Query, open_runs
 from turnwheel.cli import options, views
 from turnwheel.cli.options import parsed, runs_in
 from turnwheel.cli.screen import Screen, safe
 from turnwheel.history.exports import MAX_EXPORT_BYTES, read_export, read_file
+from turnwheel.history.story import RERUN_OF
 from turnwheel.history.text import Redact, fixed_texts, stand_ins
 from turnwheel.records.wording import count, reveal
+from turnwheel.services.listing import asking
 
 
 def is_file(name: str) -> bool:
@@ -131,7 +133,9 @@ def copy(screen: Screen, source: str, destination: str) -> None:
 def prune(screen: Screen, store: str, **given: Any) -> None:
     """Delete old finished runs. Open runs and their sub-agents always stay."""
     ids = runs_in(store).prune(**given, progress=partial(screen.progress, "Pruning"))
-    if given["dry_run"] and not screen.as_json:
+    if not given["dry_run"]:
+        _erase_reruns(ids, {})
+    elif not screen.as_json:
         screen.table(("",), [(id,) for id in ids])
     _report(screen, "Would delete" if given["dry_run"] else "Deleted", ids)
 
@@ -154,8 +158,42 @@ def delete(screen: Screen, store: str, run: str | None, labels: dict[str, str], 
         if not click.confirm(safe(f"Delete {what} for good?")):
             raise click.ClickException("Nothing was deleted.")
     progress = partial(screen.progress, "Erasing")
-    ids = runs.delete(run_id) if run_id else runs.erase(labels, progress=progress)
+    ids: list[str] = []
+    try:
+        ids = runs.delete(run_id) if run_id else runs.erase(labels, progress=progress)
+    finally:  # A wipe that cannot finish raises, though the runs are deleted.
+        _erase_reruns(ids, labels)
     _report(screen, "Deleted", ids)
 
 
-COMMANDS = [export, import_, copy, prune, delete]
+def _erase_reruns(run_ids: Sequence[str], labels: Mapping[str, str]) -> None:
+    """`rerun` keeps copies of what runs held. Those of these runs, or with these labels, go too."""
+    originals = set(run_ids)
+    for file in Path(".turnwheel").glob("reruns*.db"):  # Deleting needs no key.
+        with open_runs(f"sqlite:///{file}", create=False) as reruns:
+            found = [
+                run.id
+                for run in reruns.scan(labels=labels)
+                if labels or run.labels.get(RERUN_OF) in originals
+            ]
+            for run_id in found:
+                reruns.store.delete(run_id)
+            if found or labels:
+                cast(Any, reruns.store).purge()
+
+
+@click.command()
+@options.common
+def migrate(screen: Screen, store: str) -> None:
+    """Bring a store to this release's format. Earlier releases cannot use it afterwards."""
+    runs_in(store)  # This refuses a store that does not exist.
+    runs = runs_in(store, create=True)
+    # The first search for questions indexes the runs that sleep.
+    waiting = sum(1 for _ in asking(runs.host, Query()))
+    if screen.as_json:
+        screen.json({"waiting": waiting})
+    else:
+        screen.line(f"The store is up to date, with {count(waiting, 'run')} waiting for a person.")
+
+
+COMMANDS = [export, import_, copy, prune, delete, migrate]

@@ -29,6 +29,8 @@ log = logging.getLogger("turnwheel")
 Row = dict[str, Any]
 _APPLICATION_ID = int.from_bytes(b"TwD1")
 _VERSION = 3
+# The mark outlasts a dump that is killed before its wipe.
+_MARK_FOR_WIPING = "CREATE TABLE IF NOT EXISTS wipe_due (unused)"
 _RUNS_PER_TRANSACTION = 200
 
 
@@ -85,7 +87,6 @@ def dump(
 def _prepared(db: Database, path: str | Path) -> Database:
     if db.table_names() and db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
         raise InvalidValue(f"{path} is a database, but not a dump. Name a new file.")
-    db.execute("PRAGMA secure_delete = ON")  # An erased customer must not linger in free pages.
     if not db.table_names():
         with db.atomic():
             db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
@@ -102,13 +103,14 @@ def _prepared(db: Database, path: str | Path) -> Database:
     if db.execute("PRAGMA user_version").fetchone()[0] != _VERSION:
         with db.atomic():
             db.execute("UPDATE runs SET seq = -1")  # Each run is written again, as it reads today.
+            db.execute(_MARK_FOR_WIPING)
             db.execute(f"PRAGMA user_version = {_VERSION}")
     db.execute("CREATE TEMP TABLE seen (id TEXT PRIMARY KEY)")
     return db
 
 
 def _update(db: Database, runs: Iterator[RunSummary], read: Callable[..., Any]) -> Dumped:
-    done, has_removed = Dumped(), False
+    done = Dumped()
     while batch := [*islice(runs, _RUNS_PER_TRANSACTION)]:
         with db.atomic():
             for run in batch:
@@ -118,7 +120,9 @@ def _update(db: Database, runs: Iterator[RunSummary], read: Callable[..., Any]) 
                         done.unchanged += 1
                     else:
                         _write(db, run, read(run.id))
-                        done.written, has_removed = done.written + 1, has_removed or bool(held)
+                        done.written += 1
+                        if held and held[1] != _time(run.created_at_ms):  # Its id was used again.
+                            db.execute(_MARK_FOR_WIPING)
                     db.execute("INSERT OR IGNORE INTO seen VALUES (?)", [run.id])
                 except RunNotFound:  # It was deleted meanwhile.
                     continue
@@ -129,9 +133,15 @@ def _update(db: Database, runs: Iterator[RunSummary], read: Callable[..., Any]) 
         for run_id, created in unseen:
             if not _is_stored(run_id, created, read):
                 _remove(db, run_id)
+                db.execute(_MARK_FOR_WIPING)
                 done.dropped += 1
-        for name in _SEARCHED if has_removed or done.dropped else ():
-            db.table(name).optimize()  # Until then, the index keeps the words of removed rows.
+    if db.table("wipe_due").exists():
+        # The search index keeps the words of removed rows, and the file keeps their bytes.
+        with db.atomic():
+            for name in _SEARCHED:
+                db.table(name).rebuild_fts()
+        db.vacuum()
+        db.table("wipe_due").drop()
     return done
 
 

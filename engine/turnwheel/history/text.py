@@ -60,7 +60,7 @@ class Rewriter:
     """Copies a snapshot with each piece of text replaced, and without its opaque data."""
 
     replace: Callable[[str], str]
-    on_number: Callable[[float], object] | None = None
+    replace_number: Callable[[float], object] = lambda number: number
 
     def record(self, value: Any, under: str = "") -> Any:
         """`under` is the name of the field that holds `value`."""
@@ -96,8 +96,8 @@ class Rewriter:
             return {self._key(key): self._user_json(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [*map(self._user_json, value)]
-        if self.on_number and type(value) in (int, float):
-            self.on_number(value)
+        if type(value) in (int, float):
+            return self.replace_number(value)
         return self.replace(value) if isinstance(value, str) else value
 
     def _key(self, key: str) -> str:
@@ -136,6 +136,8 @@ _WORD = re.compile(rf"({_DATE})|[0-9A-Za-z\x80-\U0010ffff]+", re.ASCII)
 _CLASSES = ("0123456789", "abcdef", "ABCDEF", "GHIJKLMNOPQRSTUVWXYZ")
 _OTHER_LETTERS = "ghijklmnopqrstuvwxyz"
 _CLASS_OF = {char: members for members in _CLASSES for char in members}
+# Gates compare amounts, so those stay. This many digits are a phone, an account or a place instead.
+_MANY_DIGITS = re.compile(r"(?<=\.)[0-9]{4,}|[0-9]{6,}")
 _TRIES = 20
 
 
@@ -194,7 +196,16 @@ def redacted(histories: dict[str, Any], redact: Redact) -> dict[str, list[bytes]
             raise ConfigError(f"redact must return text, not {type(replacement).__name__}.")
         return clean_text(replacement)
 
-    rewriter = Rewriter(replace)
+    def replace_number(number: float) -> object:
+        if (text := str(number)) in choices:
+            return number
+        text = _MANY_DIGITS.sub(lambda digits: replace(digits[0]), text)
+        try:
+            return type(number)(text)
+        except ValueError:  # The user's function gave a word, such as "[phone]".
+            return text
+
+    rewriter = Rewriter(replace, replace_number)
     are_prompts_kept = all(rewriter.record(_prompt(data)) == _prompt(data) for data in requests)
     for run in runs.values():
         before = run[0].get("labels", {}).get(REDACTED)
@@ -225,7 +236,7 @@ def _prompt(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _choices(schema: Any, is_choice: bool = False) -> Iterator[str]:
-    """The strings that a schema allows by name: its properties, enums, constants and defaults."""
+    """The values that a schema allows by name: its properties, enums, constants and defaults."""
     if isinstance(schema, dict):
         for name, value in schema.items():
             if name == "properties" and isinstance(value, dict):
@@ -234,8 +245,8 @@ def _choices(schema: Any, is_choice: bool = False) -> Iterator[str]:
     elif isinstance(schema, list):
         for item in schema:
             yield from _choices(item, is_choice)
-    elif is_choice and isinstance(schema, str):
-        yield schema
+    elif is_choice and isinstance(schema, str | int | float):
+        yield str(schema)
 
 
 def _as_label(text: str) -> str:
