@@ -2,11 +2,12 @@ import json
 
 import pytest
 
-from tests.support.kit import ANY_OBJECT, call, pending, recorder, reply, results
+from tests.support.kit import ANY_OBJECT, call, make, pending, recorder, reply, results, tool
 from turnwheel import (
     DefinitionMismatch,
     HumanReviewRequest,
     InvalidAnswer,
+    OutcomeUnknown,
     RunNotFound,
     RuntimeContext,
     Tool,
@@ -238,3 +239,26 @@ class TestDeploys:
         for use in (other.continue_run, other.replay, other.fork, other.recover):
             with pytest.raises(DefinitionMismatch, match="'support', not 'billing'"):
                 use(paused.run.id)
+
+
+@pytest.mark.parametrize("in_sub_agent", [False, True])
+def test_an_answer_outlives_another_calls_new_question(in_sub_agent):
+    def charge(input, ctx):
+        raise OutcomeUnknown("No reply")
+
+    ran, prefix = [], "s/" if in_sub_agent else ""
+    tools = (
+        tool("charge", charge, require_approval=True),
+        recorder("ship", ran, require_approval=True),
+    )
+    agent = make([reply(call("charge"), call("ship", "c2")), "Done."], *tools)
+    if in_sub_agent:
+        agent = make([call("support", "s", input="Go."), "Done."], agent.as_tool(), id="boss")
+    first = agent.run("Go.")
+    second = agent.continue_run(first, approvals=[f"{prefix}c1"])
+    assert second.run.pause.id != first.run.pause.id
+    for stale in (["c1"], ["c1", "c2"]):
+        with pytest.raises(InvalidAnswer, match="another pause"):
+            agent.continue_run(first, approvals=[prefix + id for id in stale])
+    third = agent.continue_run(first, approvals=[f"{prefix}c2"])
+    assert ran == [{}] and pending(third) == [(f"{prefix}c1", "interrupted")]

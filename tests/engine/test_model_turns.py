@@ -289,3 +289,18 @@ def test_a_client_that_mutates_its_reply_afterwards_cannot_change_the_run():
     assert result.messages[1].tool_calls == (ToolCall("c1", "refund", {"order": {"id": "A-1"}}),)
     assert result.messages[1].provider_data.data == {"signature": ["first"]}
     assert agent.runs.get(result).messages == result.messages
+
+
+@pytest.mark.parametrize(
+    "option", ["instructions", "tools", "settings", "shape_messages", "stop_when", "check_output"]
+)
+def test_a_failed_hook_is_named_and_its_traceback_is_kept(make, option):
+    def broken(*args):
+        raise KeyError("tier")
+
+    hooks = {"instructions": lambda view: "Fine.", option: broken}
+    agent = make(["Hi."], **hooks | ({option: [broken]} if option == "stop_when" else {}))
+    with pytest.raises(AgentError, match=f"{option} (hook )?of agent 'support' failed"):
+        agent.run("Go.", run_id="r1")
+    assert "in broken" in agent.runs.history("r1")[-1].details["traceback"]
+    assert agent.replay("r1").divergence is None

@@ -7,7 +7,7 @@ from turnwheel.definition.contexts import History
 from turnwheel.errors import ConfigError
 from turnwheel.kernel.codec import converter
 from turnwheel.kernel.model_turn import RequestDraft, unpaired
-from turnwheel.kernel.plan import CallHook, Deciding, Facts
+from turnwheel.kernel.plan import Deciding, Facts
 from turnwheel.kernel.results import shown_messages
 from turnwheel.kernel.state import RunState, Stop
 from turnwheel.records.model import Message
@@ -19,7 +19,8 @@ def choose(name: str, state: RunState, facts: Facts, draft: RequestDraft) -> Dec
     """Ask the hook that stands for an option, and check what it chose."""
     if name == "model" and state.driving.overrides.model:
         return
-    chosen = CHOICES[name]((yield CallHook(getattr(facts.definition, name), (facts.view(state),))))
+    hook = getattr(facts.definition, name)
+    chosen = CHOICES[name]((yield facts.consult(name, hook, facts.view(state))))
     if name == "tools":
         facts.chosen_tools, chosen = chosen, chosen.specs
     setattr(draft, name, chosen)
@@ -27,7 +28,7 @@ def choose(name: str, state: RunState, facts: Facts, draft: RequestDraft) -> Dec
 
 def stop_conditions(state: RunState, facts: Facts) -> Deciding[Stop | None]:
     for condition in facts.definition.stop_when if state.status is RUNNING else ():
-        if verdict := (yield CallHook(condition, (facts.view(state),))):
+        if verdict := (yield facts.consult("stop_when", condition, facts.view(state))):
             name = getattr(condition, "__name__", "condition")
             reason = verdict if isinstance(verdict, str) else f"stop_when:{name}"
             return Stop("condition", text=to_text(reason, "A stop reason"))
@@ -42,7 +43,7 @@ def shape_messages(state: RunState, facts: Facts, draft: RequestDraft) -> Decidi
         view.messages = History(shown_messages(state, compacted), len(compacted))
         view.turn_requests = requests
     assert hook and isinstance(view.messages, History)
-    shown = list((yield CallHook(hook, (view,))))
+    shown = list((yield facts.consult("shape_messages", hook, view)))
     _check_conversation(shown)
     entries: list[int | Message] = []
     for message in shown:

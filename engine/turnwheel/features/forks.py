@@ -113,6 +113,8 @@ class Loaded(Change):
                 call.ask(approval.question)
             if call.child and call.child.answers:
                 call.child.answers = call.questions = ()
+        if state.pause_id:
+            state.name_pause()
 
 
 def gate(state: RunState, facts: Facts, tool: Tool) -> HumanReviewRequest | None:

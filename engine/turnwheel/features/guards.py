@@ -159,7 +159,8 @@ def _check_answer(state: RunState, facts: Facts, answer: Replied) -> Deciding[No
         _send_back(state, facts, answer, feedback, f"The answer did not pass check_output: {why}")
     except Exception as cause:
         problem = f"check_output of agent {definition.id!r} failed: {facts.describe(cause)}"
-        answer.final, answer.output, answer.error = False, (), RunError(HOOK_ERROR, problem)
+        answer.final, answer.output, answer.traceback = False, (), facts.traceback(cause)
+        answer.error = RunError(HOOK_ERROR, problem)
 
 
 def _replace(facts: Facts, answer: Replied, output: Any) -> None:

@@ -128,6 +128,14 @@ class ChildReported(Change):
         if self.pending and self.pending[0].call.id == call.id:
             call.ask(self.pending[0])
         else:
+            # What the sub-agent still asks, word for word, counts from when it first asked.
+            same = {(each.call.id, each.kind): each.call for each in self.pending}
+            call.first_asked = {
+                each.call.id: asked
+                for each in call.questions
+                if same.get((each.call.id, each.kind)) == each.call
+                and (asked := call.when_asked(each))
+            }
             call.questions, call.approval = self.pending, None
             call.move("report")
 

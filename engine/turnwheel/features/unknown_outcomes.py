@@ -9,7 +9,6 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from traceback import format_exception
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,7 +20,6 @@ from turnwheel.kernel.calls import MAX_TRIES, failure, interruption
 from turnwheel.kernel.changes import CallFinished, CallHeld, Change, Described, call_details
 from turnwheel.kernel.plan import Decision, Dispatch, Facts
 from turnwheel.kernel.state import OpenCall, Promise, RunState
-from turnwheel.records.secrets import scrub
 from turnwheel.runtime.io import UserCall
 from turnwheel.runtime.process import PerProcess
 
@@ -169,7 +167,7 @@ def raised(
 ) -> CallFinished | CallLost:
     """`outside` is whatever the run's caller was handling, which says nothing about this call."""
     text = facts.describe(error)
-    trace = scrub("".join(format_exception(error)), facts.secrets())
+    trace = facts.traceback(error)
     # An error on a second try, such as a refused connection, does not settle the first.
     # Whoever approves one accepts a repeat, unless they count on the key to prevent it.
     is_unsettled = call.is_in_doubt and (tool.idempotent or not call.approval)

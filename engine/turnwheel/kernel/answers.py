@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
+from math import inf
 from typing import TypeVar
 
 from attrs import evolve
@@ -10,7 +12,7 @@ from attrs import evolve
 from turnwheel.errors import InvalidAnswer, RunConflict
 from turnwheel.kernel.calls import refusal, result
 from turnwheel.kernel.changes import Answered
-from turnwheel.kernel.results import pause_of
+from turnwheel.kernel.results import pause_of, waits_of
 from turnwheel.kernel.state import Answers, OpenCall, RunState, SuppliedOutput
 from turnwheel.kernel.waits import WAITS, Answer
 from turnwheel.records.model import Message
@@ -31,12 +33,21 @@ def _open_pause(state: RunState, answers: Answers) -> HumanPause:
                 "If its owner died, continue it with no answers, or call recover()."
             )
         raise InvalidAnswer(f"Run {state.id!r} is {state.status}, so it waits for no answer.")
-    if answers.pause_id not in (None, pause.id):
+    if answers.pause_id not in (None, pause.id) and not _were_open_then(state, answers):
         raise InvalidAnswer(
             f"These answers are for another pause ({answers.pause_id}). Run {state.id!r} now waits "
             f"on {pause.id}: read it again and answer that."
         )
     return pause
+
+
+def _were_open_then(state: RunState, answers: Answers) -> bool:
+    """Whether the calls answered have asked the same ever since the earlier pause that is named."""
+    named = re.fullmatch(r"pause_(\d{1,12})_(.*)", answers.pause_id or "")
+    if not named or named[2] != state.origin.nonce[:8] or not answers.call_ids:
+        return False
+    asked = {wait.call.id: wait.asked.seq for wait in waits_of(state) if wait.call and wait.asked}
+    return all(asked.get(id, inf) <= int(named[1]) <= state.seq for id in answers.call_ids)
 
 
 def answer_pause(state: RunState, answers: Answers) -> Answered:

@@ -183,7 +183,7 @@ def check_approvals(state: RunState, facts: Facts, answers: Answers) -> Deciding
         try:
             toolbox = yield from facts.toolbox(state)
         except Exception as error:
-            problem = f"A hook of agent {state.origin.agent_id!r} failed: {facts.describe(error)}"
+            problem = facts.blame_hook(error)
             break
         try:
             yield from _final_input(facts, _find_tool(state, toolbox, call, arguments), arguments)

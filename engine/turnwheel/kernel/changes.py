@@ -261,6 +261,7 @@ class Stopped(Change):
     stop: Stop
     results: Sequence[Message] = ()
     next_turn: bool = False
+    traceback: str | None = field(default=None, kw_only=True, eq=False)  # A hook raised this.
 
     def apply(self, state: RunState) -> None:
         was_owned = state.driving.is_owned
@@ -409,6 +410,7 @@ class Replied(Change):
     review: HumanReviewRequest | None = None
     error: RunError | None = None
     replacement: str | None = None
+    traceback: str | None = field(default=None, kw_only=True, eq=False)  # A hook raised this.
 
     @property
     def message(self) -> Message:

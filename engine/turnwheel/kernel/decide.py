@@ -45,8 +45,8 @@ def decide(state: RunState, facts: Facts) -> Deciding[Decision | None]:
             return Decision((yield from next_request(state, facts)), ASK_MODEL)
         return Decision(None, ASK_MODEL)
     except Exception as error:
-        problem = f"A hook of agent {state.origin.agent_id!r} failed: {facts.describe(error)}"
-        return _once_calls_are_back(state, Stopped(Stop.failure(RunError(HOOK_ERROR, problem))))
+        stop = Stop.failure(RunError(HOOK_ERROR, facts.blame_hook(error)))
+        return _once_calls_are_back(state, Stopped(stop, traceback=facts.traceback(error)))
 
 
 def next_undecided(state: RunState) -> OpenCall | None:

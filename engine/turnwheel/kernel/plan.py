@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
+from traceback import format_exception
 from types import GeneratorType, ModuleType
 from typing import Any, Final, Literal, NamedTuple, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
@@ -17,7 +18,7 @@ from turnwheel.kernel.changes import Change
 from turnwheel.kernel.state import OpenCall, PointInRun, RunState
 from turnwheel.records.model import ToolCall
 from turnwheel.records.runs import HumanReviewRequest
-from turnwheel.records.secrets import describe, secrets_in
+from turnwheel.records.secrets import describe, scrub, secrets_in
 from turnwheel.records.values import to_json, to_text
 
 T = TypeVar("T")
@@ -163,12 +164,24 @@ class Facts:
         self.client_secrets: set[str] = set()
         self.chosen_tools: Toolbox | None = None
         self.is_family_over_budget = False
+        self._last_hook = "A hook"
 
     def secrets(self) -> Iterable[str]:
         return [*self.client_secrets, *secrets_in(self.deps)]
 
     def describe(self, error: BaseException) -> str:
         return describe(error, self.secrets())
+
+    def traceback(self, error: BaseException) -> str:
+        return scrub("".join(format_exception(error)), self.secrets())
+
+    def consult(self, option: str, hook: Callable[..., Any], view: RunView) -> CallHook:
+        self._last_hook = f"The {option} hook"
+        return CallHook(hook, (view,))
+
+    def blame_hook(self, error: BaseException) -> str:
+        """Says that the hook which was consulted last has raised, or gave something unusable."""
+        return f"{self._last_hook} of agent {self.definition.id!r} failed: {self.describe(error)}"
 
     def view(self, state: RunState, point: PointInRun | None = None) -> RunView:
         """The run as hooks see it: now, or at an earlier `point`."""
@@ -209,7 +222,7 @@ class Facts:
             return self.definition.toolbox
         if self.chosen_tools is None:
             view = self.view(state, state.request.made_at)
-            self.chosen_tools = Toolbox((yield CallHook(choose, (view,))))
+            self.chosen_tools = Toolbox((yield self.consult("tools", choose, view)))
         return self.chosen_tools
 
     def verdict(

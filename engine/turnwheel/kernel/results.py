@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 from turnwheel.definition.contexts import Prefix
 from turnwheel.kernel.changes import Change, Described, error_details
 from turnwheel.kernel.state import RunState
-from turnwheel.kernel.waits import INTERRUPTED, REVIEW, WAITS, Wait, WaitKind
+from turnwheel.kernel.waits import INTERRUPTED, REVIEW, WAITS, Asked, Wait, WaitKind
 from turnwheel.records.model import Message, ModelRequest, ToolCall
 from turnwheel.records.packed import PackedLog
 from turnwheel.records.runs import (
@@ -103,26 +103,38 @@ def pause_kind(kinds: Iterable[WaitKind]) -> PauseKind:
 def waits_of(state: RunState) -> list[Wait]:
     """All that the run waits for, its sub-agents' questions and timers included."""
     if review := state.review:
-        asked, reply = review.request, state.conversation.messages[-1]
-        return [Wait(REVIEW, asked.reason, asked.payload, review.due_at_ms, reply=reply)]
-    return [*map(wait_of, state.questions)]
+        request, reply = review.request, state.conversation.messages[-1]
+        reason, payload = request.reason, request.payload
+        return [
+            Wait(REVIEW, reason, payload, review.due_at_ms, None, reply, asked=state.latest_pause)
+        ]
+    calls = state.calls.values()
+    return [wait_of(each, call.when_asked(each)) for call in calls for each in call.questions]
 
 
 def asks_a_person(state: RunState) -> bool:
     """Whether a person can answer something on this run. A sub-agent asks through its root."""
-    if state.pause_id is None or state.origin.is_sub_agent or state.is_cancelling:
+    if state.latest_pause is None or state.origin.is_sub_agent or state.is_cancelling:
         return False
-    return state.status in MAY_ASK and any(wait.kind.is_for_a_person for wait in waits_of(state))
+    waits = waits_of(state) if state.status in MAY_ASK else ()
+    return any(wait.asked and wait.kind.is_for_a_person for wait in waits)
 
 
-def wait_of(pending: PendingToolCall) -> Wait:
+def wait_of(pending: PendingToolCall, asked: Asked | None = None) -> Wait:
     call, kind, reply = pending.call, WAITS[pending.kind], None
     # A parent holds its sub-agent's review as a call, whose id ends in that of the pause.
     if call.name == REVIEW.pause_kind and "/pause_" in call.id:
         calls = [ToolCall(**each) for each in call.input["tool_calls"]]
         kind, reply = REVIEW, Message.assistant(call.input["text"], calls)
     return Wait(
-        kind, pending.reason, pending.payload, pending.due_at_ms, call, reply, pending.needs_output
+        kind,
+        pending.reason,
+        pending.payload,
+        pending.due_at_ms,
+        call,
+        reply,
+        pending.needs_output,
+        asked,
     )
 
 

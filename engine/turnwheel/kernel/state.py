@@ -12,7 +12,7 @@ import msgspec
 from attrs import Factory, define, evolve, frozen
 
 from turnwheel.kernel.machine import CALL_TABLE, RUN_TABLE, Phase
-from turnwheel.kernel.waits import WAITS, WaitKind
+from turnwheel.kernel.waits import WAITS, Asked, WaitKind
 from turnwheel.records.model import (
     DEFAULT_SETTINGS,
     NO_USAGE,
@@ -278,6 +278,7 @@ class OpenCall:
     arguments: Arguments
     phase: Phase = CALL_TABLE.initial
     questions: Sequence[PendingToolCall] = ()
+    first_asked: dict[str, Asked] | None = None  # This is keyed by the ids of the questions.
     approval: Approval | None = None
     decision: ToolDecision | None = None
     tries: int = 0
@@ -324,13 +325,16 @@ class OpenCall:
             return True
         return self.phase is Phase.RUNNING
 
+    def when_asked(self, question: PendingToolCall) -> Asked | None:
+        return self.first_asked.get(question.call.id) if self.first_asked else None
+
     def move(self, trigger: str) -> None:
         self.phase = CALL_TABLE.route(self.id, self.phase, trigger).follow(self)
 
     def ask(self, question: PendingToolCall) -> None:
         if question.kind == "interrupted" and not self.child:
             self.doubt = self.doubt or Doubt(NO_RESULT)
-        self.questions, self.approval = (question,), None
+        self.questions, self.approval, self.first_asked = (question,), None, None
         self.move(WAITS[question.kind].move)
 
     def approve(self, decision: ToolDecision) -> None:
@@ -362,7 +366,7 @@ class OpenCall:
 
     def reset(self) -> None:
         """Forget the questions, and any answers that have not been acted on."""
-        self.questions, self.approval = (), None
+        self.questions, self.approval, self.first_asked = (), None, None
         if self.child:
             self.child.answers = ()
         self.move("reset")
@@ -659,6 +663,7 @@ class RunState:
     calls: dict[str, OpenCall] = Factory(dict)
     review: Review | None = None
     pause_id: str | None = None
+    latest_pause: Asked | None = None
     has_output: bool = False
     output: Any = None
     is_cancelling: bool = False
@@ -770,7 +775,15 @@ class RunState:
             self.review = self.pause_id = None
 
     def name_pause(self) -> None:
-        self.pause_id = self.pause_id or f"pause_{self.seq}_{self.origin.nonce[:8]}"
+        """Give the pause an id, unless it has one, and note the questions that are new in it."""
+        if not (self.pause_id and self.latest_pause):
+            self.pause_id = f"pause_{self.seq}_{self.origin.nonce[:8]}"
+            self.latest_pause = Asked(self.pause_id, self.seq, self.updated_at_ms)
+        for call in self.calls.values():
+            call.first_asked = {
+                question.call.id: call.when_asked(question) or self.latest_pause
+                for question in call.questions
+            }
 
     def let_go(self) -> None:
         """The owner is gone, so nobody waits for the calls in flight."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple
 
+from attrs import frozen
+
 from turnwheel.records.model import Message, ToolCall
 from turnwheel.records.runs import PauseKind
 
@@ -85,11 +87,21 @@ REVIEW = WaitKind(
 WAITS = {kind.name: kind for kind in (APPROVAL, EXTERNAL_OUTPUT, INTERRUPTED, TIMER, REVIEW)}
 
 
+@frozen
+class Asked:
+    """The pause that first showed a question: its id, and the snapshot and time of its start."""
+
+    pause_id: str
+    seq: int
+    at_ms: int
+
+
 class Wait(NamedTuple):
     """One thing that a run waits for.
 
     A review has the `reply` to judge. It has a `call` only if a sub-agent asks it, and is then
     answered under that call's id. With `needs_output`, an output must follow the approval.
+    `asked` is `None` until the run has paused with it.
     """
 
     kind: WaitKind
@@ -99,3 +111,4 @@ class Wait(NamedTuple):
     call: ToolCall | None = None
     reply: Message | None = None
     needs_output: bool = False
+    asked: Asked | None = None
