@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self, Literal
+from typing import Any, Literal, Self
 
 from attrs import Factory, define, field, frozen
 
