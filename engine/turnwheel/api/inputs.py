@@ -13,7 +13,13 @@ from turnwheel.kernel.state import Answers, Overrides, SuppliedOutput
 from turnwheel.records.model import CallOutcome, Message, ModelResponse, ToolCall
 from turnwheel.records.runs import Budget, Moment, RunResult, ToolDecision, ToolOutput
 from turnwheel.records.store import Store
-from turnwheel.records.values import checked_attachments, set_attachments_apart, to_json, to_text
+from turnwheel.records.values import (
+    check_name,
+    checked_attachments,
+    set_attachments_apart,
+    to_json,
+    to_text,
+)
 from turnwheel.runtime.parts import OnEvent
 
 
@@ -130,7 +136,8 @@ def user_turn(input: Any) -> tuple[Message, tuple[Any, ...]]:
     if input.role != "user":
         raise InvalidValue("A Message as input must be Message.user(text, images=, files=).")
     attachments = checked_attachments([*input.images, *input.files])
-    return Message.user(to_text(input.content, "The input"), *attachments), ()
+    message = Message.user(to_text(input.content, "The input"), *attachments)
+    return evolve(message, id=input.id and check_name(input.id, "A message's id")), ()
 
 
 def checked_history(history: Sequence[Message] | None) -> tuple[Message, ...]:

@@ -34,7 +34,9 @@ def check_input(
         if not isinstance(checked, Message) or checked.role != "user":
             raise ConfigError("It must return the message, another user message, or text.")
         attachments = checked_attachments([*checked.images, *checked.files])
-        return Message.user(to_text(checked.content, "The input"), *attachments)
+        return evolve(
+            Message.user(to_text(checked.content, "The input"), *attachments), id=message.id
+        )
     except Blocked:
         raise
     except Exception as error:

@@ -272,6 +272,7 @@ class Stopped(Change):
             if call.child:
                 call.child.outage = None
         if self.next_turn:
+            state.note_ending()
             state.reopen()
             state.driving.is_owned = was_owned
             state.conversation.begin_turn()
@@ -304,6 +305,7 @@ class FollowedUp(Change):
         conversation.refused.update(self.refused)
         state.edit_context(self.edits)
         state.let_go()
+        state.note_ending()
         state.reopen()
         state.request.attempts.retries = state.request.attempts.fallbacks = 0
         conversation.begin_turn()

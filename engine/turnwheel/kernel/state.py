@@ -414,7 +414,8 @@ class Conversation:
     """`waiting` messages join `messages` once every open call and review is settled.
 
     `keys` are those of the requests that must land only once. `refused` has the indexes of the
-    messages whose attachments a provider would not take.
+    messages whose attachments a provider would not take. `endings` says how each earlier turn that
+    stopped did so, by the number of messages at its end.
     """
 
     messages: MutableSequence[Message] = Factory(list)
@@ -429,6 +430,7 @@ class Conversation:
     last_human_input: str | None = None
     summary: Summary | None = None
     refused: set[int] = Factory(set)
+    endings: dict[int, StopKind] = Factory(dict)
 
     @property
     def waiting_from_user(self) -> list[Message]:
@@ -790,6 +792,13 @@ class RunState:
         self.driving.is_owned = False
         for call in self.calls_in_flight:
             call.lose()
+
+    def note_ending(self) -> None:
+        """A new turn is about to replace the stop. Each open call will still get its result."""
+        if self.stop:
+            self.conversation.endings[len(self.conversation.messages) + len(self.calls)] = (
+                self.stop.kind
+            )
 
     def reopen(self) -> None:
         self.stop, self.request.invalid_outputs = None, 0

@@ -60,6 +60,7 @@ class Image:
     """An image attached to a user message or a tool's result, as an `https:` or `data:` URL."""
 
     url: str
+    name: str | None = None
 
     @classmethod
     def from_bytes(cls, data: bytes, media_type: str) -> Image:
@@ -141,6 +142,7 @@ class Message:
     partial: bool = False
     outcome: CallOutcome | None = None
     reasoning: str = ""
+    id: str | None = None  # Whoever sends a user's message may name it. No model sees this.
 
     def __attrs_post_init__(self) -> None:
         if type(self.content) is list:  # type: ignore[comparison-overlap]

@@ -227,7 +227,7 @@ def checked_attachments(items: Iterable[object]) -> tuple[tuple[Image, ...], tup
     images, files = [], []
     for item in items:
         if isinstance(item, Image):
-            images.append(Image(_url(item)))
+            images.append(Image(_url(item), item.name and to_text(item.name, "An image's name")))
         elif isinstance(item, File):
             files.append(File(_url(item), item.name and to_text(item.name, "A file's name")))
         else:

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from turnwheel.services.live import Relay
 
 PROGRESS_KEPT = 100
+# Pages stay open on runs with this label, so each writer tells them as it comes and goes.
+APP_LABEL = "turnwheel.app"
 
 
 class Delta(NamedTuple):
@@ -127,6 +129,14 @@ async def mirror(io: IO, store: Store, channel: Channel) -> None:
         await io.offload(_relay(store).subscribe, channel)
 
 
+async def announce_everywhere(io: IO, store: Store, topic: str) -> None:
+    """Wake a topic's readers, in this process and in the others."""
+    if channel := open_channels.get(topic):
+        channel.announce()
+    if notifies(store):
+        await io.offload(_relay(store).send_news, topic)
+
+
 class Feed:
     """A writer's end of its run's channel, which it joins only once it has something to say."""
 
@@ -169,11 +179,7 @@ class Feed:
                 self._relay.queue_news(channel.topic)
 
     async def call_for_a_worker(self, io: IO) -> None:
-        topic = work_topic(self._state.origin.agent_id)
-        if channel := open_channels.get(topic):
-            channel.announce()
-        if notifies(self._store):
-            await io.offload(_relay(self._store).send_news, topic)
+        await announce_everywhere(io, self._store, work_topic(self._state.origin.agent_id))
 
     def close(self) -> None:
         if self._channel:

@@ -160,7 +160,7 @@ async def send(
             f"Agent {agent_id!r} checks its input, so a message must go through its code. "
             "Use that agent's runs.send, or `turnwheel send --agent`."
         )
-    body = SignalBody(message.content, key, None, message.images, message.files, keys)
+    body = SignalBody(message, key, None, keys)
     return await announce(io, host, await io.offload(_signal, host, run_id, body))
 
 

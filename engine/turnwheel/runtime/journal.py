@@ -10,14 +10,14 @@ from attrs import Factory, define, evolve, frozen
 
 from turnwheel.errors import ConfigError
 from turnwheel.kernel.changes import CancelReceived, Change, FollowedUp, Received
-from turnwheel.kernel.codec import encode, fold
+from turnwheel.kernel.codec import converter, encode, fold
 from turnwheel.kernel.decide import cancellation, next_turn
 from turnwheel.kernel.results import asks_a_person, events_of, summary_of
 from turnwheel.kernel.state import Checkpointed, RunState
-from turnwheel.records.model import File, Image, Message
+from turnwheel.records.model import Message
 from turnwheel.records.runs import AgentEvent
 from turnwheel.records.store import Commit, RunSummary, Signal, Store
-from turnwheel.runtime.channels import Feed
+from turnwheel.runtime.channels import APP_LABEL, Feed, announce_everywhere, run_topic
 from turnwheel.runtime.io import IO
 from turnwheel.runtime.leases import Lease
 from turnwheel.runtime.process import Clock, now_ms, random_id, steady
@@ -51,26 +51,27 @@ class Host:
 
 @frozen
 class SignalBody:
-    """A user message with its `key`, or with no `text`, a cancel of the user turn `turn`."""
+    """A user message with its `key`, or with no message, a cancel of the user turn `turn`."""
 
-    text: str | None = None
+    message: Message | None = None
     key: str | None = None
     turn: int | None = None
-    images: Sequence[Image] = ()
-    files: Sequence[File] = ()
     context: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, signal: Signal) -> SignalBody:
-        return on_store(lambda: msgspec.json.decode(signal.data, type=cls))
+        body = on_store(msgspec.json.decode, signal.data)
+        if body.get("text") is not None:  # Formats 1 and 2 have the message's fields at the top.
+            body["message"] = {**body, "role": "user", "content": body["text"]}
+        return on_store(converter.structure, body, cls)
 
     def cancels(self, state: RunState) -> bool:
         return self.turn == state.conversation.turn.number and state.can_be_cancelled
 
     def delivery(self, state: RunState) -> Received | FollowedUp:
         """A message joins the open turn, and begins the next one if the run has stopped."""
-        message = Message.user(self.text or "", self.images, self.files)
-        edits = state.edits_for(self.context)
+        message, edits = self.message, state.edits_for(self.context)
+        assert message
         if state.has_stopped and not state.is_cancelling:
             return evolve(next_turn(state, message, self.key, edits), is_sent=True)
         return Received(message, self.key, edits)
@@ -148,6 +149,8 @@ class Journal:
                 await self.feed.call_for_a_worker(io)
         elif take:
             lease.keep()
+        if (take or release) and commit.seq and snapshots and APP_LABEL in summary.labels:
+            await announce_everywhere(io, self.host.store, run_topic(self.state))
         return len(signals) > 0
 
     async def renew(self, io: IO) -> None:
@@ -169,7 +172,7 @@ class Journal:
         state = self.state
         for signal in self._unread_signals():
             body = SignalBody.of(signal)
-            if body.text is None:
+            if body.message is None:
                 if body.cancels(state):
                     self.record(CancelReceived())
             elif body.key is None or body.key not in state.conversation.keys:

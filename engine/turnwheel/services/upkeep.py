@@ -83,7 +83,7 @@ def prune(host: Host, query: Query, dry_run: bool, progress: Progress) -> list[s
         with suppress(RunConflict, RunNotFound):
             claim = Commit(root.id, root.seq + 1, (), root, random_id(), DEFAULT_LEASE_SECONDS)
             signals = on_store(host.store.append, claim)
-            if not any(SignalBody.of(signal).text is not None for signal in signals):
+            if not any(SignalBody.of(signal).message for signal in signals):
                 pruned += _delete_tree(host, root.id)
             else:  # A message has just come, and begins the next turn.
                 on_store(host.store.release, root.id, claim.token)
