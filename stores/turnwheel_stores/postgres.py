@@ -109,10 +109,11 @@ class PostgresStore:
         url = _SCHEME.sub("postgresql:", url)
         self._server = _remote.Server(url, psycopg.Error, _transient, _BAD_VALUES, retry_seconds)
         self._conninfo = _conninfo(url)
-        self._listen_conninfo = _conninfo(url, listen_url) if listen_url else self._conninfo
+        self._listen_conninfo = _conninfo(url, listen_url) if listen_url else None
         self._shared = _remote.PerProcess(partial(_Connections, self._conninfo, pool_size))
         self._reserved = _remote.PerProcess(partial(_Connections, self._conninfo, 1))
-        link, send = partial(_Link, self._listen_conninfo), partial(_notify, self._shared)
+        link = partial(_Link, self._listen_conninfo or self._conninfo)
+        send = partial(_notify, self._shared)
         errors = psycopg.Error, psycopg.errors.InsufficientPrivilege
         self._listener = _remote.PerProcess(partial(_remote.Listener, link, send, *errors))
         self._server.call(lambda: self._set_up(create), retry=False)
@@ -223,7 +224,7 @@ class PostgresStore:
             self._can_listen = _is_direct(connection)
             self._store_id: int = _value(connection, "SELECT to_regclass('turnwheel_runs')::oid")
             identity = _value(connection, _IDENTITY)
-        if self._listen_conninfo != self._conninfo:
+        if self._listen_conninfo:
             with _connect(self._listen_conninfo) as connection:
                 self._can_listen = _is_direct(connection)
                 if not self._can_listen or _value(connection, _IDENTITY) != identity:

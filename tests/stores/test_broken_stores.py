@@ -81,6 +81,16 @@ class IgnoresTheWakeTime(MemoryStore):
         return super().list_due(query, 10**15)
 
 
+class NeverWakes(MemoryStore):
+    def list_due(self, query, now_ms):
+        return Page(filter(evolve(query, due=True).matches, super().list_due(query, now_ms)))
+
+
+class HidesOldPauses(MemoryStore):
+    def append(self, commit):
+        return super().append(evolve(commit, asks=bool(commit.asks)))
+
+
 class DropsOldCheckpoints(MemoryStore):
     def read_checkpointed(self, run_id, stop=None):
         checkpoints, tail = super().read_checkpointed(run_id, stop)
@@ -99,6 +109,8 @@ class DropsOldCheckpoints(MemoryStore):
         (ReleasesPastSignals, StoreContract.test_a_waiting_signal_stops_a_release),
         (CutsLongReads, StoreContract.test_takes_a_long_history_in_several_appends),
         (IgnoresTheWakeTime, StoreContract.test_due_runs_come_oldest_first),
+        (NeverWakes, StoreContract.test_an_agent_pauses_is_recovered_and_wakes),
+        (HidesOldPauses, StoreContract.test_a_list_of_asking_runs_holds_all_that_may_ask),
         (DropsOldCheckpoints, StoreContract.test_reads_checkpoints_and_the_snapshots_after_them),
     ],
 )
@@ -110,6 +122,10 @@ def test_a_broken_store_fails_the_contract(broken, test):
 
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "folder-store" / "folder_store.py"
 FolderStore = run_path(str(EXAMPLE))["FolderStore"]
+
+
+def test_a_list_due_that_filters_with_matches_wakes_a_timer(tmp_path):
+    StoreContract().test_an_agent_pauses_is_recovered_and_wakes(FolderStore(tmp_path))
 
 
 class LocksOnlyThreads(FolderStore):

@@ -28,4 +28,4 @@ def test_the_installed_example_keeps_the_contract(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(site), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     environment.pop("PYTEST_ADDOPTS", None)
     report = python("-m", "pytest", "-q", "--basetemp=tmp", cwd=tmp_path, env=environment)
-    assert re.search(r"\d\d passed, \d+ skipped", report)  # it has no optional members
+    assert re.search(r"\d\d passed, \d+ skipped", report)  # it has one optional member

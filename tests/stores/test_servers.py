@@ -6,6 +6,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from queue import SimpleQueue
+from urllib.parse import quote
 
 import psycopg
 import pytest
@@ -317,6 +318,40 @@ def test_only_a_direct_connection_notifies(postgres_url, pgbouncer_url):
     with closing(open_store(postgres_url)) as direct, closing(open_store(pgbouncer_url)) as pooled:
         assert (direct.notifies, pooled.notifies) == (True, False)
         StoreContract().test_subscribers_get_what_is_published_to_their_topic(direct)
+
+
+def test_behind_a_pooler_a_second_url_listens(postgres_server, postgres_url, pgbouncer_url):
+    server = f"postgresql://127.0.0.1:{postgres_server.port}"
+    for option in (server, quote(postgres_url, safe="")):
+        with closing(open_store(f"{pgbouncer_url}?listen_url={option}&sslmode=disable")) as store:
+            assert store.notifies
+            StoreContract().test_subscribers_get_what_is_published_to_their_topic(store)
+    for wrong in (pgbouncer_url, f"{server}/postgres"):
+        with pytest.raises(ConfigError, match="listen_url must lead"):
+            PostgresStore(pgbouncer_url, listen_url=wrong)
+    with pytest.raises(ConfigError, match="percent-encode") as caught:
+        open_store(f"{pgbouncer_url}?listen_url=postgresql://a:hunter2@b@127.0.0.1:1")
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("rights", ["resetchannels", "&* -subscribe", "&* -publish"])
+def test_a_redis_user_without_channels_polls_and_is_warned_once(spare_redis, rights, caplog):
+    url = spare_redis.new_database()
+    with redis.Redis.from_url(url) as admin:
+        admin.execute_command(f"ACL SETUSER deaf reset on >word ~* +@all {rights}")
+        url = url.replace(f":{spare_redis.password}@", "deaf:word@")
+        with kit.make(["Done."], store=EncryptedStore(open_store(url), [bytes(32)])) as agent:
+            store = agent.runs.store
+            for _ in range(2):
+                store.subscribe("topic", lambda _: None)
+                store.publish("topic", b"lost")
+            assert not store.notifies
+            assert agent.run("Go.").output == "Done."
+            connections = admin.info("stats")["total_connections_received"]
+            time.sleep(0.5)
+            assert admin.info("stats")["total_connections_received"] == connections
+            store.close()
+    assert ["polls" in record.message for record in caplog.records] == [True]
 
 
 def test_postgres_leaves_connections_that_became_read_only(postgres_server, postgres_url):

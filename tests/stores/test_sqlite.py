@@ -16,6 +16,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from attrs import evolve
 
 from tests.stores.commits import FORK, commit, in_processes
 from turnwheel import ConfigError, InvalidValue, Query, RunStatus, StoreError, open_runs
@@ -296,6 +297,56 @@ def test_a_file_too_large_to_rewrite_loses_its_runs_and_says_how_to_finish(path)
             assert runs.erase({"customer": "gone"}) == []
         assert numbers_on_disk(path) == set()
         assert execute(store, "PRAGMA integrity_check") == [("ok",)]
+
+
+def test_the_log_is_copied_only_under_the_write_lock_and_stays_small(path):
+    """Otherwise, before SQLite 3.51.3, another connection's commit could corrupt the file."""
+    was_locked = []
+
+    def try_to_write(statement):
+        if "wal_checkpoint" in statement:
+            try:
+                other.execute("BEGIN IMMEDIATE").execute("ROLLBACK")
+                was_locked.append(False)
+            except sqlite3.OperationalError:
+                was_locked.append(True)
+
+    with closing(SQLiteStore(path)) as store, connect(path) as other:
+        other.execute("PRAGMA busy_timeout = 0")
+        assert execute(store, "PRAGMA wal_autocheckpoint") == [(0,)]
+        store.purge()
+        store._file._copier.set_trace_callback(try_to_write)
+        for seq in range(150):
+            store.append(commit("run", seq, bytes(100_000)))
+            assert os.path.getsize(f"{path}-wal") < 4_500_000
+        store.purge()
+    assert len(was_locked) > 3 and all(was_locked)
+
+
+def test_processes_that_write_and_copy_the_log_together_lose_nothing(path):
+    def work(number):
+        with closing(SQLiteStore(path)) as store:
+            for seq in range(100):
+                store.append(commit(f"run {number}", seq, bytes([seq]) * 50_000))
+
+    assert in_processes(4, work) == [0] * 4
+    with closing(SQLiteStore(path)) as store:
+        assert execute(store, "PRAGMA integrity_check") == [("ok",)]
+        for number in range(4):
+            assert [row[0] for row in store.read(f"run {number}")] == [*range(100)]
+
+
+def test_a_search_for_questions_does_not_grow_with_sleeping_runs(store):
+    paused = {"status": RunStatus.PAUSED, "needs_worker": False, "release": True}
+    store.append(evolve(commit("asks", 0, b"0", **paused), asks=True))
+
+    def search():
+        assert [run.id for run in store.list(Query(agent_id="agent", asking=True))] == ["asks"]
+
+    before = count_instructions(store, search)
+    sleepers = [commit(f"run {n}", 0, b"0", wake_at_ms=1001, **paused) for n in range(1000)]
+    store.append_many([evolve(each, asks=False) for each in sleepers])
+    assert count_instructions(store, search) < before * 1.5
 
 
 def test_a_step_writes_one_row_and_little_else(store):

@@ -1,6 +1,7 @@
 """A Turnwheel store on a folder, with one JSON file for each run: `folder:PATH`."""
 
 import fcntl
+import operator
 import os
 import time
 from contextlib import contextmanager, suppress
@@ -25,6 +26,21 @@ def open_store(url, *, create=True):
     if not folder.is_dir():
         raise StoreError(f"There is no folder at {folder}. Check the path and its permissions.")
     return FolderStore(folder)
+
+
+def rank(run, time_ms):
+    """Text that sorts by time, and then by id."""
+    return f"{max(time_ms, 0):020}{run.id}"
+
+
+def page(ranked, query, newest_first):
+    """The runs after `query.cursor`, which is the rank of the last run on the page before."""
+    ranks = sorted(ranked, reverse=newest_first)
+    if query.cursor:
+        is_after = operator.lt if newest_first else operator.gt
+        ranks = [each for each in ranks if is_after(each, query.cursor)]
+    shown = ranks[: query.limit]
+    return Page(map(ranked.get, shown), shown[-1] if len(ranks) > len(shown) else None)
 
 
 @define
@@ -74,16 +90,17 @@ class FolderStore:
             return self._load(run_id).snapshots[start:stop]
 
     def list(self, query):
-        with self._locked():
-            runs = [converter.loads(path.read_text(), Run) for path in self.folder.glob("*.json")]
-        ranked = {
-            f"{run.summary.created_at_ms:020}{run.summary.id}": run.summary
-            for run in runs
-            if query.matches(run.summary) and not (query.due and run.lease_until > time.time())
-        }
-        ranks = sorted(rank for rank in ranked if not query.cursor or rank < query.cursor)
-        shown = ranks[::-1][: query.limit]
-        return Page(map(ranked.get, shown), shown[-1] if len(ranks) > len(shown) else None)
+        runs = self._matching(query, must_be_free=query.due)
+        return page({rank(run, run.created_at_ms): run for run in runs}, query, newest_first=True)
+
+    def list_due(self, query, now_ms):
+        due = {}
+        for run in self._matching(query, must_be_free=True):
+            if run.needs_worker:
+                due[rank(run, run.created_at_ms)] = run
+            elif run.wake_at_ms is not None and run.wake_at_ms <= now_ms:
+                due[rank(run, run.wake_at_ms)] = run
+        return page(due, query, newest_first=False)
 
     def renew(self, run_id, token, seconds):
         with self._changing(run_id) as run:
@@ -109,6 +126,15 @@ class FolderStore:
 
     def close(self):
         """Nothing stays open between calls."""
+
+    def _matching(self, query, must_be_free):
+        with self._locked():
+            runs = [converter.loads(path.read_text(), Run) for path in self.folder.glob("*.json")]
+        return [
+            run.summary
+            for run in runs
+            if query.matches(run.summary) and not (must_be_free and run.lease_until > time.time())
+        ]
 
     def _path(self, name, suffix="json"):
         return self.folder / f"{sha256(name.encode()).hexdigest()}.{suffix}"  # ids are any text

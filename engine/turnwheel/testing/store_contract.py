@@ -16,21 +16,28 @@ import pytest
 from attrs import evolve
 
 from turnwheel import (
+    AgentDefinition,
     AgentError,
+    Commit,
     Query,
     RunConflict,
     RunNotFound,
     RunStatus,
     RunSummary,
     Signal,
+    Sleep,
     Store,
     StoreError,
+    ToolCall,
+    create_agent,
+    define_tool,
 )
 from turnwheel.records.runs import ACTIVE
 from turnwheel.testing.store_kit import (
     BRIEF,
     EPOCH_MS,
     LONG,
+    Calls,
     Meet,
     Reopen,
     Writer,
@@ -429,6 +436,45 @@ class StoreContract:
                 assert found == ["run"]
             elif asks is False and getattr(store, "indexes_questions", False):
                 assert found == []
+
+    # A real agent
+
+    def test_an_agent_pauses_is_recovered_and_wakes(self, store: Store) -> None:
+        now_ms, paid = EPOCH_MS, list[int]()
+        has_timers = hasattr(store, "list_due")
+
+        def pay(amount: int) -> str:
+            paid.append(amount)
+            return "Paid."
+
+        def wait() -> Sleep | str:
+            return Sleep(60) if has_timers else "No timers."
+
+        tools: list[Any] = [define_tool(pay, require_approval=True), define_tool(wait)]
+        model = Calls(ToolCall("first", "pay", {"amount": 5}), ToolCall("second", "wait", {}))
+        definition = AgentDefinition[Any]("agent", "contract", tools=tools)
+        agent = create_agent(definition, store=store, client=model, clock=lambda: now_ms)
+
+        def status_after_recovery() -> RunStatus:
+            self.settle(store)
+            agent.recover()
+            self.settle(store)
+            return agent.runs.get("run").run.status
+
+        agent.submit("Pay, then wait.", run_id="run", labels={"tenant": "a"})
+        assert status_after_recovery() is RunStatus.PAUSED
+        asking = self._ids(store, status=[RunStatus.PAUSED], asking=True, labels={"tenant": "a"})
+        assert (asking, paid) == (["run"], [])
+        agent.runs.answer("run", approvals=["first"])
+        self.settle(store)
+        [run] = self._list(store)
+        store.append(Commit("run", run.seq + 1, (), run, "a worker that dies", take=BRIEF))
+        outlast_brief_leases()
+        if has_timers:
+            assert status_after_recovery() is status_after_recovery() is RunStatus.PAUSED
+            now_ms += 61_000
+        assert status_after_recovery() is RunStatus.COMPLETED, "the run was never found due"
+        assert (paid, agent.replay("run").divergence) == ([5], None)
 
     # Many threads at once
 

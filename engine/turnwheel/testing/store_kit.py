@@ -18,7 +18,19 @@ from uuid import uuid4
 import pytest
 from attrs import Factory, define, evolve
 
-from turnwheel import Commit, Query, RunConflict, RunStatus, RunSummary, Signal, Store
+from turnwheel import (
+    Commit,
+    Message,
+    ModelRequest,
+    ModelResponse,
+    Query,
+    RunConflict,
+    RunStatus,
+    RunSummary,
+    Signal,
+    Store,
+    ToolCall,
+)
 
 LONG = 600.0  # A lease of this many seconds outlasts any test.
 BRIEF = 0.01
@@ -65,6 +77,17 @@ class Writer:
 
     def is_refused(self, *snapshots: bytes, **options: Any) -> bool:
         return not wins(self.store, self.commit(*snapshots, **options))
+
+
+class Calls:
+    """A model that makes one of `calls` in each reply, and then answers."""
+
+    def __init__(self, *calls: ToolCall) -> None:
+        self.calls = calls
+
+    def generate(self, request: ModelRequest) -> ModelResponse:
+        step = sum(message.role == "assistant" for message in request.messages)
+        return ModelResponse(Message.assistant("Done.", self.calls[step : step + 1]))
 
 
 def start(store: Store, run_id: str = "run", lease: float = LONG, **fields: Any) -> Writer:
