@@ -329,8 +329,9 @@ def test_behind_a_pooler_a_second_url_listens(postgres_server, postgres_url, pgb
     for wrong in (pgbouncer_url, f"{server}/postgres"):
         with pytest.raises(ConfigError, match="listen_url must lead"):
             PostgresStore(pgbouncer_url, listen_url=wrong)
+    malformed = f"{pgbouncer_url}?listen_url=postgresql://a:hunter2@b@127.0.0.1:1"
     with pytest.raises(ConfigError, match="percent-encode") as caught:
-        open_store(f"{pgbouncer_url}?listen_url=postgresql://a:hunter2@b@127.0.0.1:1")
+        open_store(malformed)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
 
 
