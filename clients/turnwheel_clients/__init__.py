@@ -18,4 +18,7 @@ __all__ = ["GatewayAgentClient", "HttpClient", "ScriptedClient", "create_gateway
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.providers"), name)
+    try:
+        return getattr(import_module(f"{__name__}.providers"), name)
+    except AttributeError as error:  # Python would report only that the name does not exist.
+        raise ImportError(f"{name} cannot be loaded: {error}") from error

@@ -39,9 +39,9 @@ class Provider:
     def __call__(self, model: str) -> HttpClient:
         return HttpClient(self.name, model)
 
-    def wire_for(self, model: str) -> Wire:
+    def wire_for(self, model: str, tenant: str = "") -> Wire:
         kind: type[Wire] = resolve_name(f"turnwheel_clients.formats.{self.format}")
-        return kind(self.name, model.removeprefix(f"{self.name}:"))
+        return kind(self.name, model.removeprefix(f"{self.name}:"), tenant)
 
 
 phaseo = Provider("phaseo", "PHASEO", "https://api.phaseo.app/v1", "responses:Phaseo")

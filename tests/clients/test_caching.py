@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+from unittest.mock import ANY
 
 import httpx
 import pytest
 
-from tests.clients.replies import body_for, mocked
+from tests.clients.replies import answer, body_for, mocked
+from tests.clients.server import respond
 from turnwheel import AgentDefinition, Message, ModelSettings, ToolSpec, create_agent, define_tool
+from turnwheel_clients import HttpClient
 
 MARK = {"type": "ephemeral"}
 RUN = {"tools": [ToolSpec("f", "F.", {})], "instructions": "Be brief.", "cache_key": "run-key"}
@@ -111,9 +114,9 @@ def test_each_prompt_begins_with_the_one_before_across_restarts(tmp_path):
             "provider_options",
             {"anthropic": {"cache_control": {**MARK, "scope": "agent"}}},
         ),
-        ("phaseo", "openai/gpt-5-nano", "prompt_cache_key", "run-key"),
-        ("openai", "gpt-5-nano", "prompt_cache_key", "run-key"),
-        ("openai-chat", "gpt-5-nano", "prompt_cache_key", "run-key"),
+        ("phaseo", "openai/gpt-5-nano", "prompt_cache_key", ANY),
+        ("openai", "gpt-5-nano", "prompt_cache_key", ANY),
+        ("openai-chat", "gpt-5-nano", "prompt_cache_key", ANY),
     ],
 )
 def test_each_route_asks_for_caching_unless_it_is_off(provider, model, field, value):
@@ -137,3 +140,68 @@ def test_every_mark_has_the_lifetime_that_the_user_chose():
     settings = ModelSettings(extra={"cache_control": hour})
     body = body_for("anthropic", settings=settings, **RUN)
     assert body["cache_control"] == body["system"][0]["cache_control"] == hour
+
+
+def test_the_hour_reaches_claude_on_each_route_and_no_other_model():
+    hour = {**MARK, "ttl": "1h"}
+    request = RUN | {"settings": ModelSettings(extra={"cache_control": hour})}
+    body = body_for("openrouter", model="anthropic/claude-opus-5", **request)
+    assert body["cache_control"] == body["messages"][0]["content"][0]["cache_control"] == hour
+    body = body_for("phaseo", model="anthropic/claude-opus-5", **request)
+    assert body["provider_options"]["anthropic"]["cache_control"] == {**hour, "scope": "agent"}
+    assert "cache_control" not in body
+    assert "cache_control" not in body_for("openai", model="gpt-5", **request)
+
+
+def test_runs_share_a_key_unless_their_instructions_or_credentials_differ(server):
+    def key_of(instructions="Be brief.", **credentials):
+        client = HttpClient("openai", base_url=server.url, **credentials)
+        definition = AgentDefinition("a", "openai:gpt-5.6-sol", instructions=instructions)
+        create_agent(definition, store="memory:", client=client).run("Hi")
+        return server.requests[-1].body["prompt_cache_key"]
+
+    server.will(answer("Hi"))
+    assert key_of(api_key="acme") == key_of(api_key="acme")
+    keys = [key_of(api_key="acme"), key_of(api_key="globex"), key_of("Other.", api_key="acme")]
+    keys += [key_of(auth=httpx.BasicAuth(name, "")) for name in ("acme", "globex")]
+    assert len(set(keys)) == 5
+
+
+@pytest.mark.parametrize("provider", ["openai", "openai-chat", "openrouter"])
+@pytest.mark.parametrize("model", ["gpt-5.6-sol", "openai/gpt-6.1-terra"])
+@pytest.mark.parametrize(
+    ("changes", "marks_instructions", "writes_the_rest"),
+    [
+        ({}, True, True),
+        ({"tools": ()}, True, False),
+        ({"cache_key": None}, False, False),
+        ({"settings": ModelSettings(prompt_cache=False)}, False, False),
+    ],
+)
+def test_newer_gpts_write_only_what_will_be_read(
+    provider, model, changes, marks_instructions, writes_the_rest
+):
+    body, explicit = body_for(provider, model=model, **RUN | changes), {"mode": "explicit"}
+    assert body.get("prompt_cache_options") == (None if writes_the_rest else explicit)
+    assert json.dumps(body).count("Be brief.") == 1
+    assert ("breakpoint" in json.dumps(body)) == marks_instructions
+    if marks_instructions:
+        (part,) = (body.get("input") or body["messages"])[0]["content"]
+        assert (part["text"], part["prompt_cache_breakpoint"]) == ("Be brief.", explicit)
+
+
+@pytest.mark.parametrize(
+    "model", ["openai:gpt-5.5", "openai:gpt-5-2025-08-07", "phaseo:openai/gpt-6"]
+)
+def test_no_breakpoint_goes_where_it_is_unknown(model):
+    body = body_for(model.partition(":")[0], model=model, **RUN | {"tools": ()})
+    assert "prompt_cache_options" not in body and body["instructions"] == "Be brief."
+
+
+def test_a_server_that_refuses_breakpoints_gets_none(server, connect):
+    refusal = {"error": {"message": "Unknown parameter: 'prompt_cache_options'."}}
+    server.will(respond(refusal, 400), answer("Hi"))
+    definition = AgentDefinition("a", "openai:gpt-6", instructions="Be brief.", model_retries=0)
+    agent = create_agent(definition, store="memory:", client=connect("openai"))
+    assert [agent.run("Hi").output for _ in range(2)] == ["Hi", "Hi"]
+    assert ["explicit" in json.dumps(r.body) for r in server.requests] == [True, False, False]

@@ -114,12 +114,19 @@ def test_a_first_request_loads_only_what_it_needs(server):
     script = f"""
 import sys, turnwheel, turnwheel_clients
 client = turnwheel_clients.HttpClient("phaseo", api_key="", base_url={server.url!r})
+turnwheel_clients.HttpClient("openai", api_key="", base_url={server.url!r})
 client.generate(turnwheel.ModelRequest("agent", "m"))
 other_formats = {{"turnwheel_clients.formats.chat", "turnwheel_clients.formats.messages"}}
 print(sys.modules.keys() & {{"asyncio", "genai_prices", *other_formats}})
 """
     env = {**os.environ, "SSL_CERT_FILE": "no-such-file.pem"}
     assert subprocess.check_output([sys.executable, "-c", script], env=env) == b"set()\n"
+
+
+def test_an_httpx_that_lacks_a_name_is_named_as_the_cause():
+    script = "import httpx; del httpx.Timeout; from turnwheel_clients import HttpClient"
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "'httpx' has no attribute 'Timeout'" in ran.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize("method", ["generate", "agenerate", *STREAMS])

@@ -13,10 +13,12 @@ from tests.clients.replies import HELLO
 from tests.clients.server import KEY, hang_up, respond
 from turnwheel import (
     AgentDefinition,
+    Citation,
     File,
     Message,
     ModelError,
     ModelRequest,
+    ModelSettings,
     create_agent,
     define_tool,
 )
@@ -53,6 +55,12 @@ def azure(**message):
     return {"id": "r", "model": "gpt-4o", "choices": [choice], "usage": usage}
 
 
+def claude(*content, reason="end_turn"):
+    usage = {"input_tokens": 10, "output_tokens": 5}
+    return {"id": "r", "model": "m", "content": content, "stop_reason": reason, "usage": usage}
+
+
+CLAUDE = "litellm:anthropic/claude-sonnet-4-6"
 THOUGHT = {"reasoningContent": {"reasoningText": {"text": "Hmm", "signature": "OPAQUE"}}}
 FUNCTION = {"name": "refund", "arguments": json.dumps(ORDER)}
 REPLIES = {
@@ -116,6 +124,8 @@ def clouds(server, monkeypatch, private_key, tmp_path):
         "VERTEXAI_PROJECT": "p",
         "VERTEXAI_LOCATION": "us-central1",
         "VERTEXAI_API_BASE": root,
+        "ANTHROPIC_API_KEY": KEY,
+        "ANTHROPIC_API_BASE": root,
         "AZURE_API_KEY": KEY,
         "AZURE_API_BASE": root,
         "AZURE_API_VERSION": "2025-04-01-preview",
@@ -206,3 +216,85 @@ def test_a_failure_is_one_attempt_and_a_model_error(cloud, action, kinds, retrya
     assert caught.value.retry_after == (7 if kinds == ["rate_limit"] else None)
     assert len(server.requests) == 1
     assert KEY not in str(caught.value)
+
+
+def generate(server, model, *replies, **request):
+    will(server, *(reply if callable(reply) else respond(reply) for reply in replies))
+    return LiteLLMClient().generate(ModelRequest("a", model, **{"messages": HELLO, **request}))
+
+
+def ending_with(cloud, reason):
+    reply, half = REPLIES.get(cloud, [0, 0])[1], {"type": "text", "text": "Half"}
+    if cloud == "vertex":
+        return {**reply, "candidates": [{**reply["candidates"][0], "finishReason": reason}]}
+    if cloud == "azure":
+        return {**reply, "choices": [{**reply["choices"][0], "finish_reason": reason}]}
+    return {**reply, "stopReason": reason} if cloud == "bedrock" else claude(half, reason=reason)
+
+
+@pytest.mark.parametrize(
+    ("cloud", "reason"),
+    [
+        ("vertex", "UNEXPECTED_TOOL_CALL"),
+        ("vertex", "TOO_MANY_TOOL_CALLS"),
+        ("vertex", "MISSING_THOUGHT_SIGNATURE"),
+        ("azure", "error"),
+        ("azure", "network_error"),
+        ("bedrock", "malformed_tool_use"),
+        ("anthropic", "schema_enforcement_failed"),
+    ],
+)
+def test_a_failure_that_litellm_calls_a_stop_is_no_answer(cloud, reason, server):
+    with pytest.raises(ModelError, match=f"(?i){reason}") as caught:
+        generate(server, MODELS.get(cloud, CLAUDE), ending_with(cloud, reason))
+    assert caught.value.retryable
+
+
+def test_citations_are_kept(server):
+    url, source = "https://example.com/a", {"title": "A", "url": "https://example.com/a"}
+    cited = {"text": "Yes.", "citations": [{**source, "cited_text": "Quote"}]}
+    reply = claude({"type": "text", "text": "So: "}, {"type": "text", **cited})
+    assert generate(server, CLAUDE, reply).message.citations == (Citation(url, "A", "Quote", 4, 8),)
+
+    sources = [{"title": "A", "location": {"web": {"url": url}}}]
+    cited = {"citationsContent": {"content": [{"text": "Yes."}], "citations": sources}}
+    message = generate(server, MODELS["bedrock"], bedrock({"text": "So: "}, cited)).message
+    assert message.citations == (Citation(url, "A", None, 4, 8),)
+
+    reply = vertex({"text": "So: Yes."})
+    support = {"segment": {"startIndex": 4, "endIndex": 8}, "groundingChunkIndices": [0]}
+    chunks = [{"web": {"uri": url, "title": "A"}}]
+    grounding = {"groundingChunks": chunks, "groundingSupports": [support]}
+    reply["candidates"][0]["groundingMetadata"] = grounding
+    message = generate(server, MODELS["vertex"], reply).message
+    assert message.citations == (Citation(url, "A", None, 4, 8),)
+
+
+@pytest.mark.parametrize("cloud", ["bedrock", "anthropic"])
+def test_every_mark_lasts_the_hour_that_was_asked_for(cloud, server):
+    settings = ModelSettings(extra={"cache_control": {"type": "ephemeral", "ttl": "1h"}})
+    model, reply = MODELS.get(cloud, CLAUDE), ending_with(cloud, "end_turn")
+    generate(server, model, reply, instructions="Be brief.", settings=settings)
+    sent = json.dumps(server.requests[0].body)
+    assert sent.count("cachePoint") + sent.count("cache_control") == sent.count('"1h"') == 2
+
+
+def test_a_newer_gpt_gets_its_breakpoint(server):
+    request = {"instructions": "Be brief.", "cache_key": "key"}
+    generate(server, "litellm:azure/gpt-5.6-sol", REPLIES["azure"][1], **request)
+    body, explicit = server.requests[0].body, {"mode": "explicit"}
+    assert body["prompt_cache_options"] == explicit and body["prompt_cache_key"]
+    assert body["messages"][0]["content"][0]["prompt_cache_breakpoint"] == explicit
+
+
+def test_thinking_that_is_refused_after_a_compaction_is_left_out(server):
+    thinking, text = {"thinking": "Hmm", "signature": "OPAQUE"}, {"type": "text", "text": "Hi"}
+    said = generate(server, CLAUDE, claude({"type": "thinking", **thinking}, text)).message
+    assert said.reasoning == "Hmm"
+    stale = (
+        "Invalid `signature` in `thinking` block. The block is bound to a different conversation."
+    )
+    messages = Message.user("A summary"), said, Message.user("Go on")
+    refusal = respond({"error": {"message": stale}}, 400)
+    assert generate(server, CLAUDE, refusal, claude(text), messages=messages).message.content
+    assert ["OPAQUE" in json.dumps(request.body) for request in server.requests] == [True, False]

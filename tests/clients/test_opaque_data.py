@@ -17,8 +17,15 @@ from tests.clients.replies import (
     read,
     sse,
 )
-from tests.clients.server import KEY, respond
-from turnwheel import AgentDefinition, ModelRequest, ModelSettings, create_agent, define_tool
+from tests.clients.server import KEY, respond, stream
+from turnwheel import (
+    AgentDefinition,
+    ModelError,
+    ModelRequest,
+    ModelSettings,
+    create_agent,
+    define_tool,
+)
 
 BLOCKS = [
     {"type": "thinking", "thinking": "", "signature": "OPAQUE"},
@@ -223,3 +230,87 @@ def test_a_run_outlives_its_container(server, connect):
     agent = create_agent(definition, store="memory:", client=connect("anthropic"))
     assert agent.continue_run(agent.run("Refund"), approvals=["c1"]).output == "Done"
     assert [request.body.get("container") for request in server.requests] == [None, "box", None]
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_model_that_declined_runs_no_call_and_sends_back_no_thinking(streamed):
+    thinking, text, _, _, call = BLOCKS
+    search = {"type": "server_tool_use", "id": "s1", "name": "web_search", "input": {"q": "a"}}
+    found = {"type": "web_search_tool_result", "tool_use_id": "s1", "content": []}
+    fallback = {"type": "fallback", "from": {"model": "first"}, "to": {"model": "second"}}
+    declined = [thinking, search, found, text, call, {**search, "id": "s2"}]
+    served = [fallback, {**thinking, "signature": "SECOND"}, {**call, "id": "c2"}]
+    reply = {"content": declined + served, "model": "second"}
+    response = read("anthropic", messages_stream(reply) if streamed else reply)
+    assert ([c.id for c in response.message.tool_calls], response.model) == (["c2"], "second")
+    (resent,) = body_for("anthropic", messages=[response.message])["messages"]
+    assert resent["content"] == [search, found, text, *served]
+
+
+BETWEEN_TOOLS = {"type": "between_tools"}
+STALE = {
+    "error": {"message": "Invalid `signature`. The block is bound to a different conversation."}
+}
+
+
+@pytest.mark.parametrize(
+    "settings", [{"reasoning_effort": "none"}, {"extra": {"thinking": BETWEEN_TOOLS}}]
+)
+def test_thinking_between_tools_takes_no_binding(settings):
+    model = {"model": "claude-sonnet-5-5", "settings": ModelSettings(**settings)}
+    reply = read("anthropic", REPLIES["anthropic"], **model).message
+    assert body_for("anthropic", "stream", messages=[reply], **model)["thinking"] == BETWEEN_TOOLS
+
+
+@pytest.mark.parametrize("method", ["generate", "astream"])
+@pytest.mark.parametrize("provider", ["openrouter", "anthropic"])
+def test_thinking_that_is_refused_as_stale_is_left_out_from_then_on(
+    provider, method, server, connect
+):
+    client, old = connect(provider), read(provider, REPLIES[provider]).message
+    new = read(provider, json.loads(json.dumps(REPLIES[provider]).replace("OPAQUE", "NEW"))).message
+    server.will(respond(STALE, 400), answer("Done"))
+    for messages in ([old], [evolve(old), new]):
+        response = ask(client, method, ModelRequest("agent", "m", messages=messages))[-1]
+        assert response.message.content == "Done"
+    sent = [json.dumps(request.body) for request in server.requests]
+    assert ["OPAQUE" in text for text in sent] == [True, False, False]
+    assert "A-1" in sent[1] and "NEW" in sent[2]
+    server.will(respond(STALE, 400))
+    with pytest.raises(ModelError, match="different conversation"):
+        ask(client, method)
+    assert len(server.requests) == 2
+
+
+def test_a_stream_asks_for_the_reasoning_that_is_otherwise_left_out():
+    assert body_for("openai", "stream", model="gpt-5")["reasoning"] == {"summary": "auto"}
+    thinking = body_for("anthropic", "stream", model="claude-opus-5-5")["thinking"]
+    assert thinking == {"type": "adaptive", "display": "summarized"}
+    assert "reasoning" not in body_for("openai", model="gpt-5")
+    assert "reasoning" not in body_for("openai", "stream", model="gpt-4.1")
+    assert "thinking" not in body_for("anthropic", "stream", model="claude-opus-4-7")
+
+
+def test_an_organisation_that_may_not_see_summaries_still_streams(server, connect):
+    refusal = "Your organization must be verified to generate reasoning summaries."
+    server.will(respond({"error": {"message": refusal}}, 400), answer("Hi"))
+    client, request = connect("openai"), ModelRequest("agent", "gpt-5")
+    assert [ask(client, "stream", request)[-1].message.content for _ in "12"] == ["Hi", "Hi"]
+    assert ["reasoning" in request.body for request in server.requests] == [True, False, False]
+
+
+def test_a_failure_that_a_router_calls_a_stop_is_no_answer():
+    choice = {"finish_reason": "stop", "native_finish_reason": "UNEXPECTED_TOOL_CALL"}
+    half = {"content": "Half"}
+    plain, event = ({"choices": [{**choice, name: half}]} for name in ("message", "delta"))
+    for reply in (plain, sse(event)):
+        with pytest.raises(ModelError, match="unexpected_tool_call"):
+            read("openrouter", reply)
+
+
+@pytest.mark.parametrize(("provider", "thought"), [("deepseek", "OPAQUE"), ("openrouter", "ab")])
+def test_reasoning_deltas_come_from_each_servers_field(provider, thought, server, connect):
+    server.will(stream(STREAMS[provider]))
+    *deltas, response = ask(connect(provider), "stream")
+    shown = "".join(delta.text for delta in deltas if delta.kind == "reasoning")
+    assert shown == response.message.reasoning == thought

@@ -2,16 +2,18 @@
 
 import gc
 import json
+import random
 from functools import cache
 from pathlib import Path
 
 import jsonschema_rs
+import msgspec
 import pytest
 
 from tests.clients.replies import OPENAI_ITEMS, body_for, read
-from turnwheel import Image, Message, ModelError, ModelSettings, ToolCall, ToolSpec
+from turnwheel import Image, Message, ModelError, ModelRequest, ModelSettings, ToolCall, ToolSpec
 from turnwheel.testing import ClientContract
-from turnwheel_clients.formats.wire import EncodedOnce
+from turnwheel_clients.formats.wire import EarlierRounds, EncodedOnce
 from turnwheel_clients.providers import PROVIDERS
 
 OPENAPI = Path(__file__).parents[3] / "shared" / "openai-openapi" / "openapi.json"
@@ -232,6 +234,16 @@ def test_a_message_is_encoded_once_and_forgotten_when_it_dies():
         ("openrouter:x/y", "none", {"reasoning": {"effort": "none"}, "reasoning_effort": None}),
         ("deepseek:m", "none", {"thinking": {"type": "disabled"}, "reasoning_effort": None}),
         ("anthropic:claude-opus-4-7", "none", {"thinking": {"type": "disabled"}}),
+        ("anthropic:claude-opus-5", "none", {"thinking": {"type": "disabled"}}),
+        ("anthropic:claude-haiku-5-5", "none", {"thinking": {"type": "disabled"}}),
+        ("anthropic:claude-sonnet-5-5", "none", {"thinking": {"type": "between_tools"}}),
+        *(
+            (f"anthropic:claude-{name}", "none", {"output_config": {"effort": "low"}})
+            for name in ("opus-5-5", "sonnet-5-6", "fable-5", "mythos-5-2")
+        ),
+        ("openrouter:anthropic/claude-opus-5.5", "none", {"reasoning": {"effort": "low"}}),
+        ("anthropic:claude-opus-5-5", None, {"thinking": None, "max_tokens": 128_000}),
+        ("anthropic:claude-haiku-4-5", None, {"max_tokens": 8192}),
         (
             "anthropic:claude-opus-4-7",
             "xhigh",
@@ -280,3 +292,37 @@ def test_only_openais_models_get_its_own_chat_fields(model, fields):
 )
 def test_only_a_model_that_reasons_is_asked_for_its_reasoning(model, reasons):
     assert ("include" in body_for("openai", model=model)) == reasons
+
+
+@pytest.mark.parametrize("provider", ["phaseo", "openai", "openrouter", "anthropic"])
+def test_remembered_rounds_change_no_byte_of_a_history_that_grows_and_changes(provider):
+    def sent(wire):
+        request = ModelRequest("agent", "m", messages=messages, tools=TOOLS, cache_key="key")
+        return msgspec.json.encode(wire.body(request, wire.output(request), False))
+
+    dice, messages, picture = random.Random(1), [Message.user("First")], Image("https://a.example")
+    remembering, plain = (PROVIDERS[provider].wire_for("m") for _ in range(2))
+    plain.split_history = lambda history: ([], list(history))
+    for n in range(300):
+        calls = [ToolCall(f"c{n}_{k}", "a", {}) for k in range(dice.choice([1, 12]))]
+        images = dice.choice([[], [picture]])
+        results = [Message("tool", "ok", tool_call_id=c.id, images=images) for c in calls]
+        choices = [Message.user(str(n))], [Message.assistant(dice.choice(["", "Hi"]))]
+        at = dice.randrange(1, len(messages) + 1) if dice.random() < 0.1 else len(messages)
+        messages[at : at + dice.choice([1, 999])] = dice.choice(
+            [*choices, [Message.assistant("", calls), *results]]
+        )
+        assert sent(remembering) == sent(plain)
+
+
+def test_a_step_walks_only_what_is_new_and_a_dead_conversation_is_forgotten():
+    walked, messages = [], [Message.user("Go")]
+    split = EarlierRounds(lambda new: walked.append(len(new)) or [m.content for m in new])
+    for n in range(100):
+        messages += Message.assistant(f"reply {n}"), Message.user("More")
+        earlier, recent = split(messages)
+        assert [*earlier, *(m.content for m in recent)] == [m.content for m in messages]
+        assert len(recent) <= 4
+    assert max(walked) == 2
+    messages.clear()
+    assert not split._known

@@ -224,3 +224,16 @@ def test_replies_from_the_makers_of_models_are_priced():
     }
     assert len(answered) > 400
     assert not unpriced
+
+
+def test_each_format_gives_reasoning_deltas_that_add_up_and_citations():
+    reasons, cites = set(), set()
+    for exchange in filter(is_stream, exchanges()):
+        *deltas, response = ours(exchange["index"])
+        if not isinstance(response, ModelError):
+            thought = "".join(delta.text for delta in deltas if delta.kind == "reasoning")
+            assert thought == response.message.reasoning, (exchange["path"], exchange["n"])
+            reasons |= {plugin(exchange)} if thought else set()
+            cites |= {plugin(exchange)} if response.message.citations else set()
+    assert reasons >= {"openai", "anthropic", "openai-chat"}
+    assert cites >= {"openai", "anthropic", "openrouter"}

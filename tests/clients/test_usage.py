@@ -2,8 +2,10 @@
 
 import math
 
+import genai_prices
 import pytest
 
+from tests.clients.replies import read
 from turnwheel import (
     AgentDefinition,
     Citation,
@@ -58,3 +60,33 @@ def test_a_price_covers_cache_reads_and_writes():
     usage = UsageSummary(1000, 100, cached_tokens=600, cache_write_tokens=300, reasoning_tokens=50)
     assert Price(4, 10, 1).of(usage) == (400 + 600 + 1500 + 1000) / 1e6
     assert Price(4, 10, 1, cache_write=8).of(usage) == (400 + 600 + 2400 + 1000) / 1e6
+
+
+def claude(**usage):
+    usage = {"input_tokens": 1000, "output_tokens": 100, **usage}
+    return read("anthropic", {"model": "claude-opus-4-8", "content": [], "usage": usage}).usage
+
+
+def test_fast_mode_is_estimated_at_its_own_price():
+    assert claude(speed="standard").cost == claude().cost == pytest.approx(0.0075)
+    assert claude(speed="fast").cost == pytest.approx(0.015)
+
+
+@pytest.mark.parametrize(("declined_after", "input_tokens"), [(0, 1000), (40, 1900)])
+def test_a_model_that_declined_is_paid_for_if_it_had_begun(declined_after, input_tokens):
+    declined = {"model": "claude-fable-5", "input_tokens": 900, "output_tokens": declined_after}
+    served = {"model": "claude-opus-4-8", "input_tokens": 1000, "output_tokens": 100}
+    usage = claude(
+        iterations=[{"type": "message", **declined}, {"type": "fallback_message", **served}]
+    )
+    assert (usage.input_tokens, usage.output_tokens) == (input_tokens, 100 + declined_after)
+    assert usage.cost == pytest.approx(0.0075 + (0.011 if declined_after else 0))
+
+
+@pytest.mark.parametrize("error", [TypeError, RuntimeError, AssertionError])
+def test_a_failed_estimate_never_costs_the_reply(error, monkeypatch):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(genai_prices, "calc_price", fail)
+    assert claude() == UsageSummary(1000, 100, total_tokens=1100)

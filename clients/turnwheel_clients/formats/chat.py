@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -30,7 +31,6 @@ from turnwheel_clients.formats.wire import (
     Wire,
     arguments_of,
     cache_control,
-    cache_key,
     dig,
     natural_finish,
     present,
@@ -39,18 +39,17 @@ from turnwheel_clients.formats.wire import (
     read_usage,
     reported_cost,
     text_or_none,
-    with_extra,
 )
 
 _REASONING_FIELDS = ("reasoning_details", "reasoning_content", "reasoning")
-_FAILURES = ("error", "insufficient_system_resource")
+# A provider's own words for a reply that went wrong. Gateways often report these as `stop`.
+_FAILURE = re.compile(
+    r"(^|_)error$|malformed|insufficient_system_resource|unexpected_tool_call|too_many_tool_calls"
+    "|missing_thought_signature|schema_enforcement_failed",
+    re.IGNORECASE,
+)
 _UNUSUAL = {"length": "length", "model_length": "length", "content_filter": "content_filter"}
-_TEXT_FIELDS: dict[str, Literal["text", "reasoning"]] = {
-    "reasoning_content": "reasoning",
-    "reasoning": "reasoning",
-    "content": "text",
-    "refusal": "text",
-}
+_TEXT_FIELDS = ("reasoning_content", "reasoning", "content", "refusal")
 _GROWING_DETAILS = ("text", "summary", "data")
 
 
@@ -96,8 +95,8 @@ _DIALECTS = {
 class Chat(Wire):
     path = "/chat/completions"
 
-    def __init__(self, provider: str, model: str) -> None:
-        super().__init__(provider, model)
+    def __init__(self, provider: str, model: str, tenant: str = "") -> None:
+        super().__init__(provider, model, tenant)
         self.dialect = _DIALECTS[provider]
 
     def output(self, request: ModelRequest) -> Output:
@@ -113,31 +112,35 @@ class Chat(Wire):
 
     def body(self, request: ModelRequest, output: Output, streamed: bool) -> Json:
         settings, dialect = request.settings, self.dialect
-        system = [{"role": "system", "content": output.instructions}] if output.instructions else []
+        caching, mark = self.openai_caching(request) if self.family == "gpt" else ({}, {})
+        if dialect.passes_cache_control and self.family == "claude":
+            caching = mark = present({"cache_control": cache_control(request)})
+        text = output.instructions
+        content = [{"type": "text", "text": text, **mark}] if mark else text
+        system = [{"role": "system", "content": content}] if text else []
+        earlier, recent = self.split_history(request.messages)
         format: Json = {"type": "json_schema", "json_schema": output.named()}
         if dialect.output == "json_object":
             format = {"type": "json_object"}
-        marks_cache = dialect.passes_cache_control and self.family == "claude"
         # Some servers of other models refuse a field that they do not know.
         is_openai = dialect.has_openai_fields and self.family == "gpt"
         body = {
             "model": self.model,
-            "messages": [*system, *self.with_attachments_after_results(request.messages)],
+            "messages": [*system, *earlier, *self.items(recent)],
             **self._tools(request),
             "response_format": output.schema and format,
             **self._effort(request),
-            "prompt_cache_key": cache_key(request) if self.family == "gpt" else None,
-            "cache_control": cache_control(request) if marks_cache else None,
+            **caching,
             "temperature": settings.temperature,
             "top_p": settings.top_p,
             "max_completion_tokens" if is_openai else "max_tokens": settings.max_tokens,
             "store": False if is_openai else None,
             **({"stream": True, "stream_options": {"include_usage": True}} if streamed else {}),
         }
-        return with_extra(body, settings.extra)
+        return self.finished(body, request)
 
     def _effort(self, request: ModelRequest) -> Json:
-        effort = request.settings.reasoning_effort
+        effort = self.effort(request)
         is_forced = request.tools and request.settings.tool_choice not in (None, "auto", "none")
         if self.dialect.no_thinking and (is_forced or effort == "none"):
             return self.dialect.no_thinking
@@ -200,7 +203,7 @@ class Chat(Wire):
             )
 
     def _assistant_message(self, message: Message) -> Json:
-        opaque = dict(self.own_data(message) or {})
+        opaque = {} if self.has_stale_thinking(message) else dict(self.own_data(message) or {})
         signatures = dict(enumerate(opaque.pop("calls", ())))
         if self.dialect.unsigned and not signatures.get(0):
             signatures[0] = opaque.get("extra_content") or self.dialect.unsigned
@@ -222,9 +225,11 @@ class Chat(Wire):
     def parse(self, reply: Json, sent: Json, request_id: str | None) -> ModelResponse:
         choice = reply["choices"][0]
         reason = choice.get("finish_reason")
-        # Gemini drops a call that it cannot read. The text before it is no answer.
-        if choice.get("error") or reason in _FAILURES or "malformed" in str(reason).lower():
-            raise ReportedFailure({"error": choice.get("error") or f"finish reason {reason}"})
+        failures = filter(_FAILURE.search, map(str, (reason, choice.get("native_finish_reason"))))
+        if error := choice.get("error") or next(
+            (f"finish reason {f.lower()}" for f in failures), None
+        ):
+            raise ReportedFailure({"error": error})  # The text before it is no answer.
         message = choice["message"]
         calls = [
             read_call(
@@ -236,7 +241,7 @@ class Chat(Wire):
         citations = filter(None, map(read_annotation, message.get("annotations") or ()))
         text = Message("assistant", said, citations=tuple(citations))
         return ModelResponse(
-            self.assistant(text, calls, self._opaque(message)),
+            self.assistant(text, calls, self._opaque(message), _reasoning(message)),
             _chat_usage(reply.get("usage") or {}),
             request_id or text_or_none(reply.get("id")),
             text_or_none(reply.get("provider")) or self.provider,
@@ -261,6 +266,14 @@ def _content_text(content: Any) -> str:
     if isinstance(content, list):
         return "".join(part["text"] for part in content if part.get("type") == "text")
     return content or ""
+
+
+def _reasoning(message: Json) -> str:
+    """The readable reasoning of a message or of a delta, in whichever field the server uses."""
+    text = _content_text(message.get("reasoning_content") or message.get("reasoning"))
+    details = (d.get("text") or d.get("summary") for d in message.get("reasoning_details") or ())
+    text = text or message.get("thinking") or _thinking_text(message.get("content"))
+    return text or "".join(filter(None, details))
 
 
 def _thinking_text(content: Any) -> str:
@@ -293,7 +306,7 @@ class _Call:
 class ChatAssembler(Assembler):
     def __init__(self) -> None:
         self._reply: Json = {}
-        self._finish_reason: str | None = None
+        self._ending: Json = {}
         self._texts: dict[str, list[str]] = defaultdict(list)
         self._calls: list[_Call] = []
         self._by_index: dict[int | None, _Call] = {}  # `None` is the latest call
@@ -311,18 +324,21 @@ class ChatAssembler(Assembler):
             if choice.get("error"):
                 raise ReportedFailure(choice)
             if not choice.get("index"):
-                self._finish_reason = choice.get("finish_reason") or self._finish_reason
+                for name in ("finish_reason", "native_finish_reason"):
+                    if reason := choice.get(name):
+                        self._ending[name] = reason
                 yield from self._add(choice.get("delta") or {})
 
     def _add(self, delta: Json) -> Iterator[ModelDelta]:
         if thought := _thinking_text(delta.get("content")):
             self._texts["thinking"].append(thought)
+        if thought := _reasoning(delta):
             yield ModelDelta("reasoning", thought)
-        for name, kind in _TEXT_FIELDS.items():
-            is_copy = name == "reasoning" and delta.get("reasoning_content")
-            if delta.get(name) and not is_copy:
+        for name in _TEXT_FIELDS:
+            if delta.get(name):
                 self._texts[name].append(text := _content_text(delta[name]))
-                yield ModelDelta(kind, text)
+                if name in ("content", "refusal"):
+                    yield ModelDelta("text", text)
         for fragment in delta.get("tool_calls") or ():
             yield self._add_to_call(fragment)
         for piece in delta.get("reasoning_details") or ():
@@ -357,7 +373,7 @@ class ChatAssembler(Assembler):
                 detail[name] = value
 
     def reply(self) -> Json | None:
-        if not (self.done or self._finish_reason):
+        if not (self.done or "finish_reason" in self._ending):
             return None
         message = {
             **{name: "".join(parts) for name, parts in self._texts.items()},
@@ -366,8 +382,7 @@ class ChatAssembler(Assembler):
             "extra_content": self._extra_content,
             "annotations": self._annotations,
         }
-        choice = present({"message": message, "finish_reason": self._finish_reason})
-        return {**self._reply, "choices": [choice]}
+        return {**self._reply, "choices": [{"message": message, **self._ending}]}
 
 
 def _chat_usage(usage: Json) -> UsageSummary:

@@ -6,15 +6,14 @@ each call by a placeholder.
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, ClassVar
 
 from attrs import evolve
 
 from turnwheel import (
-    Citation,
     File,
     Image,
     Message,
@@ -22,7 +21,6 @@ from turnwheel import (
     ModelError,
     ModelRequest,
     ModelResponse,
-    ModelSettings,
     ToolCall,
     ToolSpec,
     UsageSummary,
@@ -38,6 +36,7 @@ from turnwheel_clients.formats.wire import (
     ReportedFailure,
     Wire,
     cache_control,
+    claude_citation,
     dig,
     input_of,
     natural_finish,
@@ -46,7 +45,6 @@ from turnwheel_clients.formats.wire import (
     read_usage,
     text_or_none,
     texts_for,
-    with_extra,
 )
 from turnwheel_clients.prices import Charge
 
@@ -69,8 +67,6 @@ _THINKING_TOKENS = {
     "xhigh": 22528,
     "max": 22528,
 }
-# Models before Claude 4.6 take a number of tokens to think for, and no effort.
-_TAKES_BUDGET = re.compile(r"claude-3|claude-4-[a-z]|claude-[a-z]+-4(-[015]\b|-\d{8}|$)")
 # Anthropic looks for an earlier request's cache entry only this many blocks back from a mark.
 _LOOKBACK_BLOCKS = 20
 # These parts of a reply's work are left out of its top-level counts.
@@ -90,8 +86,8 @@ class Messages(Wire):
     headers: ClassVar[Mapping[str, str]] = {"anthropic-version": "2023-06-01"}
     always_streams = True  # A long reply that is not streamed times out, and is still billed.
 
-    def __init__(self, provider: str, model: str) -> None:
-        super().__init__(provider, model)
+    def __init__(self, provider: str, model: str, tenant: str = "") -> None:
+        super().__init__(provider, model, tenant)
         self._lost_containers: set[str] = set()
 
     def output(self, request: ModelRequest) -> Output:
@@ -103,11 +99,11 @@ class Messages(Wire):
 
     def body(self, request: ModelRequest, output: Output, streamed: bool) -> Json:
         settings, extra = request.settings, request.settings.extra or {}
-        thinking, effort = self._effort(settings)
+        thinking, effort = self._effort(request, streamed)
         room = dig(extra, "thinking", "budget_tokens")
         room = room or _THINKING_TOKENS.get(settings.reasoning_effort or "", 0)
-        # Every mark must have the lifetime that the user chose, if they chose one.
-        mark = extra.get("cache_control", cache_control(request))
+        mark = cache_control(request)
+        earlier, recent = self.split_history(request.messages)
         system: Any = output.instructions if output.instructions.strip() else None
         # Other runs can then share this much of the cache.
         if system and mark and "system" not in extra:
@@ -115,23 +111,24 @@ class Messages(Wire):
         format = output.schema and {"type": "json_schema", "schema": output.schema}
         body = {
             "model": self.model,
-            "max_tokens": settings.max_tokens or _DEFAULT_ANSWER_TOKENS + room,
+            "max_tokens": settings.max_tokens
+            or self.traits.max_tokens
+            or _DEFAULT_ANSWER_TOKENS + room,
             "tools": self.encode_tools(request.tools) or None,
             "system": system,
-            "messages": self._turns(request.messages, mark),
+            "messages": earlier + self.items(recent, mark),
             "tool_choice": _tool_choice(settings.tool_choice) if request.tools else None,
-            "thinking": None if "thinking" in extra else thinking,
+            "thinking": self._with_binding(request, None if "thinking" in extra else thinking),
             "output_config": present({"format": format, "effort": effort}) or None,
             "container": self._container(request),
             "cache_control": mark,
             "temperature": settings.temperature,
             "top_p": settings.top_p,
-            "stream": streamed or None,
+            "stream": True,
         }
-        body["thinking"] = self._with_binding(request, body["thinking"])
-        return with_extra(body, extra)
+        return self.finished(body, request)
 
-    def _turns(self, messages: Sequence[Message], mark: Json | None) -> list[Json]:
+    def items(self, messages: Sequence[Message], mark: Json | None = None) -> list[Json]:
         """Roles alternate, so a turn's results and any text after them share one message."""
         pieces: list[Any] = self.encode_messages(messages)
         if mark and (at := self._end_of_far_cache_entry(messages)) is not None:
@@ -159,49 +156,50 @@ class Messages(Wire):
                 return at - 1 if blocks >= _LOOKBACK_BLOCKS else None
         return None
 
-    def _effort(self, settings: ModelSettings) -> tuple[Json | None, str | None]:
+    def _effort(self, request: ModelRequest, streamed: bool) -> tuple[Json | None, str | None]:
         """The `thinking` and the `effort` that stand for the portable setting."""
-        effort = settings.reasoning_effort
-        if effort in (None, "none"):
-            return {"type": "disabled"} if effort else None, None
-        if effort in _THINKING_TOKENS and _TAKES_BUDGET.search(self.model):
+        effort, limit = self.effort(request), request.settings.max_tokens
+        if effort == "none":
+            return {"type": self.traits.no_thinking}, None
+        if effort in _THINKING_TOKENS and self.traits.takes_budget:
             budget = _THINKING_TOKENS[effort]
-            if settings.max_tokens:
-                budget = max(min(budget, settings.max_tokens // 2), _THINKING_TOKENS["minimal"])
+            if limit:
+                budget = max(min(budget, limit // 2), _THINKING_TOKENS["minimal"])
             return {"type": "enabled", "budget_tokens": budget}, None
-        return {"type": "adaptive"}, "low" if effort == "minimal" else effort
+        if not (effort or (streamed and self.traits.thinks_unasked)):
+            return None, None
+        # Since Claude 4.7 the text of thinking is left out, unless it is asked for.
+        display = {"display": "summarized"} if streamed and "summaries" not in self.refused else {}
+        return {"type": "adaptive", **display}, "low" if effort == "minimal" else effort
 
-    def _slots(self, messages: Sequence[Message]) -> Iterator[Json]:
-        """The slots of this model's layouts, the latest reply's first."""
-        for message in reversed(messages):
-            if message.provider_data:
-                yield from self.own_data(message) or ()
+    def _layouts(self, request: ModelRequest) -> Iterator[list[Json]]:
+        """The layouts of this model's replies, the latest first."""
+        found = list(filter(None, map(attrgetter("provider_data"), request.messages)))
+        return (opaque.data for opaque in reversed(found) if opaque.producer == self.producer)
 
     def _with_binding(self, request: ModelRequest, thinking: Json | None) -> Json | None:
         """Thinking is bound to the conversation before it. If that changed, let it be dropped."""
         kind = dig(thinking or dig(request.settings.extra, "thinking"), "type")
-        slots = self._slots(request.messages)
-        if kind == "disabled" or not any(slot.get("type") in _THINKING for slot in slots):
+        if kind in ("disabled", "between_tools") or (not kind and self.traits.takes_budget):
+            return thinking  # The first two take no binding, and the last would refuse `adaptive`.
+        if not any(slot["type"] in _THINKING for each in self._layouts(request) for slot in each):
             return thinking
-        if not kind and _TAKES_BUDGET.search(self.model):
-            return None  # It no longer thinks, and would refuse `adaptive`.
         binding = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}
         return {"type": "adaptive", **(thinking or {}), **binding}
 
     def _container(self, request: ModelRequest) -> Json | str | None:
         """The sandbox that holds the files which the model's code has written."""
-        ids = (s["id"] for s in self._slots(request.messages) if s.get("type") == "container")
+        ids = (each[-1]["id"] for each in self._layouts(request) if each[-1]["type"] == "container")
         id: str | None = next(ids, None)
         if id is None or id in self._lost_containers:
             return None
         return {"id": id} if isinstance(dig(request.settings.extra, "container"), dict) else id
 
-    def recovers_from(self, error: ModelError, sent: Json) -> bool:
+    def recovers_from(self, error: ModelError, request: ModelRequest, sent: Json) -> bool:
         """A container expires, and a run that has waited that long goes on with a new one."""
         id = dig(sent, "container", "id") or text_or_none(sent.get("container"))
-        is_lost = error.kind == "bad_request" and "container" in error.message.lower()
-        if not (id and is_lost) or id in self._lost_containers:
-            return False
+        if not (id and "container" in error.message.lower()):
+            return super().recovers_from(error, request, sent)
         self._lost_containers.add(id)
         return True
 
@@ -214,13 +212,18 @@ class Messages(Wire):
 
     def message(self, message: Message) -> list[Json]:
         if message.role == "assistant":
-            return _assistant_blocks(message, self.own_data(message) or [])
+            layout = self.own_data(message) or []
+            if self.has_stale_thinking(message):
+                layout = [slot for slot in layout if slot["type"] not in _THINKING]
+            return _assistant_blocks(message, layout)
         return [_result_block(message)] if message.role == "tool" else _user_blocks(message)
 
     def parse(self, reply: Json, sent: Json, request_id: str | None) -> ModelResponse:
         reason = reply.get("stop_reason")
         if reason == "schema_enforcement_failed":
             raise ReportedFailure({"error": f"stop reason {reason}"})
+        thoughts = (block.get("thinking") for block in reply["content"])
+        reply = {**reply, "content": _without_declined(reply["content"])}
         text, layout = _read_blocks(reply)
         if reason == "refusal" and not text.content:
             text = evolve(text, content=dig(reply, "stop_details", "explanation") or "")
@@ -231,7 +234,7 @@ class Messages(Wire):
         ]
         first, *others = map(_usage, _billed_parts(reply))
         return ModelResponse(
-            self.assistant(text, calls, layout),
+            self.assistant(text, calls, layout, PARAGRAPH.join(filter(None, thoughts))),
             sum(others, first),
             request_id or text_or_none(reply.get("id")),
             self.provider,
@@ -240,21 +243,44 @@ class Messages(Wire):
             text_or_none(reply.get("id")),
         )
 
-    def charges(self, reply: Json, response: ModelResponse) -> list[Charge]:
-        return [
-            Charge(
+    def charges(self, reply: Json, response: ModelResponse) -> Iterator[Charge]:
+        speed = dig(reply, "usage", "speed")
+        for part in _billed_parts(reply):
+            yield Charge(
                 part.get("model") or response.model or self.model,
                 _usage(part),
+                {"speed": None if part.get("type") == "advisor_message" else speed},
                 hour_long_writes=dig(part, "cache_creation", "ephemeral_1h_input_tokens") or 0,
                 web_searches=dig(part, "server_tool_use", "web_search_requests") or 0,
             )
-            for part in _billed_parts(reply)
-        ]
 
 
 def _billed_parts(reply: Json) -> list[Json]:
     usage = reply.get("usage") or {}
-    return [usage, *(p for p in usage.get("iterations") or () if p.get("type") in _COUNTED_APART)]
+    parts, iterations = [usage], usage.get("iterations") or ()
+    served_by = [part.get("model") for part in iterations if part.get("type") == "fallback_message"]
+    for part in iterations:
+        # A model that gave way to a fallback is paid for only if it had begun to answer.
+        gave_way = served_by and part.get("model") not in served_by
+        if part.get("type") in _COUNTED_APART or (gave_way and part.get("output_tokens")):
+            parts.append(part)
+    return parts
+
+
+def _without_declined(blocks: list[Json]) -> list[Json]:
+    """Before the last `fallback` block, only text and the server's finished calls still count.
+
+    The rest is from a model that then declined. Its calls must not run, nor its thinking go back.
+    """
+    last = max((at for at, block in enumerate(blocks) if block["type"] == "fallback"), default=0)
+    finished = {block["tool_use_id"] for block in blocks if "tool_use_id" in block}
+
+    def counts(block: Json) -> bool:
+        if block["type"].endswith("tool_use"):
+            return block.get("id") in finished
+        return block["type"] not in (*_THINKING, "connector_text")
+
+    return [*filter(counts, blocks[:last]), *blocks[last:]]
 
 
 def _usage(usage: Json) -> UsageSummary:
@@ -316,7 +342,9 @@ def _read_blocks(reply: Json) -> tuple[Message, list[Json] | None]:
     layout: list[Json] = []
     for at, block in enumerate(blocks):
         if block["type"] == "text":
-            cited = [_citation(source, block["text"]) for source in block.get("citations") or ()]
+            cited = [
+                claude_citation(c, 0, len(block["text"])) for c in block.get("citations") or ()
+            ]
             if tools and at < tools[-1]:
                 continues = at > 0 and blocks[at - 1]["type"] == "text"
                 slot = text.narrate(block["text"], continues=continues, citations=cited)
@@ -333,12 +361,6 @@ def _read_blocks(reply: Json) -> tuple[Message, list[Json] | None]:
         layout.append({"type": "container", "id": container})
     is_opaque = any(slot["type"] not in ("text", "tool_use") for slot in layout)
     return text.message(), layout if is_opaque else None
-
-
-def _citation(source: Json, text: str) -> Citation:
-    url, title = source.get("url") or source.get("source"), source.get("title")
-    title = title or source.get("document_title")
-    return Citation(url, title, source.get("cited_text"), 0, len(text))
 
 
 def _text_blocks(text: str) -> list[Json]:
@@ -388,6 +410,7 @@ class MessagesAssembler(Assembler):
         self._blocks: dict[int, Json] = {}
         self._pieces: dict[tuple[int, str], list[str]] = defaultdict(list)
         self._stopped = self._has_spoken = self._was_narration = False
+        self._thought: int | None = None  # This is the block of the latest thinking.
 
     def feed(self, kind: str, event: Json) -> Iterator[ModelDelta]:
         if kind == "content_block_delta":
@@ -399,6 +422,8 @@ class MessagesAssembler(Assembler):
                 if self._was_narration:
                     yield ModelDelta("text", PARAGRAPH)
                 self._has_spoken, self._was_narration = True, False
+            elif block["type"] == "fallback":
+                self._reply["model"] = dig(block, "to", "model")
             if block.get("text"):
                 yield ModelDelta("text", block["text"])
         elif kind in ("message_start", "message_delta"):
@@ -419,8 +444,13 @@ class MessagesAssembler(Assembler):
             self._pieces[index, field].append(text)
             if block["type"] == "tool_use":
                 yield ModelDelta("tool_call", text, block["name"])
-            elif field in ("text", "thinking"):
-                yield ModelDelta("text" if field == "text" else "reasoning", text)
+            elif field == "text":
+                yield ModelDelta("text", text)
+            elif field == "thinking" and text:
+                yield ModelDelta(
+                    "reasoning", text if self._thought in (None, index) else PARAGRAPH + text
+                )
+                self._thought = index
 
     def reply(self) -> Json | None:
         if not self._stopped:

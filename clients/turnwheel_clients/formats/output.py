@@ -8,6 +8,7 @@ from attrs import evolve, frozen
 
 from turnwheel import ModelRequest, ModelResponse
 from turnwheel_clients.formats import schemas
+from turnwheel_clients.formats.models import Traits
 from turnwheel_clients.formats.schemas import Json
 
 # OpenAI's formats enforce only objects, so a list or a union is asked for in this field of one.
@@ -62,17 +63,18 @@ def as_object(request: ModelRequest) -> Output:
     )
 
 
-def enforced(request: ModelRequest, family: str | None) -> Output:
-    """What OpenAI's formats can enforce for a model of this family."""
+def enforced(request: ModelRequest, traits: Traits) -> Output:
+    """What OpenAI's formats can enforce for a model."""
     output = as_object(request)
     if output.schema is None:
         return output
     schema: Json | None = output.schema
-    if family == "claude":
+    if request.tools and not traits.enforces_schema_with_tools:
+        schema = None
+    elif traits.family == "claude":
         schema = schemas.anthropic_schema(output.schema)
-    elif family in ("gemini", "gemini-2"):
-        is_refused = (family == "gemini-2" and request.tools) or schemas.is_recursive(output.schema)
-        schema = None if is_refused else schemas.inlined(output.schema)
+    elif traits.family == "gemini":
+        schema = None if schemas.is_recursive(output.schema) else schemas.inlined(output.schema)
     if schema is None:
         return unenforced(request)
     strict = schemas.openai_schema(schema)

@@ -6,7 +6,6 @@ each call by a placeholder.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
@@ -36,7 +35,6 @@ from turnwheel_clients.formats.wire import (
     Wire,
     arguments_of,
     cache_control,
-    cache_key,
     dig,
     natural_finish,
     present,
@@ -47,12 +45,9 @@ from turnwheel_clients.formats.wire import (
     shifted,
     text_or_none,
     texts_for,
-    with_extra,
 )
 
 _MIN_OUTPUT_TOKENS = 16
-# These models do not reason, and refuse a request that asks for encrypted reasoning.
-_NO_REASONING = re.compile(r"(^|[/:])(gpt-[34]|gpt-5-chat|chatgpt)")
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 _DELTAS: dict[str, Literal["text", "reasoning", "tool_call"]] = {
     "response.output_text.delta": "text",
@@ -71,11 +66,16 @@ class ResponsesAssembler(Assembler):
         self._names: dict[str | None, str] = {}
         self._items: list[Json] = []
         self._was_commentary = False
+        self._thought: object = None  # This is the part that the latest reasoning belonged to.
 
     def feed(self, kind: str, event: Json) -> Iterator[ModelDelta]:
         if delta_kind := _DELTAS.get(kind):
             name = self._names.get(event.get("item_id")) or self._names.get(None)
             text = event.get("delta") or ""
+            if delta_kind == "reasoning" and text:
+                part = [event.get(name) for name in ("item_id", "summary_index", "content_index")]
+                text = text if self._thought in (None, part) else PARAGRAPH + text
+                self._thought = part
             yield ModelDelta(delta_kind, text, name if delta_kind == "tool_call" else None)
         elif kind == "response.output_item.added" and dig(event, "item", "type") == "message":
             if self._was_commentary:
@@ -106,27 +106,35 @@ class Responses(Wire):
 
     def body(self, request: ModelRequest, output: Output, streamed: bool) -> Json:
         settings, limit = request.settings, request.settings.max_tokens
+        caching, mark = self.openai_caching(request)
+        instructions, opening = output.instructions or None, []
+        if instructions and mark:  # Only a message's part can carry a breakpoint.
+            part = {"type": "input_text", "text": instructions, **mark}
+            instructions, opening = None, [{"role": "developer", "content": [part]}]
+        earlier, recent = self.split_history(request.messages)
+        reasons = self.traits.reasons
+        # OpenAI shows reasoning only on request, and only to organisations that it has verified.
+        shows = streamed and reasons and self.family == "gpt" and "summaries" not in self.refused
+        reasoning = {"effort": self.effort(request), "summary": "auto" if shows else None}
         body = {
             "model": self.model,
-            "instructions": output.instructions or None,
-            "input": self.input(request.messages),
+            "instructions": instructions,
+            "input": [*opening, *earlier, *self.items(recent)],
             "tools": self.encode_tools(request.tools) or None,
             "tool_choice": _tool_choice(settings.tool_choice) if request.tools else None,
             "text": output.schema and {"format": {"type": "json_schema", **output.named()}},
-            "reasoning": settings.reasoning_effort and {"effort": settings.reasoning_effort},
-            "prompt_cache_key": cache_key(request),
+            "reasoning": present(reasoning) or None,
+            **caching,
             "temperature": settings.temperature,
             "top_p": settings.top_p,
             "max_output_tokens": None if limit is None else max(limit, _MIN_OUTPUT_TOKENS),
             "store": False,
-            "include": None
-            if _NO_REASONING.search(self.model)
-            else ["reasoning.encrypted_content"],
+            "include": ["reasoning.encrypted_content"] if reasons else None,
             "stream": streamed or None,
         }
-        return with_extra(body, settings.extra)
+        return self.finished(body, request)
 
-    def input(self, messages: Sequence[Message]) -> list[Any]:
+    def items(self, messages: Sequence[Message]) -> list[Any]:
         return list(filter(None, self.encode_messages(messages)))
 
     def tool(self, tool: ToolSpec) -> list[Json]:
@@ -160,7 +168,7 @@ class Responses(Wire):
             if item.get("type") == "function_call"
         ]
         return ModelResponse(
-            self.assistant(text, calls, layout),
+            self.assistant(text, calls, layout, _reasoning(items)),
             self.usage(reply),
             request_id or text_or_none(reply.get("id")),
             text_or_none(reply.get("provider")) or self.provider,
@@ -253,6 +261,12 @@ def _read_items(items: list[Json], keep_ids: bool) -> tuple[Message, list[Json] 
     return text.message(), layout if is_opaque else None
 
 
+def _reasoning(items: list[Json]) -> str:
+    thoughts = [item for item in items if item.get("type") == "reasoning"]
+    parts = [part for item in thoughts for part in item.get("content") or item.get("summary") or ()]
+    return PARAGRAPH.join(filter(None, (part.get("text") for part in parts)))
+
+
 def _has_reasoning(item: Json) -> bool:
     is_plain = any(part.get("type") == "reasoning_text" for part in item.get("content") or ())
     return is_plain or bool(item.get("encrypted_content"))
@@ -314,11 +328,16 @@ class PhaseoAssembler(ResponsesAssembler):
 class Phaseo(Responses):
     keeps_item_ids = False  # The gateway drops the reasoning that the ids would point to.
 
+    def __init__(self, provider: str, model: str, tenant: str = "") -> None:
+        super().__init__(provider, model, tenant)
+        self.refused.add("breakpoints")  # It refuses any field that it does not know.
+
     def assembler(self) -> Assembler:
         return PhaseoAssembler()
 
     def body(self, request: ModelRequest, output: Output, streamed: bool) -> Json:
         body = super().body(request, output, streamed)
+        body.pop("cache_control", None)  # The gateway takes it only among a provider's options.
         if self.family == "claude" and (mark := cache_control(request)):
             # The gateway's other scopes leave tool results out of the cache.
             options = {"anthropic": {"cache_control": {**mark, "scope": "agent"}}}
@@ -327,8 +346,8 @@ class Phaseo(Responses):
         # A stream names its provider only on request.
         return {"meta": True, **body} if streamed else body
 
-    def input(self, messages: Sequence[Message]) -> list[Any]:
-        return self.with_attachments_after_results(messages)
+    def items(self, messages: Sequence[Message]) -> list[Any]:
+        return Wire.items(self, messages)
 
     def message(self, message: Message) -> list[Json]:
         if message.role == "tool":  # Some routes would turn a result's parts into JSON text.

@@ -7,6 +7,8 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from hashlib import sha256
+from itertools import islice
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 import msgspec
@@ -24,6 +26,7 @@ from turnwheel import (
     ToolSpec,
     UsageSummary,
 )
+from turnwheel_clients.formats.models import traits_of
 from turnwheel_clients.formats.output import Output, enforced
 from turnwheel_clients.formats.schemas import tool_schema
 from turnwheel_clients.prices import Charge
@@ -32,13 +35,12 @@ Json: TypeAlias = dict[str, Any]
 Record = TypeVar("Record")
 
 TOOL_MODES = ("auto", "none", "required")
-# A model's habits follow it through every gateway, so its name tells them. The first match counts.
-_FAMILIES = {
-    "claude": "claude|^anthropic[/:]",
-    "gemini-2": r"gemini-[12]\b",
-    "gemini": "gemini",
-    "gpt": r"(^|[/:])(gpt-(?!oss)|o\d|chatgpt|codex)",
+# A request asks for these unprompted, so it does without one that a server's refusal names.
+_OPTIONAL = {
+    "summaries": r"reasoning[ .]summar|thinking\S*\.display",
+    "breakpoints": "prompt_cache_(options|breakpoint)",
 }
+_MAX_STALE_THOUGHTS = 100_000
 PARAGRAPH = "\n\n"
 
 
@@ -67,23 +69,27 @@ class Assembler(ABC):
 
 
 class Wire(ABC):
-    """A wire format, set up for one model of one provider."""
+    """A wire format, set up for one model of one provider. `tenant` tells one key from another."""
 
     path: ClassVar[str]
     headers: ClassVar[Mapping[str, str]] = {}
     always_streams: ClassVar[bool] = False
 
-    def __init__(self, provider: str, model: str) -> None:
-        self.provider = provider
-        self.model = model
+    def __init__(self, provider: str, model: str, tenant: str = "") -> None:
+        self.provider, self.model, self._tenant = provider, model, tenant
         # A router serves many vendors under one name, so the model is part of who made a reply.
         self.producer = f"{provider}:{model}"
-        names = (name for name, form in _FAMILIES.items() if re.search(form, self.producer.lower()))
-        self.family = next(names, None)
-        self.is_gemini = self.family in ("gemini", "gemini-2")
-        self.encode_messages = EncodedOnce(self.message)
+        self.traits = traits_of(self.producer)
+        self.family = self.traits.family
+        self.refused: set[str] = set()
+        self._stale_thoughts: set[int] = set()
         self.encode_attachments = EncodedOnce(self.attachments_after)
         self.encode_tools = EncodedOnce(self.tool)
+        self._forget_messages()
+
+    def _forget_messages(self) -> None:
+        self.encode_messages = EncodedOnce(self.message)
+        self.split_history = EarlierRounds(self.items)
 
     @abstractmethod
     def body(self, request: ModelRequest, output: Output, streamed: bool) -> Json: ...
@@ -102,23 +108,67 @@ class Wire(ABC):
         """Read the reply to the body `sent`. `request_id` is the one in the headers, if any."""
 
     def output(self, request: ModelRequest) -> Output:
-        return enforced(request, self.family)
+        return enforced(request, self.traits)
 
-    def charges(self, reply: Json, response: ModelResponse) -> list[Charge]:
+    def charges(self, reply: Json, response: ModelResponse) -> Iterator[Charge]:
         """What a reply is billed for, should its cost have to be estimated."""
-        return [Charge(response.model or self.model, response.usage)]
+        terms = {"service_tier": reply.get("service_tier")}
+        yield Charge(response.model or self.model, response.usage, terms)
 
-    def recovers_from(self, error: ModelError, sent: Json) -> bool:
-        """Whether the next attempt will leave out what the provider has just refused."""
-        return False
+    def recovers_from(self, error: ModelError, request: ModelRequest, sent: Json) -> bool:
+        """Whether the request, if it is made again, will leave out what was just refused."""
+        if "bound to a different conversation" in error.message:
+            # Claude refuses its thinking once anything before it changes, as at a compaction.
+            if len(self._stale_thoughts) > _MAX_STALE_THOUGHTS:
+                self._stale_thoughts.clear()
+            self._stale_thoughts.update(hash(repr(m.provider_data)) for m in request.messages)
+            self._forget_messages()
+            return True
+        named = {name for name, words in _OPTIONAL.items() if re.search(words, error.message)}
+        self.refused |= named
+        return bool(named)
+
+    def has_stale_thinking(self, message: Message) -> bool:
+        stale = self._stale_thoughts
+        return bool(stale) and hash(repr(message.provider_data)) in stale
+
+    def effort(self, request: ModelRequest) -> str | None:
+        """A model that cannot stop thinking does the least that it can."""
+        effort = request.settings.reasoning_effort
+        return "low" if effort == "none" and not self.traits.no_thinking else effort
+
+    def openai_caching(self, request: ModelRequest) -> tuple[Json, Json]:
+        """OpenAI's fields for caching: those of the request, and those of the instructions."""
+        key = request.cache_key if request.settings.prompt_cache else None
+        key = key and sha256(f"{self._tenant} {key}".encode()).hexdigest()[:32]
+        if not self.traits.has_breakpoints or "breakpoints" in self.refused:
+            return {"prompt_cache_key": key}, {}
+        # In the default mode the whole prompt is written to the cache, which costs extra.
+        explicit = {"mode": "explicit"}
+        options = None if key and _will_grow(request) else explicit
+        mark = {"prompt_cache_breakpoint": explicit} if key else {}
+        return {"prompt_cache_key": key, "prompt_cache_options": options}, mark
+
+    def finished(self, body: Json, request: ModelRequest) -> Json:
+        """The body with `extra`: objects merge, lists are appended to, and `None` removes."""
+        for name, value in (request.settings.extra or {}).items():
+            ours = body.get(name)
+            if name == "cache_control" and self.family in ("gpt", "gemini"):
+                continue  # It is meant for Claude, and a fallback model would refuse it.
+            if isinstance(ours, dict) and isinstance(value, dict):
+                value = {**ours, **value}
+            elif isinstance(ours, list) and isinstance(value, list):
+                value = ours + value
+            body[name] = value
+        return present(body)
 
     def attachments_after(self, result: Message) -> list[Json]:
         """A user message with a result's images and files, for where results are only text."""
         label = f"The result of {result.name or 'the tool'} (call {result.tool_call_id}) has these."
         return self.message(Message.user(label, result.images, result.files))
 
-    def with_attachments_after_results(self, messages: Sequence[Message]) -> list[Any]:
-        """The encoded messages. Nothing may come between the results of one turn."""
+    def items(self, messages: Sequence[Message]) -> list[Any]:
+        """The encoded messages. Attachments wait, as nothing may come between a turn's results."""
         items: list[Any] = []
         owed: list[Message] = []
         for message, encoded in zip(messages, self.encode_messages(messages), strict=True):
@@ -133,14 +183,14 @@ class Wire(ABC):
         return items + self.encode_attachments(owed)
 
     def parameters_of(self, tool: ToolSpec) -> Json:
-        return tool_schema(tool.parameters, inline=self.is_gemini)
+        return tool_schema(tool.parameters, inline=self.family == "gemini")
 
     def result_text(self, message: Message) -> str:
         """A tool's result for a format that has no error flag."""
         if message.is_error and '"error"' not in message.content:
             return f"Error: {message.content}"
         # Gemini refuses a JSON result that holds a reference, but takes the same as text.
-        has_reference = self.is_gemini and '"$ref"' in message.content
+        has_reference = self.family == "gemini" and '"$ref"' in message.content
         return f"Result: {message.content}" if has_reference else message.content
 
     def extra_headers(self, body: Json) -> Sequence[tuple[str, str]]:
@@ -151,9 +201,11 @@ class Wire(ABC):
         opaque = message.provider_data
         return opaque.data if opaque and opaque.producer == self.producer else None
 
-    def assistant(self, text: Message, calls: Sequence[ToolCall], data: Any) -> Message:
+    def assistant(
+        self, text: Message, calls: Sequence[ToolCall], data: Any, reasoning: str
+    ) -> Message:
         opaque = ProviderData(self.producer, data) if data else None
-        return evolve(text, tool_calls=calls, provider_data=opaque)
+        return evolve(text, tool_calls=calls, provider_data=opaque, reasoning=reasoning)
 
 
 class EncodedOnce(Generic[Record]):
@@ -175,31 +227,53 @@ class EncodedOnce(Generic[Record]):
         return entry
 
 
+class EarlierRounds:
+    """Remembers the items of each conversation's earlier rounds, while its first message lives.
+
+    A round is a reply with what follows it. So a step walks only the latest two.
+    """
+
+    def __init__(self, to_items: Callable[[Sequence[Message]], list[Any]]) -> None:
+        self._to_items = to_items
+        self._known: dict[int, tuple[list[Message], list[Any], object]] = {}
+
+    def __call__(self, history: Iterable[Message]) -> tuple[list[Any], list[Message]]:
+        """The items of the earlier rounds, and the messages that come after them."""
+        messages = list(history)
+        starts = (at for at in range(len(messages) - 1, 0, -1) if _begins_round(messages, at))
+        if not (end := next(islice(starts, 1, None), 0)):
+            return [], messages
+        key, earlier = id(messages[0]), messages[1:end]
+        seen, items, _ = self._known.get(key, ([], [], None))
+        if items and earlier[: len(seen)] == seen and _begins_round(messages, len(seen) + 1):
+            items = items + self._to_items(earlier[len(seen) :])
+        else:
+            items = self._to_items(messages[:end])
+        self._known[key] = earlier, items, weakref.ref(messages[0], partial(self._known.pop, key))
+        return items, messages[end:]
+
+
+def _begins_round(messages: Sequence[Message], at: int) -> bool:
+    reply = messages[at]
+    is_reply = reply.role == "assistant" and bool(reply.tool_calls or reply.content.strip())
+    return is_reply and messages[at - 1].role != "assistant"
+
+
 def present(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def with_extra(body: Json, extra: Json | None) -> Json:
-    """Objects merge, lists are appended to, and `None` removes a field."""
-    merged = dict(body)
-    for name, value in (extra or {}).items():
-        ours = merged.get(name)
-        if isinstance(ours, dict) and isinstance(value, dict):
-            value = {**ours, **value}
-        elif isinstance(ours, list) and isinstance(value, list):
-            value = ours + value
-        merged[name] = value
-    return present(merged)
-
-
-def cache_key(request: ModelRequest) -> str | None:
-    return request.cache_key if request.settings.prompt_cache else None
-
-
 def cache_control(request: ModelRequest) -> Json | None:
-    """Claude's mark for caching. A write costs extra, so a lone question with no tools has none."""
-    will_grow = request.tools or any(m.role == "assistant" for m in request.messages)
-    return {"type": "ephemeral"} if cache_key(request) and will_grow else None
+    """Claude's mark for caching. Every mark must have the lifetime that the user chose, if any."""
+    is_wanted = request.cache_key and request.settings.prompt_cache and _will_grow(request)
+    ours = {"type": "ephemeral"} if is_wanted else None
+    mark: Json | None = (request.settings.extra or {}).get("cache_control", ours)
+    return mark
+
+
+def _will_grow(request: ModelRequest) -> bool:
+    """A write to a cache costs extra, and no later step reads a lone question with no tools."""
+    return bool(request.tools) or any(m.role == "assistant" for m in request.messages)
 
 
 def input_of(call: ToolCall) -> Json:
@@ -311,7 +385,14 @@ def read_annotation(annotation: Json) -> Citation | None:
     if not end:  # OpenRouter gives zeros for a source of the whole answer
         start = end = None
     title = fields.get("title") or fields.get("filename")
-    return Citation(fields.get("url"), title, fields.get("content"), start, end)
+    return Citation(fields.get("url") or None, title, fields.get("content"), start, end)
+
+
+def claude_citation(source: Json, start: int, end: int) -> Citation:
+    url, title = source.get("url") or source.get("source"), source.get("title")
+    return Citation(
+        url, title or source.get("document_title"), source.get("cited_text"), start, end
+    )
 
 
 def read_usage(

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Mapping
-from contextlib import suppress
-from functools import lru_cache
+from contextlib import aclosing, suppress
+from functools import lru_cache, partial
 from itertools import islice
 from threading import Thread
 from time import monotonic
@@ -40,14 +41,16 @@ class Transport:
         self,
         provider: str,
         model: str,
-        wire_for: Callable[[str], Wire],
+        wire_for: Callable[[str, str], Wire],
         connections: Connections,
         prices: PriceList,
     ) -> None:
         self.provider, self.model = provider, model
         self.secrets = _secrets_in(connections.headers)
         self._host = connections.url.netloc.decode()
-        self._wire_for = lru_cache(maxsize=32)(wire_for)
+        # Credentials that rotate do not say whose they are, so such a client shares with no other.
+        tenant = os.urandom(16).hex() if connections.has_auth else " ".join(self.secrets)
+        self._wire_for = lru_cache(maxsize=32)(lambda model: wire_for(model, tenant))
         self._connections, self._prices = connections, prices
         self._has_idle_connection = False
         self._lines: dict[int, Line] = {}  # Each sync request in flight has one, under its `id`.
@@ -96,7 +99,9 @@ class Transport:
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    def _run(self, request: ModelRequest, streamed: bool) -> Generator[Piece, None, None]:
+    def _run(
+        self, request: ModelRequest, streamed: bool, is_resent: bool = False
+    ) -> Generator[Piece, None, None]:
         exchange = response = None
         line = self._lines[id(request)] = Line()
         try:
@@ -110,15 +115,23 @@ class Transport:
             finally:
                 self._release(response, chunks, line, drain=exchange.done)
             self._has_idle_connection = True
-            yield from exchange.finish()
+            owed, reply = exchange.finish()
+            yield from owed
+            yield self._prices.priced(reply, exchange.charges)
         except _FAILURES as error:
-            raise self._explain(error, exchange, response) from None
+            if is_resent or line.is_hung_up or not (exchange and exchange.is_worth_resending):
+                raise self._explain(error, exchange, response) from None
+            yield from self._run(request, streamed, is_resent=True)
         finally:
             self._lines.pop(id(request), None)
             if response is None and line.own_client:
                 line.own_client.close()
 
-    async def _arun(self, request: ModelRequest, streamed: bool) -> AsyncGenerator[Piece, None]:
+    async def _arun(
+        self, request: ModelRequest, streamed: bool, is_resent: bool = False
+    ) -> AsyncGenerator[Piece, None]:
+        import asyncio
+
         exchange = response = None
         try:
             exchange = self._exchange(request, streamed)
@@ -132,14 +145,20 @@ class Transport:
             finally:
                 await _arelease(response, chunks, drain=exchange.done)
             self._has_idle_connection = True
-            for piece in exchange.finish():
-                yield piece
+            owed, reply = exchange.finish()
+            for delta in owed:
+                yield delta
+            price = partial(self._prices.priced, reply, exchange.charges)
+            yield await asyncio.to_thread(price) if self._prices.may_load(reply) else price()
         except _FAILURES as error:
-            raise self._explain(error, exchange, response) from None
+            if is_resent or not (exchange and exchange.is_worth_resending):
+                raise self._explain(error, exchange, response) from None
+            async with aclosing(self._arun(request, streamed, is_resent=True)) as pieces:
+                async for piece in pieces:
+                    yield piece
 
     def _exchange(self, request: ModelRequest, streamed: bool) -> Exchange:
-        wire = self._wire_for(request.model or self.model)
-        return Exchange(wire, request, streamed, self._prices)
+        return Exchange(self._wire_for(request.model or self.model), request, streamed)
 
     def _post(self, exchange: Exchange, line: Line) -> httpx.Response:
         started = monotonic()

@@ -54,6 +54,7 @@ class Connections:
         # An auth flow may make requests of its own, such as for a token.
         self._uses_tls = url.scheme == "https" or auth is not None
         self._given, self._given_async = client, async_client
+        self.has_auth = bool(auth or any(given.auth for given in (client, async_client) if given))
         self._idle: list[tuple[httpx.Client, Network]] = []
         self._own_async: dict[
             asyncio.AbstractEventLoop, tuple[httpx.AsyncClient, AsyncGenerator[None, None]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from time import monotonic
 from typing import Any
 
@@ -12,7 +12,7 @@ import msgspec
 from turnwheel import MAX_VALUE_BYTES, ModelDelta, ModelError, ModelRequest, ModelResponse
 from turnwheel_clients.formats.output import Unwrapper
 from turnwheel_clients.formats.wire import Assembler, Json, ReportedFailure, Wire, text_or_none
-from turnwheel_clients.prices import PriceList
+from turnwheel_clients.prices import Charge
 from turnwheel_clients.transport.failures import read_failure
 
 _MAX_ERROR_BYTES = 64 * 1024
@@ -27,10 +27,7 @@ _BOM = b"\xef\xbb\xbf"
 class Exchange:
     """Send `content`, call `begin`, `feed` the reply until it ends or is `done`, then `finish`."""
 
-    def __init__(
-        self, wire: Wire, request: ModelRequest, streamed: bool, prices: PriceList
-    ) -> None:
-        streamed = streamed or wire.always_streams
+    def __init__(self, wire: Wire, request: ModelRequest, streamed: bool) -> None:
         try:
             output = self._output = wire.output(request)
             self._sent = wire.body(request, output, streamed)
@@ -41,10 +38,11 @@ class Exchange:
         self.extra_headers = wire.extra_headers(self._sent)
         self.status: int | None = None
         self.request_id: str | None = None
-        self.done = False
-        self._wire, self._prices = wire, prices
+        self.done = self.is_worth_resending = False
+        self.charges: Iterable[Charge] = ()
+        self._wire, self._request = wire, request
         self._unwrapper = Unwrapper() if output.is_wrapped else None
-        self._streamed, self._is_unlabelled = streamed, False
+        self._streamed, self._is_unlabelled = streamed or wire.always_streams, False
         self._assembler: Assembler | None = None
         self._chunks: list[bytes] = []
         self._received = self._kept = 0
@@ -87,10 +85,9 @@ class Exchange:
         if self._patience and not self.done and monotonic() - self._progressed > self._patience:
             raise ModelError(f"only keep-alives for {self._patience:g} s", kind="timeout")
 
-    def finish(self) -> Iterator[ModelDelta | ModelResponse]:
-        """Any deltas still owed, then the response."""
-        if self._assembler:
-            yield from self._flush(self._assembler)
+    def finish(self) -> tuple[list[ModelDelta], ModelResponse]:
+        """Any deltas still owed, and the response."""
+        owed = list(self._flush(self._assembler)) if self._assembler else []
         reply = self._assembler.reply() if self._assembler else self._plain_reply()
         if reply is None:
             raise _cut()
@@ -100,12 +97,13 @@ class Exchange:
             self.request_id = self.request_id or text_or_none(reply.get("id"))
             raise self._failure(failure.body) from None
         response = self._output.unwrapped(response)
-        if self._unwrapper and (rest := self._unwrapper.finish()):
-            yield ModelDelta("text", rest)
-        if self._streamed and not self._assembler and response.message.content:
-            yield ModelDelta("text", response.message.content)
-        tier = text_or_none(reply.get("service_tier"))
-        yield self._prices.priced(response, self._wire.charges(reply, response), tier)
+        if self._unwrapper:
+            owed.append(ModelDelta("text", self._unwrapper.finish()))
+        if self._streamed and not self._assembler:
+            message = response.message
+            owed += ModelDelta("reasoning", message.reasoning), ModelDelta("text", message.content)
+        self.charges = self._wire.charges(reply, response)
+        return [delta for delta in owed if delta.text], response
 
     def _feed_events(self, assembler: Assembler, chunk: bytes) -> Iterator[ModelDelta]:
         for name, data in self._events.feed(chunk):
@@ -164,7 +162,8 @@ class Exchange:
 
     def _failure(self, body: Any) -> ModelError:
         failure = read_failure(self._status, self._headers, body)
-        failure.retryable |= self._wire.recovers_from(failure, self._sent)
+        if failure.kind == "bad_request" and not self._kept:
+            self.is_worth_resending = self._wire.recovers_from(failure, self._request, self._sent)
         return failure
 
 
