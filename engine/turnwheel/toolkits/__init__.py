@@ -1,0 +1,6 @@
+"""Ready-made tools. They are built from the engine's public names alone, as yours would be."""
+
+from turnwheel.toolkits.search import tool_search
+from turnwheel.toolkits.skill_folders import skills
+
+__all__ = ["skills", "tool_search"]
