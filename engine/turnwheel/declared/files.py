@@ -175,13 +175,16 @@ def _gate(value: bool | str, folder: Folder) -> Any:
 def _served(name: str, table: Table, folder: Folder, opened: ExitStack) -> list[Tool]:
     from turnwheel.integrations.mcp import MCPServer
 
-    _checked(table, {**STDIO, **HTTP, **CHOICES, "connect_timeout": _Seconds})
-    local = "command" in table
-    if not (local or "url" in table) or table.keys() & (HTTP if local else STDIO):
-        raise ConfigError("Give either command (with args, env, cwd) or url (with headers, auth).")
+    _checked(table, {**STDIO, **HTTP, **CHOICES, "file": str, "connect_timeout": _Seconds})
+    ways = [way for way in (STDIO, HTTP, {"file": str}) if table.keys() & way]
+    if len(ways) != 1 or not table.keys() & {"command", "url", "file"}:
+        raise ConfigError(
+            "Give either command (with args, env, cwd) or url (with headers, auth), "
+            "or else an mcpServers file."
+        )
     choices = {key: value for key, value in table.items() if key in CHOICES}
     reach = {key: value for key, value in table.items() if key not in CHOICES}
-    if local:
+    if "command" in reach:
         reach["cwd"] = folder.path / reach.get("cwd", "")
     if "auth" in reach:
         reach["auth"] = import_named(reach["auth"], folder)
@@ -189,7 +192,10 @@ def _served(name: str, table: Table, folder: Folder, opened: ExitStack) -> list[
         choices["listing"] = folder.path / choices["listing"]
     if isinstance(gates := choices.get("require_approval"), dict):
         choices["require_approval"] = {tool: _gate(gate, folder) for tool, gate in gates.items()}
-    server = MCPServer.stdio(**reach, name=name) if local else MCPServer.http(**reach, name=name)
+    if "file" in reach:
+        server = MCPServer.load(folder.path / reach.pop("file"), name, **reach)
+    else:
+        server = (MCPServer.stdio if "command" in reach else MCPServer.http)(**reach, name=name)
     return opened.enter_context(server).tools(**choices)
 
 

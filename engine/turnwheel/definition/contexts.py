@@ -196,6 +196,7 @@ class RuntimeContext(_Context, Generic[Deps]):
     _decision: ToolDecision | None = None
     deps: Deps = field(default=cast("Any", None), repr=False)
     _labels: Mapping[str, str] = Factory(dict)
+    inquiry: Any = field(default=None, repr=False)  # An MCP tool resumes its question from this.
     # Each key that the tool has set, with its new value or with a function of its value.
     writes: list[tuple[str, Any]] = field(factory=list, init=False, repr=False)
     on_progress: Callable[[str], None] | None = field(default=None, init=False, repr=False)

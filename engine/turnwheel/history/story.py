@@ -15,7 +15,15 @@ from turnwheel.errors import RunNotFound, StoreError
 from turnwheel.kernel import results
 from turnwheel.kernel.codec import STATUSES, change_of, converter, fold, parse
 from turnwheel.kernel.state import RunState, Spending, Stop
-from turnwheel.kernel.waits import EXTERNAL_OUTPUT, INTERRUPTED, REVIEW, TIMER, WAITS, WaitKind
+from turnwheel.kernel.waits import (
+    EXTERNAL_OUTPUT,
+    INPUT,
+    INTERRUPTED,
+    REVIEW,
+    TIMER,
+    WAITS,
+    WaitKind,
+)
 from turnwheel.records.model import ModelRequest, UsageSummary
 from turnwheel.records.runs import RunStatus, ToolDecision
 from turnwheel.records.store import RunSummary, Store
@@ -414,6 +422,11 @@ class Story:
         self._come_back(call)
         call.wakes_at_ms, self._questions[call.id] = data["until_ms"], (TIMER, self._now)
 
+    def _ask_in_call(self, data: Snapshot) -> None:
+        call = self.calls[data["result"]["tool_call_id"]]
+        self._come_back(call)
+        self._questions[call.id] = INPUT, self._now
+
     def _finish_call(self, data: Snapshot) -> None:
         call = self.calls[data["result"]["tool_call_id"]]
         self._come_back(call)
@@ -453,6 +466,9 @@ class Story:
     def _answer(self, data: Snapshot) -> None:
         for id in (_REVIEW, *data.get("settled", ()), *data.get("ended", ())):
             self._settle(id)
+        for given in data.get("inputs", ()):
+            self._settle(given["tool_call_id"])
+            self._approved[given["tool_call_id"]] = INPUT
         for decision in (*data.get("approvals", ()), *data.get("rejections", ())):
             call = self.calls[decision["tool_call_id"]]
             call.decision = ToolDecision(**decision)
@@ -480,7 +496,7 @@ class Story:
 
 def _is_a_decision(kind: WaitKind) -> bool:
     """Time counts as spent on people only if one must decide. An output may come from code."""
-    return "approve" in kind.answers
+    return "approve" in kind.answers or kind is INPUT
 
 
 _REVIEW = ""  # A review is kept among the questions, under an id that no call has.
@@ -504,6 +520,7 @@ _READERS: dict[str, Callable[[Story, Snapshot], None]] = {
     "lose_call": Story._lose_call,
     "report_child": Story._report_child,
     "sleep_call": Story._sleep_call,
+    "ask_in_call": Story._ask_in_call,
     "finish_call": Story._finish_call,
     "refuse_call": Story._refuse_call,
     "hold_call": Story._hold_call,

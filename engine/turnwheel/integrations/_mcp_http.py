@@ -52,10 +52,19 @@ class Client(httpx2.AsyncClient):
             # Without an error in the body, the SDK would not even name the status.
             if "jsonrpc" not in _message(await response.aread()):
                 raise NotRunError(status, request=request)
+        elif sent.get("method") == "tools/list" and await _is_gone(response, sent["id"]):
+            await response.aclose()
+            raise NotRunError(status, request=request)
         elif sent.get("method") == "tools/call" and await _settles_nothing(response, sent["id"]):
             await response.aclose()
             raise httpx2.RequestError(f"{status} came with no result", request=request)
         return response
+
+
+async def _is_gone(response: httpx2.Response, request_id: Any) -> bool:
+    """Whether the server is down, or has lost the session. Many say that with a 400."""
+    has_lost_us = response.status_code == 400 and "mcp-session-id" in response.request.headers
+    return has_lost_us or await _settles_nothing(response, request_id)
 
 
 async def _settles_nothing(response: httpx2.Response, request_id: Any) -> bool:

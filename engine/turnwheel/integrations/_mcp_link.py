@@ -9,9 +9,10 @@ import logging
 import os
 import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import replace
 from importlib import import_module
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, Any, TextIO
 from urllib.parse import urlsplit
@@ -19,7 +20,7 @@ from urllib.parse import urlsplit
 import msgspec
 from attrs import frozen
 
-from turnwheel.errors import AgentError, ConfigError, OutcomeUnknown
+from turnwheel.errors import ConfigError, OutcomeUnknown, ToolFailed
 from turnwheel.records.model import File, Image, ToolSpec
 from turnwheel.records.secrets import describe, scrub
 from turnwheel.records.values import MAX_VALUE_BYTES
@@ -33,10 +34,15 @@ if TYPE_CHECKING:
 log = logging.getLogger("turnwheel.mcp")
 Transport = Callable[["Link"], AbstractAsyncContextManager[Any]]
 
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_VARIABLE = re.compile(r"\$\{(?:env:)?(\w+|input:[\w-]+)(?::-((?:[^{}]|\{[^{}]*\})*))?\}")
 # The SDK reports an answer that it could not read as if the server had sent these errors.
 _UNREADABLE = ("Failed to parse JSON response", "Failed to parse SSE message", "SSE stream failed")
 _MAX_PAGES = 100
+_STATELESS_REVISION = "2026-07-28"  # From here on, a call that asks for input ends, and is resent.
+_CANNOT_WAIT = (
+    "The server asked for a person's input in mid-call. A run can wait for that only with "
+    f"servers of MCP revision {_STATELESS_REVISION} or later, so upgrade the server."
+)
 _STDERR_CHARS = 500
 _open: set[Link] = set()
 
@@ -53,6 +59,17 @@ class Listing:
 
     tools: list[ToolSpec]
     instructions: str | None = None
+
+
+class InputRequired(Exception):
+    """The server ended a call with `requests` for a person. It wants `state` sent back."""
+
+    def __init__(self, requests: dict[str, Any], state: str | None) -> None:
+        self.requests, self.state = requests, state
+
+
+class StateExpired(ToolFailed):
+    """The server has forgotten what it asked, and refused the call before its tool ran."""
 
 
 class Link:
@@ -79,18 +96,36 @@ class Link:
                 cause = self._explain(error)
                 raise ConfigError(f"The {self._name} did not list its tools: {cause}") from None
             specs += [ToolSpec(t.name, t.description or "", t.input_schema) for t in page.tools]
-            if not (cursor := page.next_cursor):
+            cursor = page.next_cursor
+            # Older revisions did not say, and their servers often end with an empty cursor.
+            if cursor is None or (not cursor and client.protocol_version < _STATELESS_REVISION):
                 return Listing(specs, client.instructions)
         raise ConfigError(f"The {self._name} lists tools past the limit of {_MAX_PAGES} pages.")
 
-    async def call(self, name: str, input: Any) -> Any:
+    async def call(
+        self, name: str, input: Any, tell: Callable[[str], object], **resent: Any
+    ) -> Any:
+        """`tell` is given the server's progress, and `resent` goes to the SDK's `call_tool`."""
+
+        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
+            count = f"{progress:g} of {total:g}" if total else f"{progress:g}"
+            tell(
+                scrub(
+                    f"{message} ({count})" if message and total else message or count, self._secrets
+                )
+            )
+
         client = await self._ready()
         self._calls += 1
         try:
-            result = await client.call_tool(name, input)
+            result = await client.call_tool(name, input, progress_callback=on_progress, **resent)
+        except InputRequired:
+            raise
         except Exception as error:
             if refusal := _refusal(error):
-                raise AgentError(describe(refusal, self._secrets)) from None
+                is_stale = getattr(error, "data", None) == {"reason": "invalid_request_state"}
+                failure = StateExpired if is_stale else ToolFailed
+                raise failure(describe(refusal, self._secrets)) from None
             cause = self._explain(error)
             raise OutcomeUnknown(f"The {self._name} gave no answer: {cause}") from None
         finally:
@@ -98,7 +133,7 @@ class Link:
             self._read_stderr()
         parts = _parts_of(result)
         if result.is_error:
-            raise AgentError(scrub(_text_of(parts) or "The tool failed.", self._secrets))
+            raise ToolFailed(scrub(_text_of(parts) or "The tool failed.", self._secrets))
         return _text_of(parts) if all(isinstance(part, str) for part in parts) else parts
 
     async def close(self) -> None:
@@ -106,12 +141,20 @@ class Link:
             await self._disconnect()
 
     def expand(self, text: str) -> str:
-        """Fill in each `${NAME}`, and keep its value out of errors."""
-        for name in _VARIABLE.findall(text):
+        """Fill in each `${NAME}` and `${NAME:-default}`, and keep NAME's value out of errors."""
+
+        def value_of(match: re.Match[str]) -> str:
+            name, default = match.groups()
+            if default is not None and not os.environ.get(name):
+                return self.expand(default)
+            if name.startswith("input:"):
+                raise ConfigError(f"only an editor can ask for {match[0]}. Use ${{NAME}} for it.")
             if name not in os.environ:
                 raise ConfigError(f"set the environment variable {name}.")
             self._secrets.add(os.environ[name])
-        return _VARIABLE.sub(lambda match: os.environ[match[1]], text)
+            return os.environ[name]
+
+        return _VARIABLE.sub(value_of, text)
 
     def hidden(self, values: Mapping[str, str]) -> dict[str, str]:
         """`values` expanded. They stay out of errors."""
@@ -134,10 +177,13 @@ class Link:
 
     async def _answers(self, client: Client) -> bool:
         """A call sent to a server that died while idle would wrongly count as maybe done."""
-        with suppress(Exception):
+        from mcp.shared.exceptions import SessionNotFoundError
+
+        try:
             await asyncio.wait_for(client.list_tools(), self._timeout)
-            return True
-        return False
+        except Exception as error:  # An error reply, such as a rate limit, proves that it is alive.
+            return _is_a_reply(error) and not isinstance(error, SessionNotFoundError)
+        return True
 
     async def _connect(self) -> None:
         try:  # This runs in a thread, because it takes a second and the loop is shared.
@@ -157,7 +203,13 @@ class Link:
         import anyio
         from mcp import Client
 
-        client = Client(self._transport(self), cache=None, validate_tool_results=False)
+        client = Client(
+            self._transport(self),
+            cache=None,
+            validate_tool_results=False,
+            elicitation_callback=_refuse_to_wait,
+            middleware=[_ask_only_between_calls],
+        )
         with TemporaryFile("a+", encoding="utf-8", errors="replace") as self.stderr:
             try:
                 with anyio.fail_after(self._timeout) as deadline:
@@ -200,20 +252,45 @@ class Link:
         return said
 
 
+async def _ask_only_between_calls(message: Any, send: Any) -> Any:
+    """An older revision asks within a live call, which cannot outlast a process. So it is not told
+    that we take questions. A newer one's questions end the call here, before the SDK answers them.
+    """
+    if message.method == "initialize":
+        offered = {k: v for k, v in message.params["capabilities"].items() if k != "elicitation"}
+        message = replace(message, params={**message.params, "capabilities": offered})
+    result = await send(message)
+    if message.method == "tools/call" and (requests := result.get("inputRequests")):
+        raise InputRequired(requests, result.get("requestState"))
+    return result
+
+
+async def _refuse_to_wait(context: object, params: object) -> Any:
+    from mcp.types import INVALID_REQUEST, ErrorData
+
+    log.warning(_CANNOT_WAIT)
+    return ErrorData(code=INVALID_REQUEST, message=_CANNOT_WAIT)
+
+
+def _is_a_reply(error: Exception) -> bool:
+    """Whether the server itself sent this error."""
+    from mcp import MCPError
+    from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
+
+    if isinstance(error, ConnectionClosedError | RequestTimeoutError):
+        return False
+    return isinstance(error, MCPError) and not error.message.startswith(_UNREADABLE)
+
+
 def _refusal(error: Exception) -> BaseException | None:
     """The error that shows that a call failed, or `None` if it may have run."""
-    from mcp import MCPError
     from mcp.client.oauth import OAuthError
-    from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
 
     from turnwheel.integrations._mcp_http import NotRunError
 
     if isinstance(error.__cause__, NotRunError):
         return error.__cause__
-    if isinstance(error, ConnectionClosedError | RequestTimeoutError):
-        return None
-    is_answer = isinstance(error, MCPError) and not error.message.startswith(_UNREADABLE)
-    return error if is_answer or isinstance(error, OAuthError) else None
+    return error if _is_a_reply(error) or isinstance(error, OAuthError) else None
 
 
 def _parts_of(result: CallToolResult) -> list[Part]:
@@ -269,11 +346,12 @@ def _parsed(text: str) -> Any:
 
 @asynccontextmanager
 async def stdio(
-    words: Sequence[str], env: Mapping[str, str], cwd: str | Path | None, link: Link
+    words: Sequence[str], env: Mapping[str, str], cwd: str | None, link: Link
 ) -> AsyncIterator[Any]:
     from mcp import StdioServerParameters, stdio_client
 
     command, *args = map(link.expand, words)
+    cwd = cwd and link.expand(cwd)
     server = StdioServerParameters(command=command, args=args, env=link.hidden(env), cwd=cwd)
     assert link.stderr
     async with stdio_client(server, link.stderr) as streams:

@@ -14,12 +14,14 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 from urllib.parse import urlsplit
 
 import msgspec
-from attrs import evolve
+from attrs import Factory, define, evolve
 
+from turnwheel.definition.contexts import RuntimeContext
 from turnwheel.definition.tools import Gate, Tool, is_portable_name, refuse_unknown_options
-from turnwheel.errors import ConfigError
+from turnwheel.errors import ConfigError, ToolFailed
 from turnwheel.integrations import _mcp_link
-from turnwheel.integrations._mcp_link import Link, Listing, Transport
+from turnwheel.integrations._mcp_link import InputRequired, Link, Listing, StateExpired, Transport
+from turnwheel.kernel.waits import InputRequest
 from turnwheel.records.model import ToolSpec
 from turnwheel.records.values import copy_json
 from turnwheel.runtime.loops import on_loop
@@ -36,6 +38,16 @@ _NESTED = {"items", "prefixItems", "additionalProperties", "additionalItems", "p
 _NESTED |= {"anyOf", "oneOf", "allOf", "not", "if", "then", "else", "contains"}
 _CHARACTER_CLASS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]", re.DOTALL)
 _LOOSE_IN_A_CLASS = re.compile(r"(\\[wdsWDS])-(?!\])|\\.|-(?=\\[wdsWDS])|(?<!^)\[")
+# Other programs' settings are ignored, except those that would then do more, or less, than meant.
+_NOT_FOLLOWED = {
+    "disabled": "is disabled",
+    "envFile": "has an envFile, which is not read. Name its variables in env, as ${NAME}",
+    "headersHelper": "has a headersHelper, which is not run. Use headers, or MCPServer.http",
+    **{
+        key: f"has {key}, which is not followed. Remove it, and choose the tools with `only`"
+        for key in ("disabledTools", "excludeTools", "includeTools")
+    },
+}
 
 
 class ToolChoices(TypedDict, total=False):
@@ -54,8 +66,8 @@ class ToolChoices(TypedDict, total=False):
 class MCPServer:
     """One server. It is started on first use, and again after it dies or is closed.
 
-    `${NAME}` in a command, argument, URL, header or `env` value is read from the environment on
-    connecting. Those values, and all of `env` and `headers`, stay out of errors.
+    `${NAME}` or `${NAME:-default}` in a command, argument, URL, header or `env` value is read from
+    the environment on connecting. Those values, and all of `env` and `headers`, stay out of errors.
     `instructions` is what the server says about itself, once its tools have been listed.
     """
 
@@ -79,7 +91,7 @@ class MCPServer:
         """A server that runs as a child process. It inherits only a few basic variables."""
         words = [str(word) for word in (command, *_names(args, "args"))]
         variables = {name: str(value) for name, value in (env or {}).items()}
-        transport = partial(_mcp_link.stdio, words, variables, cwd)
+        transport = partial(_mcp_link.stdio, words, variables, str(cwd) if cwd else None)
         return cls(name or Path(command).name, transport, connect_timeout)
 
     @classmethod
@@ -97,6 +109,21 @@ class MCPServer:
             raise ConfigError("auth takes an httpx.Auth. Put a token in headers.")
         transport = partial(_mcp_link.http, url, dict(headers or {}), auth)
         return cls(name or urlsplit(url).hostname or "http", transport, connect_timeout)
+
+    @classmethod
+    def load(cls, path: str | Path, name: str, *, connect_timeout: float = 30) -> Self:
+        """The server `name` of an `mcpServers` JSON file. A child runs in the file's folder."""
+        entry, folder = _read_entry(Path(path), name), Path(path).absolute().parent
+        if entry.command:
+            env = {k: v if isinstance(v, str) else json.dumps(v) for k, v in entry.env.items()}
+            cwd = entry.cwd if entry.cwd.startswith("${") else folder / entry.cwd
+            args = [*map(str, entry.args)]
+            return cls.stdio(
+                entry.command, args, env=env, cwd=cwd, name=name, connect_timeout=connect_timeout
+            )
+        return cls.http(
+            entry.address, headers=entry.headers, name=name, connect_timeout=connect_timeout
+        )
 
     def tools(self, **choices: Unpack[ToolChoices]) -> list[Tool]:
         """The server's tools. Only `choices` say which are gated or harmless, never its hints.
@@ -187,8 +214,25 @@ class MCPServer:
             draft.replace(file)
         return listing
 
-    async def _execute(self, name: str, input: Any, ctx: object) -> Any:
-        return await asyncio.wrap_future(on_loop(self._on_link(Link.call, name, input)))
+    async def _execute(self, name: str, input: Any, ctx: RuntimeContext) -> Any:
+        """Call a tool. While its server wants a person's input, return the next question."""
+        # Whoever hears of progress must not hold up the loop that all servers share.
+        tell = partial(asyncio.get_running_loop().call_soon_threadsafe, ctx.progress)  # type: ignore[arg-type]
+        interview, has_restarted = _Interview(), False
+        if ctx.inquiry:
+            interview = msgspec.json.decode(ctx.inquiry.memo, type=_Interview)
+            interview.answer(ctx.inquiry.answer)
+        while not (question := interview.next_question(self.name)):
+            call = partial(Link.call, **interview.resent())
+            try:
+                return await asyncio.wrap_future(on_loop(self._on_link(call, name, input, tell)))
+            except InputRequired as required:
+                interview.begin_round(required.requests, required.state)
+            except StateExpired:
+                if has_restarted:
+                    raise
+                interview, has_restarted = _Interview(reusable=interview.given), True
+        return question
 
     async def _on_link(self, method: Callable[..., Any], *args: Any) -> Any:
         """The connection lives on the shared loop, so that any thread or loop can use it."""
@@ -196,6 +240,101 @@ class MCPServer:
         if not self._link or self._link.loop is not asyncio.get_running_loop():
             self._link = self._new_link()
         return await method(self._link, *args)
+
+
+class _Entry(msgspec.Struct, rename="camel"):
+    """One server of an `mcpServers` file. Editors differ in what they call its address."""
+
+    type: str = ""
+    command: str = ""
+    args: list[str | int] = []
+    env: dict[str, str | int | float | bool] = {}
+    cwd: str = ""
+    url: str = ""
+    server_url: str = ""
+    http_url: str = ""
+    headers: dict[str, str] = {}
+
+    @property
+    def address(self) -> str:
+        return self.http_url or self.server_url or self.url
+
+
+def _read_entry(file: Path, name: str) -> _Entry:
+    try:
+        config = msgspec.convert(json.loads(file.read_bytes()), dict[str, Any])
+        servers = msgspec.convert(
+            config.get("mcpServers", config.get("servers", {})), dict[str, Any]
+        )
+        if name not in servers:
+            raise ValueError(
+                f"no such server is under mcpServers. It has: {', '.join(servers) or 'none'}"
+            )
+        entry = msgspec.convert(servers[name], _Entry)
+    except (OSError, ValueError, RecursionError) as error:
+        raise ConfigError(f"Cannot load {name!r} from {file}: {error}.") from None
+    problems = [advice for key, advice in _NOT_FOLLOWED.items() if servers[name].get(key)]
+    if entry.type == "sse":
+        problems.append("uses the old SSE transport. Give its streamable HTTP url")
+    if bool(entry.command) == bool(entry.address):
+        problems.append("needs either a command or a url")
+    if problems:
+        raise ConfigError(f"The server {name!r} of {file} {problems[0]}.")
+    return entry
+
+
+@define
+class _Interview:
+    """The questions of one call. It is stored with the pause, so that any process can go on.
+
+    A server forgets its `state` after a while, or with its process. The call then starts again,
+    and the answers that were `given` are `reusable`, once each, for the very same questions.
+    """
+
+    state: str | None = None
+    requests: dict[str, Any] = Factory(dict)
+    responses: dict[str, Any] = Factory(dict)
+    given: list[tuple[Any, Any]] = Factory(list)
+    reusable: list[tuple[Any, Any]] = Factory(list)
+
+    def begin_round(self, requests: dict[str, Any], state: str | None) -> None:
+        if other := {each["method"] for each in requests.values()} - {"elicitation/create"}:
+            raise ToolFailed(f"The server asked for {min(other)}, which Turnwheel does not offer.")
+        self.state, self.responses = state, {}
+        self.requests = {key: request["params"] for key, request in requests.items()}
+
+    def answer(self, content: Any) -> None:
+        key, asked = next(iter(self.requests.items()))
+        self.responses[key] = None if asked.get("mode") == "url" else content
+        self.given.append((self.requests.pop(key), content))
+
+    def next_question(self, server: str) -> InputRequest | None:
+        for asked in list(self.requests.values()):
+            earlier = next((each for each in self.reusable if each[0] == asked), None)
+            if earlier is None:
+                return _question(server, asked, msgspec.json.encode(self).decode())
+            self.reusable.remove(earlier)
+            self.answer(earlier[1])
+        return None
+
+    def resent(self) -> dict[str, Any]:
+        if not self.responses:
+            return {}
+        from mcp.types import ElicitResult
+
+        results = {k: ElicitResult(action="accept", content=v) for k, v in self.responses.items()}
+        return {"input_responses": results, "request_state": self.state}
+
+
+def _question(server: str, asked: dict[str, Any], memo: str) -> InputRequest:
+    text = f"The MCP server {server!r} asks: {asked['message']}"
+    if asked.get("mode") == "url":
+        return InputRequest(
+            f"{text} If you trust the address, visit it, then answer.", {"url": asked["url"]}, memo
+        )
+    # The protocol's forms are flat, and have no place for other fields.
+    schema = {**_usable(asked["requestedSchema"]), "additionalProperties": False}
+    return InputRequest(text, {"schema": schema}, memo)
 
 
 def _names(names: Any, option: str) -> list[str]:

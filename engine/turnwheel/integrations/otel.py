@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -19,6 +19,7 @@ from turnwheel import (
     RuntimeContext,
     UsageSummary,
 )
+from turnwheel.kernel.state import RunState
 from turnwheel.records.model import split_model
 
 try:
@@ -55,44 +56,61 @@ class _Span:
 class OpenTelemetry:
     """A `tracer` for `create_agent`. It uses the global provider unless given one.
 
-    Prompts, replies, arguments and results are recorded only with `content=True`.
+    Prompts, replies, arguments and results are recorded only with `content=True`. `labels` names
+    the run's labels that go on its spans, or is `True` for all of them.
     """
 
     def __init__(
-        self, provider: trace.TracerProvider | None = None, *, content: bool = False
+        self,
+        provider: trace.TracerProvider | None = None,
+        *,
+        content: bool = False,
+        labels: bool | Collection[str] = False,
     ) -> None:
+        if isinstance(labels, str):
+            raise ConfigError(f"labels must be a list, as in labels=[{labels!r}].")
         self._tracer = trace.get_tracer("turnwheel", tracer_provider=provider)
-        self._content = content
+        self._content, self._labels = content, labels
 
-    def drive(self, run_id: str, agent_id: str, link: str | None) -> AbstractContextManager[_Span]:
-        attributes = {"gen_ai.agent.name": agent_id, "gen_ai.conversation.id": run_id}
+    def drive(self, run: RunState) -> AbstractContextManager[_Span]:
+        agent_id, link = run.origin.agent_id, run.driving.trace
+        attributes = {"gen_ai.agent.name": agent_id, **self._about(run)}
         previous = trace.get_current_span(_W3C.extract({"traceparent": link})) if link else None
         links = [trace.Link(previous.get_span_context())] if previous else []
         return self._span("invoke_agent", agent_id, attributes, _ended, links=links)
 
-    def model(self, request: ModelRequest) -> AbstractContextManager[_Span]:
+    def model(self, run: RunState, request: ModelRequest) -> AbstractContextManager[_Span]:
         (plugin, model), settings = split_model(request.model), request.settings
         attributes: _Attributes = {
+            **self._about(run),
             "gen_ai.provider.name": _provider_name(plugin, model),
             "gen_ai.request.model": model,
             "gen_ai.request.temperature": settings.temperature,
             "gen_ai.request.top_p": settings.top_p,
             "gen_ai.request.max_tokens": settings.max_tokens,
+            "gen_ai.request.reasoning.level": settings.reasoning_effort,
         }
         if self._content:
             attributes["gen_ai.system_instructions"] = _json([_text(request.instructions)])
             attributes["gen_ai.input.messages"] = _json([*map(_message, request.messages)])
         return self._span("chat", model, attributes, self._replied, trace.SpanKind.CLIENT)
 
-    def tool(self, context: RuntimeContext) -> AbstractContextManager[_Span]:
+    def tool(self, run: RunState, context: RuntimeContext) -> AbstractContextManager[_Span]:
         call = context.tool_call
         attributes = {
+            **self._about(run),
             "gen_ai.tool.name": call.name,
             "gen_ai.tool.call.id": call.id,
             "gen_ai.tool.type": "function",
             "gen_ai.tool.call.arguments": _json(call.input) if self._content else None,
         }
         return self._span("execute_tool", call.name, attributes, self._returned)
+
+    def _about(self, run: RunState) -> _Attributes:
+        labels = run.origin.labels
+        names = labels if self._labels is True else self._labels or ()
+        chosen = {f"turnwheel.label.{name}": labels.get(name) for name in names}
+        return {"gen_ai.conversation.id": run.id, **chosen}
 
     def _replied(self, response: ModelResponse) -> _Attributes:
         reason = response.finish_reason
@@ -162,7 +180,7 @@ def _usage(usage: UsageSummary) -> _Attributes:
         "gen_ai.usage.input_tokens": usage.input_tokens,
         "gen_ai.usage.output_tokens": usage.output_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
-        "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
+        "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
         "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
         "turnwheel.cost": usage.cost,
         "turnwheel.cost_is_estimated": usage.estimated or None,

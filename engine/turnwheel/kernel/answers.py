@@ -14,7 +14,7 @@ from turnwheel.kernel.calls import refusal, result
 from turnwheel.kernel.changes import Answered
 from turnwheel.kernel.results import pause_of, waits_of
 from turnwheel.kernel.state import Answers, OpenCall, RunState, SuppliedOutput
-from turnwheel.kernel.waits import WAITS, Answer
+from turnwheel.kernel.waits import INPUT, WAITS, Answer
 from turnwheel.records.model import Message
 from turnwheel.records.runs import ACTIVE, HumanPause, PendingToolCall, ToolDecision
 from turnwheel.schema.json_schema import Shape
@@ -69,16 +69,24 @@ def answer_pause(state: RunState, answers: Answers) -> Answered:
     )
     edits = {d.tool_call_id: _edited(state, d) for d in approvals if d.input is not None}
     results = [_rejection(state, decision) for decision in rejections]
+    inputs = []
     for output in answers_under(answers.tool_outputs, ""):
         call = edits.get(output.tool_call_id) or state.calls[output.tool_call_id]
-        results.append(result(call, output))
+        if call.wait_kind is INPUT:
+            from turnwheel.features.inquiries import checked_input
+
+            inputs.append(checked_input(call, output))
+        else:
+            results.append(result(call, output))
     settled = tuple(dict.fromkeys(id for id in answers.call_ids if "/" in id))
     forwarded = {}
     for parent in dict.fromkeys(id.partition("/")[0] for id in settled):
         from turnwheel.features.sub_agents import forward
 
         forwarded[parent] = forward(state, parent, answers)
-    return Answered(approvals, rejections, tuple(results), None, forwarded, settled, answers.key)
+    return Answered(
+        approvals, rejections, tuple(results), None, forwarded, settled, answers.key, tuple(inputs)
+    )
 
 
 def _check_calls(pending: dict[str, PendingToolCall], answers: Answers) -> None:

@@ -20,7 +20,7 @@ from turnwheel.kernel.state import (
     SuppliedOutput,
     awaiting_output,
 )
-from turnwheel.kernel.waits import APPROVAL
+from turnwheel.kernel.waits import APPROVAL, InputRequest
 from turnwheel.records.model import CallOutcome, File, Image, Message, ToolCall
 from turnwheel.records.runs import HumanReviewRequest, PendingToolCall, Sleep
 from turnwheel.records.values import copy_json, set_attachments_apart, to_text
@@ -210,6 +210,10 @@ def returned(facts: Facts, call: OpenCall, output: Any, now_ms: int) -> CallResu
             from turnwheel.features.timers import slept
 
             return slept(call, output, now_ms)
+        if isinstance(output, InputRequest):
+            from turnwheel.features.inquiries import asked
+
+            return asked(call, output)
         return CallFinished(result(call, output))
     except InvalidValue as error:
         problem = f"The tool ran, so do not repeat it. {facts.describe(error)}"

@@ -24,6 +24,7 @@ from turnwheel.kernel.state import (
     Review,
     RunState,
     Stop,
+    SuppliedOutput,
     ViewPart,
     characters_of,
 )
@@ -765,10 +766,13 @@ class Answered(Change):
     forwarded: dict[str, Answers] = Factory(dict)
     settled: Sequence[str] = ()
     key: str | None = None
+    inputs: Sequence[SuppliedOutput] = ()  # These answer the questions of tools.
 
     def apply(self, state: RunState) -> None:
         for decision in self.approvals:
             state.calls[decision.tool_call_id].approve(decision)
+        for given in self.inputs:
+            state.calls[given.tool_call_id].supply(given.output)
         for call_id, answers in self.forwarded.items():
             child = state.calls[call_id].child
             assert child
@@ -781,7 +785,7 @@ class Answered(Change):
 
     def event(self, state: RunState) -> Described | None:
         """Accepting a reviewed reply lets its text be shown."""
-        if self.message or self.approvals or self.results or self.forwarded:
+        if self.message or self.approvals or self.results or self.forwarded or self.inputs:
             return None
         talk = state.conversation
         reply = next(each for each in reversed(talk.messages) if each.role == "assistant")
@@ -792,6 +796,7 @@ class Answered(Change):
         parts = [_decision_line("approved", each) for each in self.approvals]
         parts += [_decision_line("rejected", each) for each in self.rejections]
         parts += [f"answered {call_id}" for call_id in self.settled]
+        parts += [f"answered {each.tool_call_id}: {plain(each.output)}" for each in self.inputs]
         return joined(*parts, said(self.message), *map(result_line, self.results)) or "accepted"
 
 

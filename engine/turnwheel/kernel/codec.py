@@ -55,7 +55,14 @@ _loads = msgspec.json.Decoder(dict[str, Any]).decode
 
 def all_changes() -> dict[str, type[Change]]:
     """Every change by its trigger. A feature's register themselves when it is imported."""
-    from turnwheel.features import compaction, forks, sub_agents, timers, unknown_outcomes  # noqa: F401
+    from turnwheel.features import (  # noqa: F401
+        compaction,
+        forks,
+        inquiries,
+        sub_agents,
+        timers,
+        unknown_outcomes,
+    )
 
     return CHANGES
 

@@ -23,6 +23,7 @@ class Phase(StrEnum):
     AWAITING_APPROVAL = "awaiting_approval"
     APPROVED = "approved"
     AWAITING_OUTPUT = "awaiting_output"
+    AWAITING_INPUT = "awaiting_input"
     RUNNING = "running"
     SLEEPING = "sleeping"
     UNCERTAIN = "uncertain"

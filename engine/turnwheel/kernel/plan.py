@@ -212,6 +212,7 @@ class Facts:
             call.decision,
             self.deps,
             state.origin.labels,
+            call.inquiry,
         )
 
     def toolbox(self, state: RunState) -> Deciding[Toolbox]:

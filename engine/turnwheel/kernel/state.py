@@ -6,7 +6,7 @@ from bisect import bisect
 from collections.abc import MutableSequence, Sequence
 from enum import IntEnum
 from hashlib import sha256
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from attrs import Factory, define, evolve, frozen
@@ -267,6 +267,13 @@ class Doubt:
     is_inherited: bool = False
 
 
+class Inquiry(NamedTuple):
+    """What a tool put by as it asked a question, and the answer once there is one."""
+
+    memo: str
+    answer: Any = None
+
+
 @define(eq=False)
 class OpenCall:
     """A call with no result yet. `position` is its place among the calls of its reply."""
@@ -287,6 +294,7 @@ class OpenCall:
     is_abandoned: bool = False  # The user turn that asked for it is over.
     child: Child | None = None
     held_result: Message | None = None  # The model gets this when the call's timer ends.
+    inquiry: Inquiry | None = None
 
     @property
     def call(self) -> ToolCall:
@@ -348,6 +356,12 @@ class OpenCall:
             self.questions = (evolve(awaiting_output(self.call), due_at_ms=question.due_at_ms),)
         self.move("approve")
 
+    def supply(self, answer: Any) -> None:
+        """An answer lets the call go on, so it is spent, and lost in a copy, as an approval is."""
+        assert self.inquiry
+        self.inquiry = Inquiry(self.inquiry.memo, answer)
+        self.approve(evolve(self.decision, input=None) if self.decision else ToolDecision(self.id))
+
     def start(self, promise: Promise) -> None:
         self.tries += 1
         self.promise = min(self.promise, promise)
@@ -369,6 +383,7 @@ class OpenCall:
         self.questions, self.approval, self.first_asked = (), None, None
         if self.child:
             self.child.answers = ()
+        self.inquiry = None
         self.move("reset")
 
 

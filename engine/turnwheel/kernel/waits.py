@@ -75,6 +75,16 @@ TIMER = WaitKind(
     is_for_a_person=False,
     survives_a_fork=True,
 )
+INPUT = WaitKind(
+    "input",
+    pause_kind="tool_input",
+    label="Input needed",
+    phrase="asks a question",
+    move="ask_input",
+    answers=("output", "reject"),
+    misfit="needs the answer as its output, not an approval",
+    cut_short="The tool asked a question, and got no answer",
+)
 # A review holds a whole reply, so it moves no call.
 REVIEW = WaitKind(
     "review",
@@ -84,7 +94,7 @@ REVIEW = WaitKind(
     move="",
     answers=("approve", "reject"),
 )
-WAITS = {kind.name: kind for kind in (APPROVAL, EXTERNAL_OUTPUT, INTERRUPTED, TIMER, REVIEW)}
+WAITS = {kind.name: kind for kind in (APPROVAL, EXTERNAL_OUTPUT, INTERRUPTED, TIMER, INPUT, REVIEW)}
 
 
 @frozen
@@ -94,6 +104,17 @@ class Asked:
     pause_id: str
     seq: int
     at_ms: int
+
+
+class InputRequest(NamedTuple):
+    """Returned by a tool that needs a person's input, which must fit any `schema` in `payload`.
+
+    The tool is then called again, with the answer and its own `memo` in `ctx.inquiry`.
+    """
+
+    text: str
+    payload: dict[str, Any]
+    memo: str
 
 
 class Wait(NamedTuple):

@@ -64,7 +64,7 @@ class Sleep:
 
 
 Output = TypeVar("Output", default=Any)
-PendingKind = Literal["approval", "external_output", "interrupted", "timer"]
+PendingKind = Literal["approval", "external_output", "interrupted", "timer", "input"]
 PauseKind = Literal[
     "human_review", "tool_approval", "external_output", "tool_input", "interrupted", "timer"
 ]

@@ -126,8 +126,7 @@ class Driver:
         # commit comes before the first hook, so that such a death is counted.
         is_attended = not self.parent and bool(inputs.answers or journal.unsaved)
         driven = await self._prepare(inputs)
-        agent_id, link = state.origin.agent_id, state.driving.trace
-        with tracer.drive(state.id, agent_id, link) if tracer else UNTRACED as span:
+        with tracer.drive(state) if tracer else UNTRACED as span:
             driven.trace = span.link
             journal.record(driven)
             shares_budget = self.parent is not None and self.parent.facts.plan.has_budget
@@ -284,7 +283,7 @@ class Driver:
                 from turnwheel.features.deltas import open_stream
 
                 stream = open_stream(self, client, request)
-            with tracer.model(request) if tracer else UNTRACED as span:
+            with tracer.model(state, request) if tracer else UNTRACED as span:
                 if not (reply := await self._await_reply(client, request, stream)):
                     if stream and stream.text.strip() and journal.is_being_cancelled:
                         journal.record(ReplyCut(stream.text))
@@ -382,7 +381,7 @@ class Driver:
         state, tracer, call = self.state, self.tracer, self.state.calls[effect.call_id]
         context = self.facts.context(state, call, call.arguments.shown)
         context.on_progress = partial(self._tell_progress, call, state.seq)
-        with tracer.tool(context) if tracer else UNTRACED as span:
+        with tracer.tool(state, context) if tracer else UNTRACED as span:
             if effect.reconciles:
                 outcome = await self._reconcile(effect.tool, call, context)
             elif isinstance(effect.tool.execute, Delegate):
