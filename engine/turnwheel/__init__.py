@@ -70,6 +70,7 @@ if TYPE_CHECKING:
     from turnwheel.history.search import Stats
     from turnwheel.history.story import Digest, Interval, Transition
     from turnwheel.history.text import stand_ins
+    from turnwheel.services.questions import Question
 
 __all__ = [
     "MAX_VALUE_BYTES",
@@ -110,6 +111,7 @@ __all__ = [
     "Price",
     "ProviderData",
     "Query",
+    "Question",
     "Replay",
     "ReplayReport",
     "ReplaySummary",
@@ -154,6 +156,7 @@ __all__ = [
 _DEBUGGING = {
     **dict.fromkeys(("Divergence", "Replay", "ReplayReport"), "history.replay"),
     **dict.fromkeys(("Digest", "Interval", "Transition"), "history.story"),
+    "Question": "services.questions",
     "ReplaySummary": "history.replay",
     "Rerun": "history.rerun",
     "Stats": "history.search",

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from turnwheel.history.search import Stats
     from turnwheel.history.story import Digest, Interval, Transition
     from turnwheel.history.text import Redact
+    from turnwheel.services.questions import Question
     from turnwheel.services.upkeep import Copied
 
 RunRef = str | RunResult[Any] | RunSummary
@@ -87,6 +88,14 @@ class Runs:
     def scan(self, **filters: Unpack[Filters]) -> Iterator[RunSummary]:
         """Every matching summary, fetched a page at a time."""
         return scan(self.host, query_of(filters))
+
+    def questions(
+        self, *, agent_id: str | None = None, labels: Mapping[str, str] | None = None
+    ) -> Iterator[Question]:
+        """Everything that waits for a person, oldest first. A sub-agent asks through its root."""
+        from turnwheel.services.questions import questions
+
+        return questions(self.host, query_of({"agent_id": agent_id, "labels": labels}))
 
     def search(self, **filters: Unpack[SearchFilters]) -> Iterator[RunSummary]:
         """`scan`, with filters on what a run holds. Summaries come as they are found."""

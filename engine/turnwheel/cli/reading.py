@@ -12,7 +12,7 @@ from typing import Any
 import click
 import msgspec
 
-from turnwheel import Digest, RunResult, Runs, Stats
+from turnwheel import Digest, Question, RunResult, Runs, Stats
 from turnwheel.cli import options, views
 from turnwheel.cli.options import DIFFERENT, agent_in, runs_in
 from turnwheel.cli.screen import Screen, Span
@@ -104,6 +104,32 @@ def list_runs(screen: Screen, store: str, limit: int, **filters: Any) -> None:
         screen.notes.line((f"These are the {which} {shown}. --limit 0 lists all.", "dim"))
     elif not shown and not screen.as_json:
         screen.notes.line("No run matches.")
+
+
+@click.command()
+@options.agent_id
+@options.label("Only runs with this label. Repeatable.")
+@options.common
+def questions(screen: Screen, store: str, **filters: Any) -> None:
+    """List what waits for a person, oldest first.
+
+    `turnwheel show RUN` prints a question in full, with the commands that answer it.
+    """
+    waiting = runs_in(store).questions(**filters)
+    if screen.as_json:
+        screen.json_list(waiting)
+    elif rows := [*map(_question_row, waiting)]:
+        screen.table(("run", "agent", "asked", "expires", "kind", "call", "about"), rows)
+    else:
+        screen.notes.line("Nothing waits for a person.")
+
+
+def _question_row(question: Question) -> Sequence[Span]:
+    call, due_at_ms = question.call, question.due_at_ms
+    times = moment(question.asked_at_ms), "" if due_at_ms is None else moment(due_at_ms)
+    about = f"{call.name}: {question.reason}" if call else question.reason
+    kind, call_id = (question.kind, "yellow"), call.id if call else ""
+    return question.run_id, question.agent_id, *times, kind, call_id, brief(about, 80)
 
 
 @click.command()
@@ -295,4 +321,4 @@ def machine(screen: Screen, mermaid: bool, calls: bool) -> None:
         screen.table(("guard", "holds when"), table.guards.items())
 
 
-COMMANDS = [list_runs, stats, dump, show, diff, ui, plugins, machine]
+COMMANDS = [list_runs, questions, stats, dump, show, diff, ui, plugins, machine]

@@ -1,0 +1,79 @@
+"""The list of everything that waits for a person."""
+
+from collections.abc import Iterator, Mapping
+from hashlib import sha256
+from heapq import heappop, heappush
+from itertools import count
+from typing import Any
+
+import msgspec
+from attrs import frozen
+
+from turnwheel.kernel.results import waits_of
+from turnwheel.kernel.state import RunState
+from turnwheel.records.model import Message, ToolCall
+from turnwheel.records.store import Query
+from turnwheel.runtime.journal import Host
+from turnwheel.services.listing import asking
+
+
+@frozen(kw_only=True)
+class Question:
+    """One thing that waits for a person. Its `id` is the same for as long as it is asked.
+
+    Answer it on `run_id`, with `pause_id`, and under `call.id` if it has a call. `kind` is
+    `approval`, `external_output`, `interrupted`, `input`, or `review`, which has the `reply`.
+    """
+
+    id: str
+    run_id: str
+    pause_id: str
+    agent_id: str
+    labels: Mapping[str, str]
+    kind: str
+    reason: str
+    payload: Any
+    call: ToolCall | None
+    reply: Message | None
+    asked_at_ms: int
+    due_at_ms: int | None
+
+
+def questions(host: Host, query: Query) -> Iterator[Question]:
+    """Runs come by age, and no question is older than its run, so few need to be held back."""
+    held: list[tuple[int, int, Question]] = []
+    order = count()
+    for state in asking(host, query):
+        while held and held[0][0] <= state.origin.created_at_ms:
+            yield heappop(held)[-1]
+        for question in _questions_of(state, host.clock()):
+            heappush(held, (question.asked_at_ms, next(order), question))
+    yield from (question for *_, question in sorted(held))
+
+
+def _questions_of(state: RunState, now_ms: int) -> Iterator[Question]:
+    for wait in waits_of(state):
+        is_too_late = wait.due_at_ms is not None and wait.due_at_ms <= now_ms
+        if not (wait.asked and wait.kind.is_for_a_person) or is_too_late:
+            continue
+        what = (
+            state.id,
+            state.origin.nonce,
+            wait.asked.seq,
+            wait.kind.name,
+            wait.call and wait.call.id,
+        )
+        yield Question(
+            id=f"q_{sha256(msgspec.json.encode(what)).hexdigest()[:24]}",
+            run_id=state.id,
+            pause_id=wait.asked.pause_id,
+            agent_id=state.origin.agent_id,
+            labels=state.origin.labels,
+            kind=wait.kind.name,
+            reason=wait.reason,
+            payload=wait.payload,
+            call=wait.call,
+            reply=wait.reply,
+            asked_at_ms=wait.asked.at_ms,
+            due_at_ms=wait.due_at_ms,
+        )
