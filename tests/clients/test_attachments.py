@@ -85,8 +85,20 @@ def test_every_provider_reads_a_text_file(provider, encoding):
 )
 def test_what_a_provider_cannot_take_is_refused_unsent(provider, item, remedy, server, connect):
     attached = {"files" if isinstance(item, File) else "images": [item]}
-    for message in (Message("user", **attached), Message("tool", tool_call_id="a", **attached)):
-        with pytest.raises(ModelError, match=remedy) as caught:
-            ask(connect(provider), request=ModelRequest("a", "m", messages=[message]))
-        assert (caught.value.kind, caught.value.retryable) == ("bad_request", False)
+    request = ModelRequest("a", "m", messages=[Message("user", **attached)])
+    with pytest.raises(ModelError, match=remedy) as caught:
+        ask(connect(provider), request=request)
+    assert (caught.value.kind, caught.value.retryable) == ("bad_request", False)
+    result = Message("tool", tool_call_id="a", **attached)
+    assert "which cannot be shown" in json.dumps(body_for(provider, messages=[result]))
     assert not server.requests
+
+
+@pytest.mark.parametrize("provider", ["phaseo", "openai", "openai-chat", "anthropic", "gemini"])
+@pytest.mark.parametrize("kind", ["application/zip", "application/x-tar", "audio/mpeg"])
+def test_a_tools_file_that_cannot_be_sent_is_named(provider, kind):
+    odd = File.from_bytes(b"PK\x03\x04", kind, "logs")
+    result = Message("tool", "Packed", tool_call_id="a", images=[PNG], files=[odd, PDF])
+    sent = json.dumps(body_for(provider, messages=[Message.user("Go"), TURN[1], result, TURN[3]]))
+    assert f"[logs ({kind}), which cannot be shown]" in sent and "UEsDBA" not in sent
+    assert "JVBERi0x" in sent and "iVBORw" in sent

@@ -158,3 +158,89 @@ def test_an_attachments_content_decides_its_type(data, given, name, sent):
 def test_content_blocks_are_refused(role):
     with pytest.raises(InvalidValue, match="images="):
         Message(role, [{"type": "image_url", "image_url": {"url": IMAGE.url}}])
+
+
+def picky(request):
+    """A model with a window of 50,000 characters, in which an attachment counts by its size."""
+    if "Write the summary" in request.instructions:
+        return "A summary."
+    size = sum(len(m.content) + sum(len(file.url) for file in m.files) for m in request.messages)
+    too_long = ModelError("Too long.", kind="context_overflow", retryable=False)
+    return too_long if size > 50_000 else "Fine."
+
+
+BOOK = File.from_bytes(b"%PDF-" + b"x" * 60_000, "application/pdf", "book.pdf")
+
+
+@pytest.mark.parametrize("compaction", [None, Compaction(100_000)])
+@pytest.mark.parametrize("message", ["Read: " + "x" * 60_000, Message.user("Read:", files=[BOOK])])
+def test_a_message_that_is_too_long_fails_only_its_own_turn(message, compaction):
+    agent = make(picky, compaction=compaction)
+    agent.run("Hi", run_id="r")
+    with pytest.raises(ModelError, match="Too long"):
+        agent.follow_up("r", message)
+    asked = len(agent.client.requests)
+    for _ in range(10):
+        done = agent.follow_up("r", "Go on. " * 200)
+    assert len(agent.client.requests) == asked + 10  # No limit was lowered for good.
+    (cut,) = [m.content for m in agent.client.requests[-1].messages if m.content[:5] == "Read:"]
+    assert "too long" in cut and len(cut) < 2100
+    assert done.messages[2] == (Message.user(message) if isinstance(message, str) else message)
+    assert agent.replay("r").divergence is None
+
+
+def test_a_paste_that_only_just_fitted_does_not_end_the_conversation():
+    agent = make(picky)
+    agent.run("x" * 49_990, run_id="r")
+    with pytest.raises(ModelError):
+        agent.follow_up("r", "And what of that?")
+    assert agent.follow_up("r", "Hello?").output == "Fine."
+
+
+def test_an_attachment_that_overflows_is_summarised_and_lowers_no_limit():
+    half = File.from_bytes(b"%PDF-" + b"x" * 25_000, "application/pdf")
+    agent = make(picky, compaction=Compaction(100_000))
+    agent.run(Message.user("One", files=[half]), run_id="r")
+    agent.follow_up("r", Message.user("Two", files=[half]))
+    for _ in range(10):
+        agent.follow_up("r", "Go on. " * 200)
+    assert [each.trigger for each in agent.runs.history("r")].count("compact") == 1
+    assert agent.replay("r").divergence is None
+
+
+def photo(number, size=100):
+    return Image.from_bytes(str(number).encode().ljust(size), "image/png")
+
+
+@pytest.mark.parametrize("compaction", [None, Compaction(100_000)])
+def test_old_attachments_leave_the_request_a_few_at_a_time(compaction):
+    agent = make(lambda _: "Seen.", compaction=compaction)
+    agent.run("Hi", run_id="r")
+    for number in range(9):
+        done = agent.follow_up("r", Message.user("Look", [photo(number, 3_000_000)]))
+    sent = [sum(len(m.images) for m in request.messages) for request in agent.client.requests]
+    assert sent == [0, 1, 2, 3, 4, 2, 3, 4, 2, 3]
+    assert "no longer shown" in agent.runs.request(done).messages[2].content
+    assert sum(len(m.images) for m in done.messages) == 9 and not agent.replay("r").divergence
+
+
+def test_attachments_that_have_left_the_request_are_not_read(monkeypatch):
+    store = (first := make(lambda _: "Seen.")).runs.store
+    first.run("Hi", run_id="r")
+    for number in range(200):
+        first.follow_up("r", Message.user("Look", [photo(number)]))
+    reads, real = [], store.read
+    monkeypatch.setattr(store, "read", lambda *args: reads.append(args) or real(*args))
+    agent = make(lambda request: f"{sum(len(m.images) for m in request.messages)}", store=store)
+    done = agent.follow_up("r", "How many?")
+    assert 20 <= int(done.output) <= 40 and len(reads) <= int(done.output)
+    assert [image for m in done.messages for image in m.images] == [*map(photo, range(200))]
+
+
+def test_a_provider_with_a_smaller_limit_loses_one_turn_and_not_all():
+    too_large = ModelError("Too large.", kind="bad_request", status=413, retryable=False)
+    agent = make(lambda r: too_large if sum(len(m.images) for m in r.messages) > 1 else "Seen.")
+    agent.run(Message.user("Look", [photo(0)]), run_id="r")
+    with pytest.raises(ModelError):
+        agent.follow_up("r", Message.user("Look", [photo(1)]))
+    assert agent.follow_up("r", Message.user("Again", [photo(1)])).output == "Seen."

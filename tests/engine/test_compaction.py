@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+from attrs import evolve
 
 from tests.support import kit
 from tests.support.kit import call, recorder, reply
@@ -197,3 +198,20 @@ def test_a_reviewers_note_does_not_push_the_users_latest_message_out_of_view():
     agent.continue_run(agent.continue_run("r"), human_input="Be brief")
     summary, *said = [m.content for m in agent.client.requests[-1].messages if m.role == "user"]
     assert "A summary." in summary and said == ["Order A", "No, order B", "Be brief"]
+
+
+def test_what_shape_messages_hides_is_hidden_from_the_summary(make):
+    def mask(run):
+        shown = (m for m in window(4)(run) if "private" not in m.content)
+        return [evolve(m, content=m.content.replace("4111", "XXXX")) for m in shown]
+
+    model = Model(steps=0)
+    agent = agent_for(make, model, Compaction(500, keep=2), shape_messages=mask)
+    history = [Message.user("This is private."), Message.assistant("Yes.")]
+    result = agent.run("fact-0 4111", history=history)
+    for turn in range(1, 20):
+        result = agent.follow_up(result, f"fact-{turn} 4111 {'so ' * 60}")
+    sent = str([list(request.messages) for request in agent.client.requests])
+    assert "4111" not in sent and "private" not in sent
+    assert "fact-0 XXXX" in model.summaries[0].messages[0].content
+    assert agent.replay(result).divergence is None

@@ -10,7 +10,7 @@ from itertools import count
 import pytest
 
 from tests.support.kit import call, make, recorder, tool
-from turnwheel import Image, InvalidValue, Message, Sleep, define_tool, window
+from turnwheel import Compaction, Image, InvalidValue, Message, Sleep, define_tool, window
 from turnwheel.features.context_edits import apply_edits, edits_for, is_same
 from turnwheel.history.text import diff
 from turnwheel.records import packed as attachments
@@ -204,3 +204,9 @@ def test_a_value_past_the_limit_is_refused_before_it_is_read_back(monkeypatch):
     with pytest.raises(InvalidValue, match="past the limit"):
         values.to_json(["x" * values.MAX_VALUE_BYTES], "It")
     assert not decoded
+
+
+def test_a_step_between_two_summaries_does_not_grow_with_the_run():
+    short, long = (looping(steps, compaction=Compaction(10**7)) for steps in (20, 200))
+    short.run("Warm up.")
+    assert calls_made_by(lambda: long.run("Go.")) < 10.5 * calls_made_by(lambda: short.run("Go."))

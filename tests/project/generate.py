@@ -67,7 +67,12 @@ def members(cls):
     for name, member in own.items():
         function = getattr(cls, name)
         is_twin = name.startswith("a") and name[1:] in own
-        if not name.startswith("_") and not is_twin and inspect.isroutine(function):
+        if (
+            not name.startswith("_")
+            and not is_twin
+            and callable(function)
+            and inspect.isroutine(function)
+        ):
             twin = f", and `a{name}`" if f"a{name}" in own else ""
             text = " ".join(docstring(getattr(member, "__func__", member)).split())
             yield f"- `{name}{signature(function)}`{twin}" + (f"\n  {text}" if text else "")

@@ -78,6 +78,11 @@ def check_image(image: Image) -> None:
         raise refusal(image, "It reads PNG, JPEG, GIF and WebP images.")
 
 
+def note_on(item: Image | File) -> str:
+    name = name_of(item) if isinstance(item, File) else "An image"
+    return f"[{name} ({media_type(item) if is_inline(item) else item.url}), which cannot be shown]"
+
+
 def refusal(item: Image | File, remedy: str) -> ModelError:
     what = f"the file {name_of(item)}" if isinstance(item, File) else "an image"
     form = media_type(item) if is_inline(item) else "given by URL"

@@ -56,7 +56,12 @@ _DELTAS: dict[str, Literal["text", "reasoning", "tool_call"]] = {
     "response.reasoning_text.delta": "reasoning",
     "response.function_call_arguments.delta": "tool_call",
 }
-_UNREADABLE = ("audio/", "video/", "application/octet-stream", "application/zip")
+_UNREADABLE = (
+    "audio/",
+    "video/",
+    "font/",
+    *(f"application/{kind}" for kind in ("octet-stream", "zip", "gzip", "x-")),
+)
 
 
 class ResponsesAssembler(Assembler):

@@ -6,6 +6,7 @@ import re
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 from itertools import islice
@@ -16,6 +17,8 @@ from attrs import evolve
 
 from turnwheel import (
     Citation,
+    File,
+    Image,
     Message,
     ModelDelta,
     ModelError,
@@ -26,6 +29,7 @@ from turnwheel import (
     ToolSpec,
     UsageSummary,
 )
+from turnwheel_clients.formats.attachments import note_on
 from turnwheel_clients.formats.models import traits_of
 from turnwheel_clients.formats.output import Output, enforced
 from turnwheel_clients.formats.schemas import tool_schema
@@ -88,7 +92,7 @@ class Wire(ABC):
         self._forget_messages()
 
     def _forget_messages(self) -> None:
-        self.encode_messages = EncodedOnce(self.message)
+        self.encode_messages = EncodedOnce(self._any_message)
         self.split_history = EarlierRounds(self.items)
 
     @abstractmethod
@@ -165,7 +169,26 @@ class Wire(ABC):
     def attachments_after(self, result: Message) -> list[Json]:
         """A user message with a result's images and files, for where results are only text."""
         label = f"The result of {result.name or 'the tool'} (call {result.tool_call_id}) has these."
-        return self.message(Message.user(label, result.images, result.files))
+        return self._from_a_tool(Message.user(label, result.images, result.files))
+
+    def _any_message(self, message: Message) -> list[Json]:
+        return self._from_a_tool(message) if message.role == "tool" else self.message(message)
+
+    def _from_a_tool(self, message: Message) -> list[Json]:
+        """The tool has run by now, so an attachment that cannot be sent is only named."""
+        with suppress(ModelError):
+            return self.message(message)
+        images = [each for each in message.images if self._takes(Message.user("", [each]))]
+        files = [each for each in message.files if self._takes(Message.user("", (), [each]))]
+        given: list[Image | File] = [*message.images, *message.files]
+        notes = [note_on(each) for each in given if each not in (*images, *files)]
+        content = "\n".join([message.content, *notes]).strip()
+        return self.message(evolve(message, content=content, images=images, files=files))
+
+    def _takes(self, message: Message) -> bool:
+        with suppress(ModelError):
+            return bool(self.message(message))
+        return False
 
     def items(self, messages: Sequence[Message]) -> list[Any]:
         """The encoded messages. Attachments wait, as nothing may come between a turn's results."""

@@ -232,6 +232,8 @@ def window(messages: int) -> Callable[[RunView], list[Message]]:
 
     def shape(run: RunView) -> list[Message]:
         history = run.messages
+        if run.for_summary:  # The summary must stand for what has left the window.
+            return list(history)
         start = max(len(history) - messages, 0)
         while history[start].role == "tool":
             start -= 1

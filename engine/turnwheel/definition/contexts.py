@@ -139,6 +139,23 @@ class Prefix(Sequence[Message]):
         return self._messages[index]
 
 
+class Selection(Prefix):
+    """Messages of a list by their indexes, among others that are given whole."""
+
+    __slots__ = ("_entries",)
+
+    def __init__(self, messages: Sequence[Message], entries: Sequence[int | Message]) -> None:
+        super().__init__(messages, len(entries))
+        self._entries = entries
+
+    def __iter__(self) -> Iterator[Message]:
+        return map(self._at, range(self._length))
+
+    def _at(self, index: int) -> Message:
+        entry = self._entries[index]
+        return self._messages[entry] if isinstance(entry, int) else entry
+
+
 class History(Prefix):
     """A `Prefix`, plus any `tail`, that hands out copies and knows where each came from."""
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
@@ -43,7 +43,7 @@ class Checkpoint(NamedTuple):
     steps: list[Block]
     call_ids: str
     keys: str
-    attachments: dict[str, int]
+    attachments: dict[str, tuple[int, int]]
 
 
 _decode = msgspec.msgpack.Decoder(Checkpoint).decode
@@ -106,18 +106,24 @@ def pack(state: RunState) -> tuple[bytes, Checkpointed]:
 def unpack(stored: Sequence[bytes], read_snapshot: Callable[[int], bytes]) -> RunState:
     """The run as of the last checkpoint. Raises `ValueError` if they do not add up to one.
 
-    Attachments are kept only in their snapshots, which are read now.
+    Attachments are kept only in their snapshots. Those are read now, so that the run outlives its
+    store, unless it has more than a request can hold. Each is then read when it is needed.
     """
     chain = _chain(stored)
-    first_seen = {digest: seq for each in chain for digest, seq in each.attachments.items()}
-    snapshots = {seq: read_snapshot(seq) for seq in {*first_seen.values()}}
-    attachments, head = Attachments(first_seen, snapshots), chain[-1].head
-    plain = _decompress(attachments, head)
+    first_seen = {digest: at for each in chain for digest, at in each.attachments.items()}
+    read = cache(read_snapshot)
+    attachments, head = Attachments(first_seen, read), chain[-1].head
+    plain = msgspec.json.decode(attachments.expand(zlib.decompress(head), None))
     state = converter.structure(plain["state"], RunState)
     conversation = state.conversation
+    if not conversation.attachments_from:
+        for seq, _ in first_seen.values():
+            read(seq)
     open_messages, open_steps = conversation.messages, conversation.steps
     conversation.messages = PackedLog(
-        [block for each in chain for block in each.messages], partial(_items, Message, attachments)
+        [block for each in chain for block in each.messages],
+        partial(_items, Message, attachments),
+        attachments.filled_in,
     )
     conversation.steps = PackedLog(
         [block for each in chain for block in each.steps], partial(_items, RunStep, attachments)
@@ -168,10 +174,11 @@ def _checkpointed(state: RunState, head_bytes: int) -> Checkpointed:
     return Checkpointed(state.seq, *counts, len(files.first_seen), files.new_bytes, head_bytes)
 
 
-def _decompress(attachments: Attachments, data: bytes) -> Any:
-    return msgspec.json.decode(attachments.expand(zlib.decompress(data), None))
-
-
 def _items(kind: type[T], attachments: Attachments, block: bytes) -> list[T]:
-    structure = converter.get_structure_hook(kind)
-    return [structure(item, kind) for item in _decompress(attachments, block)]
+    """Images and files stay references. Other URLs, such as those in arguments, are filled in."""
+    structure, data = converter.get_structure_hook(kind), zlib.decompress(block)
+    items = msgspec.json.decode(data)
+    for at, item in enumerate(items if b'"stored:' in data else ()):
+        if not item.keys() & {"images", "files"}:
+            items[at] = msgspec.json.decode(attachments.expand(msgspec.json.encode(item), None))
+    return [structure(item, kind) for item in items]

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from turnwheel.definition.agent import CHOICES
-from turnwheel.definition.contexts import History
+from turnwheel.definition.contexts import History, Selection
 from turnwheel.errors import ConfigError
 from turnwheel.kernel.codec import converter
 from turnwheel.kernel.model_turn import RequestDraft, unpaired
 from turnwheel.kernel.plan import Deciding, Facts
-from turnwheel.kernel.results import shown_messages
+from turnwheel.kernel.results import as_sent
 from turnwheel.kernel.state import RunState, Stop
 from turnwheel.records.model import Message
 from turnwheel.records.runs import RUNNING
@@ -36,15 +36,27 @@ def stop_conditions(state: RunState, facts: Facts) -> Deciding[Stop | None]:
 
 
 def shape_messages(state: RunState, facts: Facts, draft: RequestDraft) -> Deciding[None]:
-    """What the hook shows the model: each message by its index, unless the hook made it."""
-    view, hook, compacted = facts.view(state), facts.definition.shape_messages, draft.entries
+    draft.entries = yield from shaped(state, facts, draft.attachments_from, draft.entries)
+
+
+def shaped(
+    state: RunState,
+    facts: Facts,
+    attachments_from: int,
+    compacted: list[int | Message] | None,
+    for_summary: bool = False,
+) -> Deciding[list[int | Message]]:
+    """What the hook shows a model: each message by its index, unless the hook made it."""
+    view, hook = facts.view(state), facts.definition.shape_messages
+    assert hook
+    messages = as_sent(state, attachments_from)
     if compacted is not None:
-        requests = [at for at, entry in enumerate(compacted) if entry in view.turn_requests]
-        view.messages = History(shown_messages(state, compacted), len(compacted))
-        view.turn_requests = requests
-    assert hook and isinstance(view.messages, History)
+        messages = Selection(messages, compacted)
+        view.turn_requests = [at for at, each in enumerate(compacted) if each in view.turn_requests]
+    view.messages, view.for_summary = History(messages, len(messages)), for_summary
     shown = list((yield facts.consult("shape_messages", hook, view)))
-    _check_conversation(shown)
+    if not for_summary:
+        _check_conversation(shown)
     entries: list[int | Message] = []
     for message in shown:
         if (index := view.messages.position(message)) is None:
@@ -52,7 +64,7 @@ def shape_messages(state: RunState, facts: Facts, draft: RequestDraft) -> Decidi
             entries.append(converter.structure(stored, Message))
         else:
             entries.append(index if compacted is None else compacted[index])
-    draft.entries = entries
+    return entries
 
 
 def _check_conversation(messages: Sequence[Message]) -> None:

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import accumulate
-
 import msgspec
 from attrs import define, evolve
 
 from turnwheel.definition.agent import Compaction
+from turnwheel.definition.contexts import Selection
 from turnwheel.kernel.calls import failure, result
 from turnwheel.kernel.changes import (
     CallFinished,
     Change,
     Described,
     Replied,
+    View,
     error_details,
     retrying,
 )
 from turnwheel.kernel.model_turn import RequestDraft, after_fallbacks
-from turnwheel.kernel.plan import Decision, Facts
+from turnwheel.kernel.plan import Deciding, Decision, Facts
+from turnwheel.kernel.results import as_sent
 from turnwheel.kernel.state import (
     CHARACTERS_PER_TOKEN,
     Attempts,
@@ -58,7 +58,10 @@ READ_RESULT = ToolSpec(
 
 @define
 class SummaryRequested(Change):
-    """A model is about to summarise the first `through` messages, each clipped to `clip`."""
+    """A model is about to summarise the first `through` messages, each clipped to `clip`.
+
+    `view` is what `shape_messages` made of those that the summary so far does not cover.
+    """
 
     trigger = "request_summary"
     role = "decision"
@@ -68,9 +71,11 @@ class SummaryRequested(Change):
     instructions: str
     through: int
     clip: int
+    view: View | None = None
 
     def apply(self, state: RunState) -> None:
-        asked = SummaryRequest(self.model, self.instructions, self.through, self.clip)
+        view = self.view.entries(state) if self.view else None
+        asked = SummaryRequest(self.model, self.instructions, self.through, self.clip, view)
         state.request.summarising = asked
 
     def event(self, state: RunState) -> Described:
@@ -124,7 +129,10 @@ class Compacted(Change):
 
 @define
 class Overflowed(Change):
-    """A request was too long for the model. Later ones are kept within `fitting_tokens`."""
+    """A request was too long for the model. Later ones are kept within `fitting_tokens`.
+
+    The size of an attachment is only a guess, so with one in the request, that `is_for_now`.
+    """
 
     trigger = "overflow"
     role = "failure"
@@ -132,11 +140,13 @@ class Overflowed(Change):
 
     error: RunError
     fitting_tokens: int
+    is_for_now: bool = False
 
     def apply(self, state: RunState) -> None:
         request = state.request
         request.attempts.failed += 1
-        request.has_overflowed, request.fitting_tokens = True, self.fitting_tokens
+        request.has_overflowed = True
+        (request.attempts if self.is_for_now else request).fitting_tokens = self.fitting_tokens
 
     def event(self, state: RunState) -> Described:
         return retrying(state, self.error)
@@ -152,59 +162,99 @@ def _settings(facts: Facts) -> Compaction:
 
 def token_limit(state: RunState, facts: Facts) -> int:
     """`at_tokens`, or less if a request of that size has proved too long."""
-    most = _settings(facts).at_tokens
-    return min(most, state.request.fitting_tokens or most)
+    most, request = _settings(facts).at_tokens, state.request
+    return min(most, request.fitting_tokens or most, request.attempts.fitting_tokens or most)
+
+
+class Unsummarised:
+    """The messages from `start` on, measured once each, so that later steps cost no more.
+
+    `entries` is what the model is shown, and `before[n]` the tokens of the first n messages.
+    """
+
+    def __init__(self, conversation: Conversation, basis: object) -> None:
+        summary, self.turn = conversation.summary, conversation.turn
+        self.basis, self.start = basis, summary.through if summary else 0
+        self.entries: list[int | Message] = []
+        if summary:
+            self.entries += [Message.user(_PREFACE + summary.text), *summary.requests]
+        self.before = [0]
+        self.cuts: list[int] = []  # Here they can be parted, with no call away from its result.
+
+    def add(self, message: Message, most: int) -> None:
+        count, is_result = len(self.before) - 1, message.role == "tool"
+        if count and not is_result:
+            self.cuts.append(count)
+        is_clipped = is_result and len(message.content) > most
+        entry = evolve(message, content=clip(message, most)) if is_clipped else self.start + count
+        self.entries.append(entry)
+        self.before.append(self.before[-1] + _tokens(message, most if is_result else None))
+
+
+def _unsummarised(state: RunState, facts: Facts, attachments_from: int) -> Unsummarised:
+    talk, most = state.conversation, clip_length(token_limit(state, facts))
+    known, basis = facts.unsummarised, (talk.summary, most, attachments_from)
+    # Within one turn, messages are only added.
+    if not (known and known.turn is talk.turn and known.basis == basis):
+        known = facts.unsummarised = Unsummarised(talk, basis)
+    for message in as_sent(state, attachments_from)[known.start + len(known.before) - 1 :]:
+        known.add(message, most)
+    return known
 
 
 def show_summary(state: RunState, facts: Facts, draft: RequestDraft) -> None:
     """Show the summary, the request that was open when it was made, and all that came after."""
-    summary, messages = state.conversation.summary, state.conversation.messages
-    most = clip_length(token_limit(state, facts))
-    start = summary.through if summary else 0
-    entries: list[int | Message] = []
-    if summary:
-        entries += [Message.user(_PREFACE + summary.text), *summary.requests]
-    for index, message in enumerate(messages[start:], start):
-        is_too_large = message.role == "tool" and len(message.content) > most
-        entries.append(evolve(message, content=clip(message, most)) if is_too_large else index)
-    draft.entries = entries
+    assert facts.unsummarised  # `summarise_if_due` has just brought it up to date.
+    draft.entries = facts.unsummarised.entries
     # The paging tool is offered from the start, so that the cached prefix does not change.
     if draft.tools or state.conversation.call_ids:
         draft.tools = (*draft.tools, READ_RESULT)
 
 
-def summarise_if_due(state: RunState, facts: Facts, draft: RequestDraft) -> SummaryRequested | None:
+def summarise_if_due(
+    state: RunState, facts: Facts, draft: RequestDraft
+) -> Deciding[SummaryRequested | None]:
     """A request for a summary, if the conversation has grown past its limit."""
-    compaction, limit, request = _settings(facts), token_limit(state, facts), state.request
-    start, messages, sizes = _unsummarised(state, limit)
-    estimate = _fixed_tokens(state) + sum(sizes)
-    # A provider's count for the last request corrects the estimate from characters.
-    counted = request.counted_tokens + sum(sizes[max(request.counted_messages - start, 0) :])
-    scale = max(counted / estimate, 1)
-    if estimate * scale <= limit and not request.has_overflowed:
+    compaction, limit = _settings(facts), token_limit(state, facts)
+    known = _unsummarised(state, facts, draft.attachments_from)
+    if not (cut := _cut(state, known, limit, compaction.keep)):
         return None
-    before = [0.0, *accumulate(size * scale for size in sizes)]
-    cuts = _cuts(messages)
-    if not cuts:
+    model = after_fallbacks(state, facts, compaction.model or draft.model)
+    asked = SummaryRequested(model, compaction.instructions, known.start + cut, clip_length(limit))
+    if facts.definition.shape_messages:  # What it hides from the model, it hides from this one.
+        from turnwheel.features.choices import shaped
+
+        older: list[int | Message] = [*range(known.start, asked.through)]
+        shown = yield from shaped(state, facts, draft.attachments_from, older, for_summary=True)
+        asked.view = None if shown == older else View.of(shown, [])
+    return asked
+
+
+def _cut(state: RunState, known: Unsummarised, limit: int, keep: int) -> int | None:
+    """How many of the messages to summarise now, if any."""
+    request, before, cuts = state.request, known.before, known.cuts
+    count, estimate = len(before) - 1, _fixed_tokens(state) + before[-1]
+    # A provider's count for the last request corrects the estimate from characters.
+    uncounted = before[-1] - before[min(max(request.counted_messages - known.start, 0), count)]
+    scale = max((request.counted_tokens + uncounted) / estimate, 1)
+    if not cuts or (estimate * scale <= limit and not request.has_overflowed):
         return None
     # The messages that stay must leave room, or the very next step would need a summary again.
-    latest = max((cut for cut in cuts if cut <= len(messages) - compaction.keep), default=0)
-    roomy = (cut for cut in cuts if cut >= latest and before[-1] - before[cut] <= limit / 2)
+    latest = max((cut for cut in cuts if cut <= count - keep), default=0)
+    roomy = (c for c in cuts if c >= latest and (before[-1] - before[c]) * scale <= limit / 2)
     cut = next(roomy, cuts[-1])
-    if before[cut] < limit / 4 and not request.has_overflowed:
+    if before[cut] * scale < limit / 4 and not request.has_overflowed:
         return None
     # A history that is far past the limit is summarised a part at a time.
-    unscaled = [0, *accumulate(sizes)]
-    cut = max((each for each in cuts if each <= cut and unscaled[each] <= limit), default=cuts[0])
-    model = after_fallbacks(state, facts, compaction.model or draft.model)
-    return SummaryRequested(model, compaction.instructions, start + cut, clip_length(limit))
+    return max((each for each in cuts if each <= cut and before[each] <= limit), default=cuts[0])
 
 
 def transcript(state: RunState, asked: SummaryRequest) -> str:
     """The messages to summarise as one text, so that the model reads them and does not reply."""
     summary = state.conversation.summary
     parts = [f"Summary so far: {summary.text}"] if summary else []
-    for message in state.conversation.messages[summary.through if summary else 0 : asked.through]:
+    older = range(summary.through if summary else 0, asked.through)
+    for message in Selection(as_sent(state), older if asked.view is None else asked.view):
         speaker = f"Result of {message.name}" if message.role == "tool" else message.role.title()
         # A user's words are never shown clipped, so the summary gets more of them.
         most = asked.clip if message.role == "tool" else asked.clip * CHARACTERS_PER_TOKEN
@@ -234,25 +284,15 @@ def after_overflow(state: RunState, facts: Facts, error: RunError) -> Overflowed
     if error.kind != "context_overflow":
         return None
     limit = token_limit(state, facts)
-    _, messages, sizes = _unsummarised(state, limit)
-    smaller = max(min(limit, _fixed_tokens(state) + sum(sizes)) // 2, _LEAST_TOKENS)
-    lengths = (len(message.content) for message in messages if message.role == "tool")
+    known = _unsummarised(state, facts, state.conversation.attachments_from)
+    smaller = max(min(limit, _fixed_tokens(state) + known.before[-1]) // 2, _LEAST_TOKENS)
+    sent = as_sent(state)
+    lengths = (len(message.content) for message in sent[known.start :] if message.role == "tool")
     can_clip = clip_length(smaller) < min(max(lengths, default=0), clip_length(limit))
-    can_summarise = _cuts(messages) and not (state.request.summarising and smaller >= limit)
-    return Overflowed(error, smaller) if can_clip or can_summarise else None
-
-
-def _cuts(messages: Sequence[Message]) -> list[int]:
-    """Where the messages can be parted, with some on each side and no call away from its result."""
-    return [index for index, message in enumerate(messages) if index and message.role != "tool"]
-
-
-def _unsummarised(state: RunState, limit: int) -> tuple[int, Sequence[Message], list[int]]:
-    """The index of the first message after the summary, those messages, and their tokens."""
-    summary, most = state.conversation.summary, clip_length(limit)
-    start = summary.through if summary else 0
-    messages = state.conversation.messages[start:]
-    return start, messages, [_tokens(m, most if m.role == "tool" else None) for m in messages]
+    if not (can_clip or (known.cuts and not (state.request.summarising and smaller >= limit))):
+        return None
+    has_attachments = any(each.images or each.files for each in Selection(sent, known.entries))
+    return Overflowed(error, smaller, has_attachments)
 
 
 def _tokens(message: Message, most_characters: int | None) -> int:

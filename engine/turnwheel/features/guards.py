@@ -119,8 +119,8 @@ def _send_back(state: RunState, facts: Facts, answer: Replied, feedback: str, er
 def check_output(state: RunState, facts: Facts, answer: Replied) -> Deciding[None]:
     """Nothing of a reply reaches the user unless the hook has passed it."""
     response = answer.response
-    if facts.definition.holds_text:  # The hook never sees these.
-        message = evolve(response.message, narration="", reasoning="")
+    if facts.definition.holds_text:  # The hook never sees the narration.
+        message = evolve(response.message, narration="")
         answer.response = evolve(response, message=message)
     if answer.final:
         yield from _check_answer(state, facts, answer)

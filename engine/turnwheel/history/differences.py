@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from attrs import evolve
 
+from turnwheel.definition.contexts import Selection
 from turnwheel.errors import ConfigError
 from turnwheel.features.compaction import SummaryRequested
 from turnwheel.features.context_edits import apply_edits
@@ -23,10 +24,10 @@ from turnwheel.kernel.changes import (
     Stopped,
 )
 from turnwheel.kernel.codec import converter
-from turnwheel.kernel.results import shown_messages
+from turnwheel.kernel.results import as_sent
 from turnwheel.kernel.state import RunState
 from turnwheel.kernel.waits import WAITS
-from turnwheel.records.model import ToolSpec
+from turnwheel.records.model import Message, ToolSpec
 
 KINDS = (
     *("instructions", "tools", "model", "settings", "messages", "compaction", "arguments"),
@@ -83,15 +84,15 @@ def _in_request(state: RunState, recorded: Requested, today: Requested) -> Itera
             yield Difference(kind, summary.format(was=was, now=now), was, now, name)
     if before.tools != after.tools:
         yield from _in_tools(before.tools, after.tools)
-    if recorded.view or today.view:
-        was, now = (
-            shown_messages(state, r.view.entries(state))
-            if r.view
-            else [*state.conversation.messages]
-            for r in (recorded, today)
-        )
+    if recorded.view or today.view or recorded.attachments_from != today.attachments_from:
+        was, now = (_messages_of(state, request) for request in (recorded, today))
         if was != now:
             yield Difference("messages", "the model is shown other messages", was, now, "history")
+
+
+def _messages_of(state: RunState, request: Requested) -> list[Message]:
+    sent = as_sent(state, request.attachments_from)
+    return list(Selection(sent, request.view.entries(state)) if request.view else sent)
 
 
 def _in_tools(before: Sequence[ToolSpec], after: Sequence[ToolSpec]) -> Iterator[Difference]:

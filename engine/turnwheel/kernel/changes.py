@@ -1,7 +1,8 @@
 """One record for each trigger of the run's table."""
 
 from collections.abc import Sequence
-from operator import attrgetter
+from itertools import takewhile
+from operator import attrgetter, eq
 from typing import Any, ClassVar, Literal, Self
 
 from attrs import Factory, define, evolve, field, fields, frozen
@@ -288,8 +289,8 @@ class Stopped(Change):
 class FollowedUp(Change):
     """The next user turn begins. `results` close calls that never ran.
 
-    The messages at the indexes `refused` are sent without their attachments from now on.
-    `is_sent` says that the message came by `runs.send`.
+    The messages at the indexes `refused` are sent without their attachments from now on, and
+    those at `too_long` cut short. `is_sent` says that the message came by `runs.send`.
     """
 
     trigger = "follow_up"
@@ -300,10 +301,12 @@ class FollowedUp(Change):
     edits: Sequence[ContextEdit] = ()
     refused: Sequence[int] = ()
     is_sent: bool = False
+    too_long: Sequence[int] = ()
 
     def apply(self, state: RunState) -> None:
         conversation = state.conversation
         conversation.refused.update(self.refused)
+        conversation.too_long.update(self.too_long)
         state.edit_context(self.edits)
         state.let_go()
         state.note_ending()
@@ -341,6 +344,22 @@ class View:
     keep: int
     parts: Sequence[ViewPart]
 
+    @classmethod
+    def of(cls, entries: list[int | Message], previous: list[int | Message]) -> Self:
+        """The entries by reference to the previous ones, so that no message is stored again."""
+        keep = len(previous)
+        if entries[:keep] != previous:
+            keep = sum(takewhile(bool, map(eq, entries, previous)))
+        parts: list[ViewPart] = []
+        for entry in entries[keep:]:
+            if isinstance(entry, Message):
+                parts.append(ViewPart(message=entry))
+            elif parts and not parts[-1].message and parts[-1].stop == entry:
+                parts[-1] = ViewPart(parts[-1].start, entry + 1)
+            else:
+                parts.append(ViewPart(entry, entry + 1))
+        return cls(keep, tuple(parts))
+
     def entries(self, state: RunState) -> list[int | Message]:
         shown = (state.request.view or [])[: self.keep]
         for part in self.parts:
@@ -362,6 +381,7 @@ class Requested(Change):
     settings: ModelSettings | None = None
     output_schema: dict[str, Any] | None = None
     view: View | None = None
+    attachments_from: int | None = None
 
     @classmethod
     def between(cls, before: RequestOptions, after: object) -> Self:
@@ -383,6 +403,7 @@ class Requested(Change):
         if not request.attempts.fallbacks:
             state.driving.model = request.options.model
         request.summarising, request.has_overflowed = None, False
+        conversation.attachments_from = self.attachments_from or conversation.attachments_from
         request.view = self.view.entries(state) if self.view else None
         request.made_at = PointInRun(
             len(conversation.messages), conversation.step_count, state.spending.usage, state.context
@@ -586,7 +607,8 @@ class GaveUp(Change):
     def apply(self, state: RunState) -> None:
         request, conversation = state.request, state.conversation
         request.attempts.failed += 1
-        request.fitting_tokens = None  # Shorter requests did not help, so nothing was learned.
+        # Shorter requests did not help, so nothing was learned.
+        request.fitting_tokens = request.attempts.fitting_tokens = None
         conversation.put_step(
             RunStep(
                 conversation.step_count,

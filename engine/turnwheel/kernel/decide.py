@@ -96,7 +96,7 @@ def next_turn(
         message, key, close_unstarted(state, "a new turn began", "cancelled"), edits
     )
     if state.stop and state.stop.error:
-        from turnwheel.features.attachments import to_blame
+        from turnwheel.features.attachments import blame
 
-        change.refused = to_blame(state, state.stop.error)
+        blame(state, state.stop.error, change)
     return change

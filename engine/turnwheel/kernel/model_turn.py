@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from itertools import takewhile
 from typing import Any
 
 from attrs import evolve
@@ -13,7 +12,7 @@ from turnwheel.definition.tools import is_portable_name
 from turnwheel.errors import ConfigError, InvalidValue, ModelError
 from turnwheel.kernel.changes import Change, FellBack, GaveUp, Replied, Requested, Retried, View
 from turnwheel.kernel.plan import Deciding, Facts, follow_steps
-from turnwheel.kernel.state import RunState, ViewPart
+from turnwheel.kernel.state import RunState
 from turnwheel.records.model import (
     NO_USAGE,
     Citation,
@@ -48,6 +47,11 @@ class RequestDraft:
         self.settings: Any = definition.settings
         self.output_schema = definition.output_shape.schema if definition.output_shape else {}
         self.entries: list[int | Message] | None = None
+        self.attachments_from = state.conversation.attachments_from
+        if state.attachments.first_seen:
+            from turnwheel.features.attachments import first_to_keep_attachments
+
+            self.attachments_from = first_to_keep_attachments(state)
 
 
 def next_request(state: RunState, facts: Facts) -> Deciding[Change]:
@@ -60,34 +64,17 @@ def next_request(state: RunState, facts: Facts) -> Deciding[Change]:
     choice, called = draft.settings.tool_choice, state.conversation.turn.tools
     if choice in called or (choice == "required" and called):
         draft.settings = evolve(draft.settings, tool_choice=None)
-    if state.conversation.refused:
-        from turnwheel.features.attachments import leave_out_refused
-
-        draft.entries = leave_out_refused(state, draft.entries)
     change = Requested.between(state.request.options, draft)
     if draft.entries is not None:
-        change.view = _as_view(state, draft.entries)
+        change.view = View.of(draft.entries, state.request.view or [])
+    if draft.attachments_from != state.conversation.attachments_from:
+        change.attachments_from = draft.attachments_from
     return change
 
 
 def after_fallbacks(state: RunState, facts: Facts, model: str) -> str:
     models = (model, *facts.definition.fallback_models)
     return models[min(state.request.attempts.fallbacks, len(models) - 1)]
-
-
-def _as_view(state: RunState, entries: list[int | Message]) -> View:
-    """The entries by reference to the previous request, so that no message is stored again."""
-    pairs = zip(entries, state.request.view or (), strict=False)
-    keep = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-    parts: list[ViewPart] = []
-    for entry in entries[keep:]:
-        if isinstance(entry, Message):
-            parts.append(ViewPart(message=entry))
-        elif parts and not parts[-1].message and parts[-1].stop == entry:
-            parts[-1] = ViewPart(parts[-1].start, entry + 1)
-        else:
-            parts.append(ViewPart(entry, entry + 1))
-    return View(keep, tuple(parts))
 
 
 def unpaired(messages: Sequence[Message]) -> str | None:

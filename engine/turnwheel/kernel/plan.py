@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
 from traceback import format_exception
 from types import GeneratorType, ModuleType
-from typing import Any, Final, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Final, Literal, NamedTuple, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
 from attrs import evolve
@@ -20,6 +20,9 @@ from turnwheel.records.model import ToolCall
 from turnwheel.records.runs import HumanReviewRequest
 from turnwheel.records.secrets import describe, scrub, secrets_in
 from turnwheel.records.values import to_json, to_text
+
+if TYPE_CHECKING:
+    from turnwheel.features.compaction import Unsummarised
 
 T = TypeVar("T")
 
@@ -163,6 +166,7 @@ class Facts:
         self.definition, self.plan, self.deps = definition, plan_for(definition, state), deps
         self.client_secrets: set[str] = set()
         self.chosen_tools: Toolbox | None = None
+        self.unsummarised: Unsummarised | None = None
         self.is_family_over_budget = False
         self._last_hook = "A hook"
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from hashlib import sha256
 from typing import Any, TypeVar, cast
 
-from turnwheel.definition.contexts import Prefix
+from turnwheel.definition.contexts import Prefix, Selection
 from turnwheel.kernel.changes import Change, Described, error_details
 from turnwheel.kernel.state import RunState
 from turnwheel.kernel.waits import INTERRUPTED, REVIEW, WAITS, Asked, Wait, WaitKind
@@ -35,9 +35,15 @@ MAY_ASK = (PAUSED, AWAITING_TOOLS)
 POSITIONS_PER_SNAPSHOT = 2
 
 
-def shown_messages(state: RunState, view: Sequence[int | Message]) -> list[Message]:
-    messages = state.conversation.messages
-    return [messages[entry] if isinstance(entry, int) else entry for entry in view]
+def as_sent(state: RunState, attachments_from: int | None = None) -> Sequence[Message]:
+    """The conversation, less what requests leave out of its messages."""
+    conversation = state.conversation
+    start = attachments_from or conversation.attachments_from
+    if not (start or conversation.refused or conversation.too_long):
+        return conversation.messages
+    from turnwheel.features.attachments import Sendable
+
+    return Sendable(conversation, start)
 
 
 def request_of(state: RunState) -> ModelRequest:
@@ -57,9 +63,9 @@ def request_of(state: RunState) -> ModelRequest:
         state.origin.agent_id,
         options.model,
         options.instructions,
-        Prefix(state.conversation.messages, request.made_at.message_count)
+        Prefix(as_sent(state), request.made_at.message_count)
         if request.view is None
-        else shown_messages(state, request.view),
+        else Selection(as_sent(state), request.view),
         options.tools,
         request.made_at.context,
         options.settings,

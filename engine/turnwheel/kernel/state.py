@@ -431,6 +431,9 @@ class Conversation:
     `keys` are those of the requests that must land only once. `refused` has the indexes of the
     messages whose attachments a provider would not take. `endings` says how each earlier turn that
     stopped did so, by the number of messages at its end.
+
+    The messages at `too_long` did not fit a request, and are sent cut short. Those before
+    `attachments_from` are sent without their attachments.
     """
 
     messages: MutableSequence[Message] = Factory(list)
@@ -445,6 +448,8 @@ class Conversation:
     last_human_input: str | None = None
     summary: Summary | None = None
     refused: set[int] = Factory(set)
+    too_long: set[int] = Factory(set)
+    attachments_from: int = 0
     endings: dict[int, StopKind] = Factory(dict)
 
     @property
@@ -511,6 +516,7 @@ class SummaryRequest:
     instructions: str
     through: int
     clip: int
+    view: list[int | Message] | None = None
 
 
 @define(eq=False)
@@ -531,6 +537,7 @@ class Attempts:
     retries: int = 0
     fallbacks: int = 0
     delay: float = 0.0
+    fitting_tokens: int | None = None  # This is as in `Request`, but only for this step.
 
 
 @define(eq=False)

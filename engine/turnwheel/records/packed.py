@@ -9,6 +9,11 @@ from hashlib import sha256
 from itertools import accumulate, chain, islice
 from typing import Any, TypeVar, overload
 
+from attrs import evolve
+
+from turnwheel.errors import StoreError
+from turnwheel.records.model import Message
+
 _MARK = b'"url":"'
 _DATA_OR_LOOKALIKE = re.compile(rb'"url":"(data:[^"\\]{100,}(?=")|stored:)')
 _DATA_OR_REFERENCE = re.compile(rb'"url":"(data:[^"\\]{100,}(?=")|stored:(?::|[0-9a-f]{64}))')
@@ -18,15 +23,17 @@ _REFERENCE = b"stored:"
 class Attachments:
     """In stored JSON, a `data:` URL that came before is written as `stored:` and its digest.
 
-    `first_seen` gives, by digest, the snapshot that holds the URL itself. A checkpoint supplies
-    it with those `snapshots`, which are searched only when one of their URLs is needed.
+    `first_seen` gives, by digest, the snapshot that holds the URL itself, and the URL's length. A
+    checkpoint supplies it, with a way to `read` a snapshot when one of its URLs is needed.
     `new_bytes` is the size of the URLs that have become known since.
     """
 
     def __init__(
-        self, first_seen: dict[str, int] | None = None, snapshots: dict[int, bytes] | None = None
+        self,
+        first_seen: dict[str, tuple[int, int]] | None = None,
+        read: Callable[[int], bytes] | None = None,
     ) -> None:
-        self.first_seen, self._unsearched = first_seen or {}, snapshots or {}
+        self.first_seen, self._read = first_seen or {}, read
         self.new_bytes = 0
         self._urls: dict[str, bytes] = {}
 
@@ -56,17 +63,38 @@ class Attachments:
 
         return _DATA_OR_REFERENCE.sub(replace, data) if _MARK in data else data
 
+    def filled_in(self, message: Message) -> Message:
+        """A message with the URL itself in the place of each reference among its attachments."""
+        found: list[Any] = [*message.images, *message.files]
+        if not (found and any(each.url.startswith("stored:") for each in found)):
+            return message
+        found = [
+            evolve(each, url=(self._url(each.url.removeprefix("stored:")) or b"").decode())
+            if each.url.startswith("stored:")
+            else each
+            for each in found
+        ]
+        return evolve(
+            message, images=found[: len(message.images)], files=found[len(message.images) :]
+        )
+
+    def inline_length(self, url: str) -> int:
+        """The length of a `data:` URL, or of the one that a reference stands for. A link has 0."""
+        if url.startswith("stored:"):
+            return self.first_seen[url.removeprefix("stored:")][1]
+        return len(url) if url.startswith("data:") else 0
+
     def _url(self, digest: str) -> bytes | None:
-        seq = self.first_seen.get(digest, -1)
-        if snapshot := self._unsearched.get(seq):
-            urls = _DATA_OR_LOOKALIKE.findall(snapshot)
+        if self._read and digest in self.first_seen and digest not in self._urls:
+            urls = _DATA_OR_LOOKALIKE.findall(self._read(self.first_seen[digest][0]))
             self._urls |= {sha256(url).hexdigest(): url for url in urls if url != _REFERENCE}
-            self._unsearched.pop(seq, None)  # Another thread may have done the same.
+            if digest not in self._urls:
+                raise StoreError("An old attachment is gone, because its run has been replaced.")
         return self._urls.get(digest)
 
     def _remember(self, digest: str, url: bytes, seq: int | None) -> None:
         if seq is not None and digest not in self.first_seen:
-            self._urls[digest], self.first_seen[digest] = url, seq
+            self._urls[digest], self.first_seen[digest] = url, (seq, len(url))
             self.new_bytes += len(url)
 
 
@@ -75,19 +103,28 @@ Block = tuple[int, bytes]  # A block is a count of items, and those items packed
 
 
 class PackedLog(MutableSequence[T]):
-    """A list whose first items are in `blocks`. Only the items after those can be changed."""
+    """A list whose first items are in `blocks`. Only the items after those can be changed.
 
-    def __init__(self, blocks: Sequence[Block], unpack: Callable[[bytes], list[T]]) -> None:
-        self._blocks, self._unpack = blocks, unpack
+    `fill_in` adds to an unpacked item what the blocks leave out, when that item is first read.
+    """
+
+    def __init__(
+        self,
+        blocks: Sequence[Block],
+        unpack: Callable[[bytes], list[T]],
+        fill_in: Callable[[T], T] = lambda item: item,
+    ) -> None:
+        self._blocks, self._unpack, self._fill_in = blocks, unpack, fill_in
         self._starts = [0, *accumulate([count for count, _ in blocks])]
         self._unpacked: dict[int, list[T]] = {}
+        self._filled_in: set[int] = set()
         self._recent: list[T] = []
 
     def __len__(self) -> int:
         return self._starts[-1] + len(self._recent)
 
     def __iter__(self) -> Iterator[T]:
-        return chain.from_iterable(map(self._part, range(len(self._starts))))
+        return chain.from_iterable(map(self._whole_part, range(len(self._starts))))
 
     @overload
     def __getitem__(self, index: int) -> T: ...
@@ -118,9 +155,24 @@ class PackedLog(MutableSequence[T]):
             raise IndexError(f"Item {index} is packed, and cannot be changed.")
         return index - self._starts[-1]
 
+    def peek(self, index: int) -> T:
+        """An item, perhaps without what `fill_in` adds."""
+        part = bisect(self._starts, index) - 1
+        return self._part(part)[index - self._starts[part]]
+
     def _at(self, index: int) -> T:
         part = bisect(self._starts, index) - 1
-        return (self._unpacked.get(part) or self._part(part))[index - self._starts[part]]
+        items, place = self._part(part), index - self._starts[part]
+        if items is not self._recent:
+            items[place] = self._fill_in(items[place])
+        return items[place]
+
+    def _whole_part(self, number: int) -> list[T]:
+        items = self._part(number)
+        if items is not self._recent and number not in self._filled_in:
+            items[:] = map(self._fill_in, items)
+            self._filled_in.add(number)
+        return items
 
     def _part(self, number: int) -> list[T]:
         if number == len(self._blocks):

@@ -64,7 +64,9 @@ def _from_checkpoint(
             return None, tail
         from turnwheel.features import checkpoints
 
-        return checkpoints.unpack(stored, lambda at: store.read(run_id, at, at + 1)[0]), tail
+        return checkpoints.unpack(
+            stored, lambda at: on_store(store.read, run_id, at, at + 1)[0]
+        ), tail
     except RunNotFound:
         raise
     except Exception as error:  # The snapshots are the record, so they are read instead.
