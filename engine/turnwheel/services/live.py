@@ -38,6 +38,7 @@ from turnwheel.runtime.process import PerProcess, in_thread, random_id
 from turnwheel.runtime.reading import load, on_store
 
 T = TypeVar("T")
+LONGEST_WAIT_SECONDS = 15.0
 _POLL_SECONDS = 0.2
 _POLL_SECONDS_WHEN_TOLD = 10.0  # The run's owner is in this process, and announces its commits.
 _REST_PER_READ = 5  # Where reads are slow, polls thin out, so that they do not make things worse.
@@ -81,8 +82,8 @@ class Follower(ABC, Generic[T]):
         """The next items, or none after a short wait. `None` means that no more will come."""
         self._bell.clear()
         items = [*self.live_items()]
-        if self._has_more or self._channel.news != self._news or self._seconds_to_poll() <= 0:
-            for change in follow(self.state, await self._next_snapshots()):
+        if self._has_more or self.has_news or self._seconds_to_poll() <= 0:
+            for change in follow(self.state, await self.next_snapshots()):
                 items += self.after_change(change)
                 self.deltas_seen = 0
             items += self.live_items()
@@ -90,17 +91,25 @@ class Follower(ABC, Generic[T]):
             return items
         if self.is_done:
             return None
-        await self._bell.wait(min(self._seconds_to_poll(), self._poll_seconds))
+        # A writer leaves without a word, and then polls must begin again.
+        longest = self._poll_seconds if self._channel.writers else LONGEST_WAIT_SECONDS
+        await self._bell.wait(min(self._seconds_to_poll(), longest))
         return []
 
-    def _seconds_to_poll(self) -> float:
-        seconds = _POLL_SECONDS_WHEN_TOLD if self._channel.writers else self._poll_seconds
-        return self._read_at + seconds - time.monotonic()
+    @property
+    def has_news(self) -> bool:
+        return self._channel.news != self._news
 
-    async def _next_snapshots(self) -> Sequence[bytes]:
+    def seconds_between_polls(self) -> float:
+        return _POLL_SECONDS_WHEN_TOLD if self._channel.writers else self._poll_seconds
+
+    def _seconds_to_poll(self) -> float:
+        return self._read_at + self.seconds_between_polls() - time.monotonic()
+
+    async def next_snapshots(self) -> Sequence[bytes]:
         """Read from the last known snapshot, which shows that the id still names the same run."""
         state, began = self.state, time.monotonic()
-        is_poll, self._news = self._channel.news == self._news, self._channel.news
+        is_poll, self._news = not self.has_news, self._channel.news
         # That snapshot may be large, so most polls first ask whether anything follows it.
         is_idle = is_poll and began < self._check_at and not await self._read(state.seq + 1, 1)
         snapshots: list[bytes] = []
@@ -319,6 +328,7 @@ class Relay:
             )
             if open_channels.get(channel.topic) is not channel:  # Its reader left meanwhile.
                 channel.close_mirror()
+            channel.announce()  # A second reader did not wait for this, and may have missed news.
             self._ask_for_draft(channel)
 
     def _ask_for_draft(self, channel: Channel) -> None:
@@ -326,6 +336,9 @@ class Relay:
             self._store.publish(_CATCH_UP, channel.topic.encode())
 
     def _receive(self, channel: Channel, data: bytes) -> None:
+        if not data:  # The store has reconnected, and news may have been lost meanwhile.
+            channel.announce()
+            return
         update = msgspec.json.decode(data, type=Update)
         if update.sender == _process_id():
             return
