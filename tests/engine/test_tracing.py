@@ -8,7 +8,7 @@ from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 
 from tests.support import kit
 from tests.support.kit import ANY_OBJECT, call, recorder, reply
-from turnwheel import Message, ModelError, ModelResponse, Tool
+from turnwheel import Message, ModelError, ModelResponse, Tool, UsageSummary
 from turnwheel.integrations.otel import OpenTelemetry
 
 
@@ -61,7 +61,10 @@ def test_content_is_opt_in_and_names_follow_the_conventions(traced):
     messages = json.loads(by_name["chat test/model"].attributes["gen_ai.input.messages"])
     assert [m["parts"][0]["type"] for m in messages] == ["text", "tool_call", "tool_call_response"]
     used = {name for span in spans() for name in span.attributes if name.startswith("gen_ai.")}
-    assert used <= {v for v in vars(gen_ai_attributes).values() if isinstance(v, str)}
+    # The conventions have moved to a repository of their own, and this package lags behind.
+    assert used - {"gen_ai.usage.cache_write.input_tokens"} <= {
+        v for v in vars(gen_ai_attributes).values() if isinstance(v, str)
+    }
 
 
 @pytest.mark.parametrize(
@@ -76,3 +79,22 @@ def test_a_request_names_its_provider_and_the_response_its_own_id(model, name, t
     assert attributes["gen_ai.provider.name"] == name
     assert attributes["gen_ai.response.id"] == "resp_1"
     assert attributes["turnwheel.request_id"] == "req_1"
+
+
+@pytest.mark.parametrize(
+    ("labels", "shown"),
+    [(False, []), (["tenant", "absent"], ["tenant"]), (True, ["tenant", "user"])],
+)
+def test_every_span_has_its_conversation_and_the_chosen_labels(labels, shown, traced, make):
+    provider, spans = traced
+    cached = ModelResponse(
+        Message.assistant("Hi"), UsageSummary(input_tokens=9, cache_write_tokens=5)
+    )
+    setup = {"tracer": OpenTelemetry(provider, labels=labels)}
+    agent = make([call("look"), cached], recorder("look", []), setup=setup)
+    agent.run("Hi", run_id="r", labels={"tenant": "acme", "user": "ada"})
+    assert len(spans()) == 4
+    for span in spans():
+        assert span.attributes["gen_ai.conversation.id"] == "r"
+        assert [name[16:] for name in span.attributes if "turnwheel.label." in name] == shown
+    assert spans()[2].attributes["gen_ai.usage.cache_write.input_tokens"] == 5

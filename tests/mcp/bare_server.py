@@ -14,7 +14,15 @@ ODD = {
     "user": {"$ref": "user.json"},
     "tags": {"type": "array"},
 }
+LAST = {"nextCursor": ""}  # Servers of the older revisions often end a listing so.
 TOKEN = os.environ.get("SHOP_CREDENTIAL", "")
+
+
+OFFERED = {}
+
+
+def send(message):
+    print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
 
 
 def text(value, **more):
@@ -31,6 +39,11 @@ def call(name, arguments):
         return None
     if name == "refuse":
         return {"error": {"code": -32602, "message": f"bad arguments for {TOKEN}"}}
+    if name == "echo" and "ask" in arguments:
+        form = {"message": "Sure?", "requestedSchema": {"type": "object", "properties": {}}}
+        send({"id": "ask", "method": "elicitation/create", "params": form})
+        refusal = json.loads(sys.stdin.readline())["error"]["message"]
+        return text(f"Offered {sorted(OFFERED)}. {refusal}", isError=True)
     if name == "echo":
         return arguments
     if name == "fail":
@@ -40,11 +53,16 @@ def call(name, arguments):
 
 def answer(method, params):
     if method == "initialize":
+        OFFERED.update(params["capabilities"])
         info = {"name": "bare", "version": "1"}
         hello = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": info}
         return {"result": {**hello, "instructions": "Never pay twice."}}
+    if method == "tools/list" and os.path.exists("limited"):
+        return {"error": {"code": -32000, "message": "Too many requests"}}
     if method == "tools/list":
-        names, more = (NAMES[4:], {}) if params.get("cursor") else (NAMES[:4], {"nextCursor": "2"})
+        names, more = (
+            (NAMES[4:], LAST) if params.get("cursor") else (NAMES[:4], {"nextCursor": "2"})
+        )
         tools = [
             {"name": n, "inputSchema": {"type": "object"}, "annotations": HINTS} for n in names
         ]
@@ -60,4 +78,4 @@ def answer(method, params):
 for line in sys.stdin:
     request = json.loads(line)
     if "id" in request and (reply := answer(request["method"], request.get("params") or {})):
-        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)
+        send({"id": request["id"], **reply})

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+from starlette.responses import JSONResponse, Response
 
 from tests.support.kit import by_step, call, make, pending, results
 from turnwheel import ConfigError
@@ -20,9 +21,9 @@ def site():
     import uvicorn
     from mcp.server.mcpserver import MCPServer as SDKServer
     from mcp.server.mcpserver.exceptions import ToolError
-    from starlette.responses import JSONResponse, Response
 
     sdk, site = SDKServer("sums", log_level="CRITICAL"), SimpleNamespace(trouble=None)
+    site.lister, site.methods = None, []
 
     @sdk.tool()
     def add(a: int, b: int) -> int:
@@ -35,6 +36,7 @@ def site():
 
     async def front(scope, receive, send):
         headers = dict(scope.get("headers", ()))
+        site.methods.append(headers.get(b"mcp-method"))
         if scope.get("path") == "/.well-known/oauth-authorization-server":
             await JSONResponse(site.issuer)(scope, receive, send)
         elif scope.get("path") == "/token":
@@ -47,6 +49,9 @@ def site():
             scope["type"] == "http" and headers.get(b"authorization") != f"Bearer {TOKEN}".encode()
         ):
             await JSONResponse({}, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+        elif headers.get(b"mcp-method") == b"tools/list" and site.lister:
+            request = json.loads((await receive())["body"])
+            await site.lister(request)(scope, receive, send)
         elif not site.trouble or headers.get(b"mcp-method") != b"tools/call":
             await app(scope, receive, send)
         elif site.trouble != "dropped":
@@ -71,7 +76,7 @@ def site():
 
 @pytest.fixture
 def server(site, monkeypatch):
-    site.trouble = None
+    site.trouble = site.lister = None
     monkeypatch.setenv("SUMS", TOKEN)
     with MCPServer.http(site.url, headers={"Authorization": "Bearer ${SUMS}"}) as server:
         yield server
@@ -203,3 +208,25 @@ def test_a_refused_header_is_not_repeated(site, value, says):
     with pytest.raises(ConfigError, match=says) as caught:
         MCPServer.http(f"{site.url}?key=wrong-password", headers={"Authorization": value}).tools()
     assert "wrong-password" not in caught.value.message
+
+
+def test_an_empty_cursor_leads_to_another_page(site, server):
+    def lister(request):
+        is_first = "cursor" not in request["params"]
+        tools = [{"name": "first" if is_first else "second", "inputSchema": {"type": "object"}}]
+        page = {"tools": tools, "resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
+        page |= {"nextCursor": ""} if is_first else {}
+        return JSONResponse({"jsonrpc": "2.0", "id": request["id"], "result": page})
+
+    site.lister = lister
+    assert [tool.id for tool in server.tools()] == ["first", "second"]
+    site.lister = None
+
+
+@pytest.mark.parametrize(("status", "connects_again"), [(429, False), (502, True)])
+def test_a_rate_limit_proves_life_and_a_bad_gateway_does_not(site, server, status, connects_again):
+    agent = make(by_step(call("add", a=2, b=3), "done"), *server.tools())
+    site.lister, site.methods = lambda request: Response("<p>", status, media_type="text/html"), []
+    assert results(agent.run("go")) == {"c1": "5"}
+    assert (b"server/discover" in site.methods) == connects_again
+    site.lister = None

@@ -13,6 +13,7 @@ from tests.support.kit import by_step, call, make, pending, results
 from turnwheel import AgentError, ConfigError, File, Image, OutcomeUnknown
 from turnwheel.declared import load_agent, load_definition
 from turnwheel.integrations.mcp import MCPServer
+from turnwheel.testing import tool_context
 
 BARE = ["-IS", str(Path(__file__).with_name("bare_server.py"))]
 SECRET = "correct-horse-battery"
@@ -95,7 +96,7 @@ def test_errors_reach_the_model_as_errors_without_secrets(server, driven):
 def echo(server, **reply):
     """What a tool gives when the server sends `reply`."""
     (tool,) = server.tools(only=["echo"])
-    return asyncio.run(tool.execute(reply, None))
+    return asyncio.run(tool.execute(reply, tool_context()))
 
 
 def test_nothing_in_a_result_is_dropped(server):
@@ -285,3 +286,74 @@ def test_an_agent_file_gates_by_name_and_closes_its_server():
 def test_an_agent_file_cannot_gate_an_unknown_tool():
     with pytest.raises(ConfigError, match=r"mcp\.bare: require_approval names 'pdi'"):
         load_definition(agent_file("{ pdi = true }"))
+
+
+def test_a_server_that_refuses_to_list_is_alive_and_keeps_its_state(server):
+    agent = make(pid_script, *server.tools())
+    before = results(agent.run("go"))
+    Path("limited").touch()
+    assert results(agent.run("go")) == before
+
+
+def test_an_older_server_is_not_offered_questions_and_is_refused_clearly(server):
+    done = make(by_step(call("echo", ask=True), "done"), *server.tools()).run("go")
+    assert "Offered []" in results(done)["c1"] and "2026-07-28 or later" in results(done)["c1"]
+
+
+SHOW = "import json, os, sys; json.dump([sys.argv[1:], os.environ['A']], open('seen.json', 'w'))"
+
+
+def test_variables_and_their_defaults_are_filled_in(monkeypatch):
+    monkeypatch.setenv("SET", "given")
+    monkeypatch.setenv("EMPTY", "")
+    monkeypatch.delenv("UNSET", raising=False)
+    words = ["${SET:-no}", "${UNSET:-a b}", "${EMPTY:-c}", "${UNSET:-}", "${UNSET:-${SET}}/x"]
+    words += ["${env:SET}", "${EMPTY}", "$SET", "${UNSET:-http://h:1/${SET}}"]
+    with pytest.raises(ConfigError, match="Cannot connect"):  # It only writes down what it got.
+        MCPServer.stdio(sys.executable, ["-c", SHOW, *words], env={"A": "${UNSET:-d}"}).tools()
+    expected = ["given", "a b", "c", "", "given/x", "given", "", "$SET", "http://h:1/given"]
+    assert json.loads(Path("seen.json").read_text()) == [expected, "d"]
+    with pytest.raises(ConfigError, match="only an editor can ask"):
+        MCPServer.stdio(sys.executable, ["${input:api-key}"]).tools()
+
+
+@pytest.mark.parametrize(
+    ("key", "encoding"),
+    [("mcpServers", "utf-8"), ("mcpServers", "utf-8-sig"), ("servers", "utf-16")],
+)
+def test_a_server_is_loaded_from_a_file_that_other_programs_share(key, encoding):
+    shop = {"command": "${PYTHON:-" + sys.executable + "}", "args": BARE, "env": {"PORT": 80}}
+    servers = {"shop": {**shop, "autoApprove": ["pay"]}, "old": {"type": "sse", "url": "x"}}
+    Path("app").mkdir()
+    text = json.dumps({key: servers}, indent=2).replace("\n", "\r\n\r\n")
+    Path("app/.mcp.json").write_text(text, encoding)
+    Path("agent.toml").write_text(
+        'id = "a"\nmodel = "test/model"\n'
+        '[mcp.shop]\nfile = "app/.mcp.json"\nrequire_approval = ["pay"]\nonly = ["pay"]'
+    )
+    (pay,) = load_definition("agent.toml").tools
+    assert pay.require_approval
+    with MCPServer.load("app/.mcp.json", "shop") as server:
+        make(by_step(call("pay"), "done"), *server.tools()).run("go")
+    assert Path("app/effects.txt").read_text() == "pay\n"
+
+
+@pytest.mark.parametrize(
+    ("entry", "problem"),
+    [
+        ('{"mcpServers": {"other": {}}}', "It has: other"),
+        ('{"mcpServers": {"s": {"command": "x",}}}', "line 1 column"),
+        ("[]", "Expected `object`"),
+        ({"command": "x", "args": "-v"}, r"Expected `array`.*args"),
+        ({"command": "x", "url": "y"}, "either a command or a url"),
+        ({"command": "x", "disabled": True}, "is disabled"),
+        ({"command": "x", "excludeTools": ["rm"]}, "choose the tools with `only`"),
+        ({"command": "x", "envFile": ".env"}, "envFile"),
+        ({"type": "sse", "url": "y"}, "old SSE transport"),
+    ],
+)
+def test_a_file_that_cannot_be_followed_says_why(entry, problem):
+    text = entry if isinstance(entry, str) else json.dumps({"mcpServers": {"s": entry}})
+    Path("mcp.json").write_text(text)
+    with pytest.raises(ConfigError, match=problem):
+        MCPServer.load("mcp.json", "s")
