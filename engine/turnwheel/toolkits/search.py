@@ -16,6 +16,21 @@ from turnwheel import ConfigError, Message, RunView, Tool, ToolFailed, define_to
 
 _MAX_FOUND = 5
 _MAX_QUERY_WORDS = 64
+_FILLER = re.compile(
+    "an?|about|are|at|be|by|can|do|does|for|from|i|in|is|it|my|of|on|s|that|the|this|to|what|which|with"
+)
+# Tools are named with any word of a group.
+_SYNONYMS = (
+    ("create", "make", "new", "add"),
+    ("get", "read", "retrieve", "fetch", "show", "view"),
+    ("list", "all"),
+    ("update", "edit", "modify", "change"),
+    ("delete", "remove"),
+    ("search", "find"),
+    ("send", "post"),
+    ("folder", "folders", "directory"),
+    ("repo", "repos", "repository"),
+)
 _INDEX = "CREATE VIRTUAL TABLE tools USING fts5(name, description, parameters, tokenize=porter)"
 # A word counts most in a tool's name, and least in its parameters.
 _SEARCH = "SELECT rowid FROM tools WHERE tools MATCH ? ORDER BY bm25(tools, 4, 2, 1), rowid LIMIT ?"
@@ -31,9 +46,9 @@ def tool_search(
     """
     if isinstance(always, str):
         raise ConfigError(f"always must be a list, as in always=[{always!r}].")
-    wanted = list(always)
-    every = [define_tool(tool) for tool in tools]
-    every += [define_tool(each) for each in wanted if not (isinstance(each, str) or each in every)]
+    given, wanted = list(tools), list(always)
+    every = [define_tool(tool) for tool in given]
+    every += [define_tool(each) for each in wanted if not (isinstance(each, str) or each in given)]
     for id, count in Counter(["find_tools", *(tool.id for tool in every)]).items():
         if count > 1:
             raise ConfigError(f"Two tools have the id {id!r}. Rename or drop one.")
@@ -55,18 +70,26 @@ def _finder(tools: list[Tool]) -> Tool:
         Args:
             query: A few keywords for the action and its object, such as "create calendar event".
         """
-        words = re.findall(r"[^\W_]+", _spaced(query))[:_MAX_QUERY_WORDS]
-        any_word = " OR ".join(f'"{word}"' for word in words) or '""'
         # An index takes milliseconds to build, and a kept one would need care in threads and forks.
         with closing(sqlite3.connect(":memory:")) as index:
             index.execute(_INDEX)
             index.executemany("INSERT INTO tools VALUES (?, ?, ?)", rows)
-            best = index.execute(_SEARCH, (any_word, _MAX_FOUND)).fetchall()
+            best = index.execute(_SEARCH, (_any_word(query), _MAX_FOUND)).fetchall()
         if not best:
             raise ToolFailed("No tool matches. Try other words.")
         return {"now_available": [tools[row - 1].id for (row,) in best]}
 
     return find_tools
+
+
+def _any_word(query: str) -> str:
+    """An FTS5 query. The model's own words stand in it twice, so they outweigh their synonyms."""
+    words = re.findall(r"[^\W_]+", _spaced(query).lower())[:_MAX_QUERY_WORDS]
+    words = [word for word in words if not _FILLER.fullmatch(word)]
+    words += [
+        other for word in words for other in next((g for g in _SYNONYMS if word in g), [word])
+    ]
+    return " OR ".join(f'"{word}"' for word in words) or '""'
 
 
 def _spaced(name: str) -> str:
