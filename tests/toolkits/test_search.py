@@ -113,7 +113,7 @@ def test_found_tools_keep_their_gates_across_a_restart_a_fork_and_a_replay(tmp_p
     later = agent()
     later.follow_up(run_id, "More")
     assert "merge_lead" in offered(later.client.requests[-1])
-    assert agent().replay(run_id).ok
+    assert agent().replay(run_id).divergence is None
     later.client.requests.clear()
     later.continue_run(later.fork(run_id, 0))
     assert offered(later.client.requests[0]) == ["find_tools"]

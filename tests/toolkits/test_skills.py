@@ -6,8 +6,8 @@ from tests.support.kit import make
 from turnwheel import ConfigError, ToolCall
 from turnwheel.toolkits import skills
 
-SKILL = "---\nname: refunds\ndescription: How to refund an order.\n---\n\nAsk first.\n\n---\nThen pay.\n"
 BODY = "Ask first.\n\n---\nThen pay."
+SKILL = f"---\nname: refunds\ndescription: How to refund an order.\n---\n\n{BODY}\n"
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def define_coder(repository: Path, files: MCPServer, git: MCPServer) -> AgentDef
     return AgentDefinition(
         "coder",
         MODEL,
-        instructions=f"You work in the git repository {repository}. Read a file before you edit it.",
+        instructions=f"You work in the repository {repository}. Read a file before you edit it.",
         tools=[
             write_todos,
             skills(Path(__file__).with_name("skills")),
