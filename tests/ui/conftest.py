@@ -1,7 +1,9 @@
 import os
+import re
 import shutil
 import socket
 from contextlib import ExitStack
+from html import unescape
 from threading import Thread
 
 import pytest
@@ -26,6 +28,10 @@ QUICK_POLLS = """
     setTimeout = (act, ms) => wait(act, act.name === "poll" ? 40 : ms);
 """
 expect.set_options(timeout=10_000)
+
+
+def words(page):
+    return " ".join(unescape(re.sub("<[^>]*>", " ", re.sub("</?(ins|del)>", "", page))).split())
 
 
 @pytest.fixture

@@ -6,11 +6,33 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from html import unescape
 from threading import Event
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator
 
-from tests.support.kit import ANY_OBJECT, by_step, call, make, pending, recorder, reply, results
-from turnwheel import HumanReviewRequest, OutcomeUnknown, Retry, Tool
+from tests.support.kit import (
+    ANY_OBJECT,
+    Clock,
+    by_step,
+    call,
+    make,
+    pending,
+    recorder,
+    reply,
+    results,
+    tool,
+)
+from tests.ui.conftest import words
+from turnwheel import (
+    AgentError,
+    HumanReviewRequest,
+    OutcomeUnknown,
+    Retry,
+    Tool,
+    ToolDecision,
+    define_tool,
+)
 from turnwheel.declared import load_agent
 
 TOOLS = """
@@ -27,13 +49,19 @@ tools = [{use = "edited_tools:refund", require_approval = true}]
 
 def forms(client, path="/inbox"):
     """The fields of a page's answer forms, by action."""
-    found = re.findall('action="answer">(.*?)</form>', client.get(path).text, re.DOTALL)
+    found = re.findall('action="answer"(.*?)</form>', client.get(path).text, re.DOTALL)
     fields = [dict(re.findall(r'name="(\w+)" value="(.*?)"', form)) for form in found]
     return {each["action"]: {k: unescape(v) for k, v in each.items()} for each in fields}
 
 
 def send(client, action, /, **fields):
     return client.post("/answer", data=forms(client)[action] | fields)
+
+
+def fate(client, form):
+    """What an open page is told about a card that it shows."""
+    page = client.get("/inbox", params={"shown": form["question"]}).text
+    return words(re.search("data-for=.*?<span>(.*?)</span>", page)[1])
 
 
 def test_clicks_that_race_answer_once(connect, agent):
@@ -62,7 +90,7 @@ def test_a_stale_form_does_not_fit_the_next_pause(connect):
 
     response = client.post("/answer", data=again)
     assert response.status_code == 409
-    assert "Nothing was changed: this was already answered" in response.text
+    assert "too late, and changed nothing. Approved by inspector." in response.text
     send(client, "output", text="charged\r\nonce").raise_for_status()
     agent.recover()
     assert results(agent.runs.get("r1")) == {"c1": "charged\nonce"}
@@ -72,7 +100,7 @@ def test_a_stale_form_does_not_fit_the_next_pause(connect):
 @pytest.mark.parametrize(
     "fields",
     [{"text": text} for text in ("null", "[]", " ", '{"amount": NaN}', "x" * (2**20 + 1))]
-    + [{"text": "{}", "pause": ""}, {"action": "shrug"}],
+    + [{"text": "{}", "question": ""}, {"action": "shrug"}],
 )
 def test_a_bad_answer_changes_nothing(connect, agent, fields):
     before = agent.runs.get("r1")
@@ -102,7 +130,7 @@ def test_a_review_is_answered_and_then_accepted(connect):
     agent.recover()
     assert agent.client.requests[-1].messages[-1].content == "Be kinder"
     assert "Be kinder" not in client.get("/inbox").text
-    send(client, "accept").raise_for_status()
+    send(client, "approve").raise_for_status()
     assert client.get("/run?id=r1").text.count("hidden from the user") == 2
     assert agent.runs.get("r1").output == "Draft two"
 
@@ -115,9 +143,14 @@ def test_a_sub_agent_is_answered_through_its_root(connect, agent, refunds):
     assert client.get("/inbox").text.count('class="question ') == 1
     assert child.id in client.get("/run?id=root").text
     assert not forms(client, f"/run?id={child.id}")
-    assert forms(client)["approve"]["call"] == "c1/c1"
-    assert "ready for a worker" in send(client, "approve").text
+    assert '"c1/c1"' in forms(client)["approve"]["question"]
+    assert "Asked by the sub-agent support , whose task is Refund." in words(
+        client.get("/inbox").text
+    )
+    card = forms(client)["approve"]
+    assert "refund has not run. The run is ready for a worker" in send(client, "approve").text
     boss.recover()
+    assert fate(client, card) == "Approved by inspector. refund ran. The run has completed."
     assert refunds == [{"amount": 49}]
 
 
@@ -179,3 +212,67 @@ def test_a_card_does_not_show_a_checks_note_as_the_users(connect):
     agent.runs.send(agent.run("Go"), "Any news?")
     page = connect(agent.runs).get("/inbox").text
     assert "Any news?" in page and "Promise nothing." not in page
+
+
+@pytest.mark.parametrize("in_sub_agent", [False, True])
+@pytest.mark.parametrize(
+    ("ending", "says"),
+    [
+        ("approve", "Approved by Ann. pay ran. The run has completed."),
+        ("fail", "Approved as edited. pay failed: “division by zero” The run has completed."),
+        ("reject", "Rejected by Bo. pay did not run. The run has completed."),
+        ("lapse", "Expired. pay has not run."),
+        ("expire", "Expired. pay did not run. The run has completed."),
+        ("cancel", "Cancelled. pay did not run. The run was cancelled."),
+        ("delete", "Deleted. The run is no longer in the store."),
+        ("replace", "Deleted. The run is no longer in the store."),
+    ],
+)
+def test_a_card_says_what_became_of_its_question(connect, in_sub_agent, ending, says):
+    clock, id = Clock(), "s/c1" if in_sub_agent else "c1"
+    pay = tool("pay", lambda input, ctx: 1 / input["n"], require_approval=True, expires_after=60)
+    agent = make(by_step(call("pay", n=1), "Done."), pay, setup=clock.setup)
+    if in_sub_agent:
+        script = by_step(call("support", "s", input="Pay."), "Done.")
+        agent = make(script, agent.as_tool(), id="boss", setup=clock.setup)
+    paused, client = agent.run("Go.", run_id="r1"), connect(agent.runs)
+    card = forms(client)["approve"]
+    {
+        "approve": lambda: agent.continue_run(paused, approvals=[ToolDecision(id, by="Ann")]),
+        "fail": lambda: agent.continue_run(paused, approvals=[ToolDecision(id, input={"n": 0})]),
+        "reject": lambda: agent.continue_run(paused, rejections=[ToolDecision(id, by="Bo")]),
+        "lapse": lambda: clock.advance(60),
+        "expire": lambda: (clock.advance(60), agent.recover()),
+        "cancel": lambda: agent.runs.cancel("r1"),
+        "delete": lambda: agent.runs.delete("r1"),
+        "replace": lambda: (agent.runs.delete("r1"), agent.run("Again.", run_id="r1")),
+    }[ending]()
+    assert fate(client, card) == says
+    late = client.post("/answer", data=card)
+    assert late.status_code == 409 and says.partition(".")[0] in late.text
+
+
+def test_an_edit_that_a_validator_alters_says_that_nothing_ran(connect):
+    @define_tool(require_approval=True)
+    def pay(amount: Annotated[float, AfterValidator(round)]) -> str:
+        """Pay."""
+        return "paid"
+
+    agent = make([call("pay", amount=49)], pay)
+    agent.run("Go.", run_id="r1")
+    client = connect(agent.runs)
+    card = forms(client)["edit"] | {"text": '{"amount": 5.4}'}
+    assert "<del>49" in client.post("/preview", data=card).text
+    client.post("/answer", data=card).raise_for_status()
+    agent.recover()
+    assert fate(client, card).endswith("inspector. Nothing ran: pay asks for approval again.")
+    client.post("/answer", data=(card := forms(client)["approve"])).raise_for_status()
+    agent.client.generate = lambda request: 1 / 0
+    with pytest.raises(AgentError):
+        agent.continue_run("r1")
+    assert fate(client, card).endswith("pay ran. The run failed: division by zero")
+
+
+def test_a_card_shows_how_a_long_message_ends(connect, agent):
+    agent.runs.send("r1", "Some words. " * 1000 + "STOP, wrong order")
+    assert "STOP, wrong order" in connect(agent.runs).get("/inbox").text

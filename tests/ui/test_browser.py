@@ -1,25 +1,32 @@
 """The inspector as an approver and as a developer use it, in Chromium."""
 
 import re
+from contextlib import ExitStack
 from threading import Event
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.kit import ANY_OBJECT, by_step, call, make, recorder, reply, results
-from turnwheel import File, HumanReviewRequest, Image, Message, Tool
+from tests.support import kit
+from tests.support.kit import ANY_OBJECT, by_step, call, recorder, reply, results, tool
+from turnwheel import File, HumanReviewRequest, Image, Message, OutcomeUnknown, Tool
 from turnwheel.ui import pages
 
 pytestmark = pytest.mark.slow
 
-on_both_stores = pytest.mark.parametrize("store", ["sqlite", "postgres"], indirect=True)
 SQUARE = b'<svg xmlns="http://www.w3.org/2000/svg" width="7" height="7"/>'
 
 
-@pytest.fixture
+@pytest.fixture(params=["sqlite", "postgres"])
 def store(request):
-    kind = getattr(request, "param", None)
-    return request.getfixturevalue(f"{kind}_url") if kind else "memory:"
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture
+def make(store):
+    """Makes agents on the store under test, and closes them afterwards."""
+    with ExitStack() as agents:
+        yield lambda *args, **options: agents.enter_context(kit.make(*args, store=store, **options))
 
 
 def button(within, name):
@@ -36,7 +43,6 @@ def next_polls(page):
         page.wait_for_event("response", lambda response: "shown=" in response.url)
 
 
-@on_both_stores
 def test_an_answered_card_stays_and_no_other_takes_its_place(visit, agent, refunds):
     agent.run("Me too.", run_id="r2")
     page = visit(agent.runs, "/inbox", agent=agent)
@@ -44,8 +50,8 @@ def test_an_answered_card_stays_and_no_other_takes_its_place(visit, agent, refun
     top, below = page.locator(".question").all()
     spot, place = button(top, "Approve").bounding_box(), below.bounding_box()
     page.mouse.click(spot["x"] + 9, spot["y"] + 9)
-    expect(top.get_by_role("status")).to_contain_text("Approved The run carries on.")
-    expect(page.locator("#count")).to_have_text("1 run waits for you.")
+    expect(top.get_by_role("status")).to_contain_text("Approved by inspector. refund ran.")
+    expect(page.locator("#count")).to_have_text("1 question waits for you.")
     page.mouse.click(spot["x"] + 9, spot["y"] + 9)
     assert below.bounding_box() == place
     top.get_by_role("link", name="Open run").click()
@@ -53,7 +59,6 @@ def test_an_answered_card_stays_and_no_other_takes_its_place(visit, agent, refun
     assert refunds == [{"amount": 49}]
 
 
-@on_both_stores
 def test_an_edit_turns_approve_off_and_outlives_other_answers(visit, agent, refunds):
     agent.run("Me too.", run_id="r2")
     page = visit(agent.runs, "/inbox")
@@ -73,20 +78,17 @@ def test_an_edit_turns_approve_off_and_outlives_other_answers(visit, agent, refu
 
     edited.get_by_label("Arguments").fill('{"amount": 5}')
     button(edited, "Approve as edited").click()
-    expect(edited.get_by_role("status")).to_contain_text("as edited The run is ready for a worker")
+    expect(edited.get_by_role("status")).to_contain_text("refund has not run. The run is ready")
     expect(page.get_by_text("Nothing waits for you")).to_be_visible()
     agent.recover()
     assert refunds == [{"amount": 5}]
 
 
-@on_both_stores
-def test_a_second_question_stays_while_the_first_call_runs(visit, store, refunds):
+def test_a_second_question_stays_while_the_first_call_runs(visit, make, refunds):
     finish = Event()
     slow = Tool("slow", "Wait.", ANY_OBJECT, lambda *_: finish.wait(30), require_approval=True)
     script = by_step(reply(call("slow"), call("refund", "c2", amount=1)), "Done.")
-    with make(
-        script, slow, recorder("refund", refunds, require_approval=True), store=store
-    ) as agent:
+    with make(script, slow, recorder("refund", refunds, require_approval=True)) as agent:
         agent.run("Go.", run_id="r1")
         page = visit(agent.runs, "/run?id=r1", agent=agent)
         first, second = page.locator(".question").all()
@@ -97,8 +99,73 @@ def test_a_second_question_stays_while_the_first_call_runs(visit, store, refunds
         assert refunds == []
         finish.set()
         expect(page.locator("h1 .badge")).to_have_text("completed")
-        expect(page.locator(".outcome b")).to_have_text(["Approved"] * 2)
+        expect(page.locator(".outcome b")).to_have_text(["Approved by inspector."] * 2)
         assert refunds == [{"amount": 1}]
+
+
+@pytest.mark.parametrize("way_back", ["go_back", "reload"])
+def test_typed_text_never_reaches_another_questions_form(visit, make, refunds, way_back):
+    def script(request):
+        first, *later = request.messages
+        return "Done." if later else call("refund", order=first.content)
+
+    agent = make(script, recorder("refund", refunds, require_approval=True))
+    for order in "ABC":
+        agent.run(order, run_id=order)
+    page = visit(agent.runs, "/inbox", agent=agent)
+    upper, middle, lower = (card(page, order) for order in "ABC")
+    lower.get_by_text("Reject…").click()
+    lower.get_by_label("Reason").fill("Only for C")
+    upper.get_by_text("Edit…").click()
+    upper.get_by_label("Arguments").fill('{"order": "A2"}')
+    expect(upper.locator(".preview :is(del, ins)")).to_have_text(["A", "A2"])
+    button(upper, "Approve as edited").click()
+    expect(upper.get_by_role("status")).to_contain_text("refund ran")
+    if way_back == "go_back":
+        upper.get_by_role("link", name="Open run").click()
+        expect(page.locator("h1 .id")).to_have_text("A")
+    getattr(page, way_back)()
+
+    expect(lower.get_by_label("Reason")).to_have_value("Only for C")
+    expect(middle.get_by_label("Reason")).to_have_value("")
+    middle.get_by_text("Edit…").click()
+    expect(middle.get_by_label("Arguments")).to_have_value('{\n  "order": "B"\n}')
+    button(middle, "Approve as edited").click()
+    expect(middle.get_by_role("status")).to_contain_text("Approved by inspector. refund ran")
+    assert refunds == [{"order": "A2"}, {"order": "B"}]
+
+
+def test_a_card_being_typed_in_outlives_another_calls_new_question(visit, make, refunds):
+    def charge(input, ctx):
+        raise OutcomeUnknown("No reply")
+
+    tools = [
+        tool("charge", charge, require_approval=True),
+        recorder("refund", refunds, require_approval=True),
+    ]
+    agent = make([reply(call("charge"), call("refund", "c2", amount=49)), "Done."], *tools)
+    paused = agent.run("Go.", run_id="r1")
+    page = visit(agent.runs, "/inbox", agent=agent)
+    first, second = page.locator(".question").all()
+    second.get_by_text("Edit…").click()
+    second.get_by_label("Arguments").fill('{"amount": 5}')
+    agent.continue_run(paused, approvals=["c1"])
+    expect(first.get_by_role("status")).to_contain_text("Approved. charge asks whether it ran.")
+    expect(second.get_by_label("Arguments")).to_be_focused()
+    button(second, "Approve as edited").click()
+    expect(second.get_by_role("status")).to_contain_text("refund ran")
+    assert refunds == [{"amount": 5}]
+
+
+def test_on_a_phone_the_last_words_and_the_whole_outcome_are_in_sight(visit, agent):
+    agent.runs.send("r1", "More words.\n" * 30 + "STOP, wrong order")
+    page = visit(agent.runs, "/inbox")
+    page.set_viewport_size({"width": 320, "height": 600})
+    button(page, "Approve").click()
+    expect(page.locator(".outcome")).to_contain_text("ready for a worker")
+    is_cut = "it => it.scrollHeight > it.clientHeight + 1 || it.scrollWidth > it.clientWidth + 1"
+    for part in page.locator(".question, .since blockquote, .outcome, .outcome span").all():
+        assert not part.evaluate(is_cut)
 
 
 def test_the_keyboard_cannot_approve_past_an_edit(visit, agent):
@@ -122,23 +189,22 @@ def test_the_second_half_of_a_double_click_answers_nothing(visit, agent):
 
 
 def test_cards_stay_usable_off_their_page_and_the_count_is_true(visit, agent, monkeypatch):
-    monkeypatch.setattr(pages, "PAUSES_PER_PAGE", 1)
+    monkeypatch.setattr(pages, "QUESTIONS_PER_PAGE", 1)
     page = visit(agent.runs, "/inbox")
     page.get_by_text("Reject…").click()
     page.get_by_label("Reason").fill("Half a thou")
     agent.run("Me too.", run_id="r2")
     agent.runs.send("r1", "Stop, I found it!")
-    expect(page.locator(".question .id")).to_have_text(["r1", "r2"])
+    expect(page.locator("#count")).to_have_text("2 questions wait for you.")
     expect(card(page, "r1")).to_contain_text(re.compile("tenant: acme.*Refund me.*found it!", re.S))
     expect(page.get_by_label("Reason").first).to_be_focused()
     expect(page.get_by_label("Reason").first).to_have_value("Half a thou")
     expect(button(card(page, "r1"), "Reject")).to_be_enabled()
 
-    page.get_by_text("Older").click()
-    expect(page.locator(".question .id")).to_have_text(["r1"])
     agent.runs.cancel("r1")
-    expect(page.get_by_text("No longer waiting")).to_be_visible()
-    expect(page.locator("#count")).to_contain_text("1 run waits for you.")
+    expect(card(page, "r1").get_by_role("status")).to_contain_text("Cancelled. refund did not run.")
+    expect(page.locator(".question .id")).to_have_text(["r1", "r2"])
+    expect(page.locator("#count")).to_contain_text("1 question waits for you.")
 
 
 def test_a_card_that_grows_does_not_move_the_one_under_the_pointer(visit, agent):
@@ -154,7 +220,7 @@ def test_a_card_that_grows_does_not_move_the_one_under_the_pointer(visit, agent)
     assert button(below, "Approve").bounding_box() == pytest.approx(place, abs=1)
 
 
-def test_a_sub_agents_review_looks_like_a_roots(visit):
+def test_a_sub_agents_review_looks_like_a_roots(visit, make):
     writer = make(["Draft one", "Draft two"], human_review=lambda _: HumanReviewRequest("Tone"))
     boss = make([reply(call("support", input="Write.")), "Done."], writer.as_tool(), id="boss")
     boss.run("Go.", run_id="r1")
@@ -196,7 +262,7 @@ def test_scrubbing_keeps_the_fork_form_which_forks_what_is_shown(visit, agent):
     assert results(agent.runs.get("r2")) == {"c1": "Declined"}
 
 
-def test_a_live_run_is_followed_and_loses_nothing_to_an_update(visit):
+def test_a_live_run_is_followed_and_loses_nothing_to_an_update(visit, make):
     agent = make(lambda _: "An answer.")
     agent.run("First.", run_id="r1")
     for turn in range(14):
@@ -231,7 +297,7 @@ def test_an_update_in_the_middle_of_a_click_does_not_lose_it(visit, agent):
     expect(page.locator("h1 .id")).to_have_text("r1")
 
 
-def test_a_traceback_and_a_long_result_open_and_stay_open(visit):
+def test_a_traceback_and_a_long_result_open_and_stay_open(visit, make):
     def broken(input, ctx):
         raise KeyError("the end of it")
 
@@ -258,7 +324,7 @@ def test_a_traceback_and_a_long_result_open_and_stay_open(visit):
     expect(whole).to_be_hidden()
 
 
-def test_a_long_result_in_two_directions_is_laid_out_only_where_it_is_seen(visit):
+def test_a_long_result_in_two_directions_is_laid_out_only_where_it_is_seen(visit, make):
     text = "שלום, order 12\n" * 10_000 + "שלום, order 12 " * 10_000
     agent = make([call("big"), "Done."], recorder("big", [], text))
     agent.run("Go.", run_id="r1")
@@ -269,7 +335,7 @@ def test_a_long_result_in_two_directions_is_laid_out_only_where_it_is_seen(visit
     assert "".join(pieces) == text and max(map(len, pieces)) < 6000 and pieces[0].endswith("\n")
 
 
-def test_stored_attachments_are_shown_and_each_paragraph_has_its_direction(visit):
+def test_stored_attachments_are_shown_and_each_paragraph_has_its_direction(visit, make):
     images = [Image.from_bytes(SQUARE, "image/svg+xml"), Image("https://images.test/a.png")]
     agent = make(["Hello!\nשלום!"])
     agent.run(
@@ -290,7 +356,7 @@ def test_stored_attachments_are_shown_and_each_paragraph_has_its_direction(visit
     assert hebrew > english + 400
 
 
-def test_nothing_overflows_a_narrow_screen(visit):
+def test_nothing_overflows_a_narrow_screen(visit, make):
     long = "W" * 60
     script = by_step(reply(long, call(long, **{long: long}), tokens=10**7, cost=1000.0))
     agent = make(script, recorder(long, [], require_approval=True), id=long)
@@ -312,7 +378,7 @@ def test_nothing_overflows_a_narrow_screen(visit):
         assert page.evaluate("document.documentElement.scrollWidth") == 320, path
 
 
-def test_markup_and_invisible_characters_are_shown_literally(visit):
+def test_markup_and_invisible_characters_are_shown_literally(visit, make):
     markup = '</textarea><img src="x"><script>document.title = "ran"</script><b>bold</b>'
     send = call("send", "c2", to="p\u0430y\u200b\u202eexe", body=markup)
     tools = recorder("read", [], markup), recorder("send", [], require_approval=True)

@@ -1,3 +1,4 @@
+import json
 import signal
 import socket
 import subprocess
@@ -13,7 +14,7 @@ from turnwheel.ui import create_app, serve
 @pytest.fixture
 def approval(agent):
     pause = agent.runs.get("r1").run.pause.id
-    return {"id": "r1", "pause": pause, "call": "c1", "kind": "approval", "action": "approve"}
+    return {"question": json.dumps(["r1", pause, "approval", "c1"]), "action": "approve"}
 
 
 def test_every_route_needs_the_token(connect, agent, approval):

@@ -10,8 +10,11 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.kit import by_step, call, make, recorder, reply
+from tests.support.kit import Clock, by_step, call, make, recorder, reply, tool
+from tests.ui.conftest import words
 from turnwheel import (
+    AgentError,
+    Compaction,
     File,
     Interval,
     Message,
@@ -25,8 +28,7 @@ from turnwheel import (
 from turnwheel.cli import shop, showcase
 from turnwheel.declared import load_agent
 from turnwheel.kernel.machine import RUN_TABLE
-from turnwheel.runtime.reading import load
-from turnwheel.ui import excerpts, pages, questions, site
+from turnwheel.ui import excerpts, pages, site
 
 
 def ids(page):
@@ -56,12 +58,12 @@ def test_the_list_filters_and_pages(connect, agent):
 
 
 def test_the_inbox_pages_past_sub_agents(connect, agent, monkeypatch):
-    monkeypatch.setattr(pages, "PAUSES_PER_PAGE", 1)
+    monkeypatch.setattr(pages, "QUESTIONS_PER_PAGE", 1)
     calls = reply(call("support", input="Refund."))
     make([calls], agent.as_tool(), id="boss", store=agent.runs.store).run("Go.", run_id="root")
     client = connect(agent.runs)
     first = client.get("/inbox").text
-    assert (ids(first), ids(follow(client, first, "Older"))) == (["root"], ["r1"])
+    assert (ids(first), ids(follow(client, first, "Later"))) == (["r1"], ["root"])
 
 
 @pytest.mark.parametrize(
@@ -75,7 +77,7 @@ def test_the_inbox_pages_past_sub_agents(connect, agent, monkeypatch):
         ("/replay?id=r1", 400, "--agent"),
         ("/?status=asleep", 400, "The statuses"),
         ("/?label=tenant", 400, "name=value"),
-        ("/?page=x", 400, "whole number"),
+        ("/?cursor=x", 400, "not the cursor"),
         ("/?since=soon", 400, "not a date"),
         ("/overview?days=5", 400, "days must be"),
         ("/compare?a=r1&b=r2", 404, "no run"),
@@ -157,10 +159,6 @@ def test_a_long_wait_does_not_hide_the_work():
     assert [(bar.left, bar.width) for bar in bars] == [(0, 49.5), (49.5, 49.5)]
 
 
-def words(page):
-    return " ".join(unescape(re.sub("<[^>]*>", " ", page)).split())
-
-
 def test_replay_checks_the_file_as_it_is_now(connect, tmp_path, monkeypatch):
     file = tmp_path / "agent.toml"
     text = 'id = "a"\nmodel = "scripted:turnwheel.cli.shop:script"\ninstructions = "Be kind."\n'
@@ -207,21 +205,46 @@ def test_the_inbox_leaves_out_sleepers_and_what_has_expired(connect):
     agent.run("Pay.", run_id="asking")
     client = connect(agent.runs)
     page = client.get("/inbox").text
-    assert ids(page) == ["asking"] and "1 run waits" in page
+    assert ids(page) == ["asking"] and "1 question waits" in page
     assert "counts as refused at 2027-01-15 08:01:00 UTC" in page
     assert "It wakes at 2027-01-15 08:10:00 UTC" in client.get("/run?id=asleep").text
     now[0] += 60_000
     assert "Nothing waits for you" in client.get("/inbox").text
 
 
-def test_the_inbox_reads_a_sleeper_again_only_once_it_has_changed(connect, monkeypatch):
+def test_the_inbox_reads_no_sleeper_until_it_asks(connect, monkeypatch):
     pay = recorder("pay", [], require_approval=True, expires_after=600)
     agent = make([call("nap"), call("pay", "c2")], recorder("nap", [], Sleep(600)), pay)
-    asleep, client, read = agent.run("Sleep.", run_id="r1"), connect(agent.runs), []
-    monkeypatch.setattr(questions, "load", lambda store, id: read.append(id) or load(store, id))
-    assert [ids(client.get("/inbox").text) for _ in range(3)] == [[], [], []] and read == ["r1"]
+    asleep, client = agent.run("Sleep.", run_id="r1"), connect(agent.runs)
+    with monkeypatch.context() as patch:
+        for method in ("read", "read_checkpointed"):
+            patch.setattr(type(agent.runs.store), method, lambda *_: pytest.fail("It was read."))
+        assert "Nothing waits" in client.get("/inbox").text
     agent.continue_run(asleep, tool_outputs=[ToolOutput("c1", "Awake.")])
     assert ids(client.get("/inbox").text) == ["r1"]
+
+
+@pytest.mark.parametrize(("path", "more"), [("/?status=paused", "Older"), ("/inbox", "Later")])
+def test_pages_skip_and_repeat_nothing_while_runs_change(connect, monkeypatch, path, more):
+    monkeypatch.setattr(pages, "RUNS_PER_PAGE", 3)
+    monkeypatch.setattr(pages, "QUESTIONS_PER_PAGE", 3)
+    clock = Clock()
+    agent = make(
+        lambda _: call("pay"), recorder("pay", [], require_approval=True), setup=clock.setup
+    )
+    for number in range(9):
+        clock.advance(number % 2)
+        agent.run("Pay.", run_id=f"r{number}")
+    client = connect(agent.runs)
+    seen = ids(page := client.get(path).text)
+    while more in page:
+        clock.advance(1)
+        agent.runs.cancel(seen[-2])
+        agent.runs.delete(seen[-3])
+        if len(seen) == 3:
+            agent.run("Pay.", run_id="new")
+        seen += ids(page := follow(client, page, more))
+    assert sorted(id for id in seen if id != "new") == [f"r{number}" for number in range(9)]
 
 
 @pytest.fixture(scope="module")
@@ -346,5 +369,113 @@ def test_the_demo_serves_a_temporary_store_with_one_run_waiting(tmp_path):
             page = httpx.get(url.replace("/?", "/inbox?"), trust_env=False, timeout=30).text
         finally:
             server.send_signal(signal.SIGINT)
-    assert "1 run waits for you" in page
+    assert "1 question waits for you" in page
     assert server.returncode == 0 and not any(tmp_path.iterdir())
+
+
+def test_a_hit_shows_its_words_and_opens_at_them(connect):
+    def broken(input, ctx):
+        raise KeyError("no stock")
+
+    script = [
+        call("read"),
+        call("broken", "c2"),
+        *(call("read", f"d{n}") for n in range(40)),
+        "Ok.",
+    ]
+    read = recorder("read", [], "filler " * 1000 + "the Blue Kettle leaks")
+    agent = make(script, read, tool("broken", broken), max_steps=50)
+    agent.run("Go.", run_id="r1")
+    client = connect(agent.runs)
+    for query, shown in [("text=blue+kettle", "the Blue Kettle leaks"), ("errored=1", "no stock")]:
+        page = client.get(f"/?{query}").text
+        assert shown in words(page)
+        opened = follow(client, page, '<span class="text match')
+        assert shown in words(re.search(' found">(.*?)</article>', opened, re.DOTALL)[1])
+    assert ids(client.get("/?text=+r1+").text) == ["r1"]
+
+
+def test_a_mistyped_filter_keeps_the_form(connect, agent):
+    page = connect(agent.runs).get("/?text=kettle&since=soon").text
+    assert 'value="kettle"' in page and 'value="soon"' in page and 'role="alert"' in page
+
+
+def test_compare_marks_late_words_and_other_instructions(connect):
+    store = open_runs("memory:").store
+    for id, tone, total in (("a", "kind", "49"), ("b", "curt", "94")):
+        read = recorder("read", [], f"{'same words ' * 5000}total {total} due")
+        script = [call("read", tone=tone), "Ok."]
+        make(script, read, instructions=f"Be {tone}.", store=store).run("Go.", run_id=id)
+    page = connect(open_runs(store)).get("/compare?a=a&b=b").text
+    marked = [("del", "kind"), ("ins", "curt")] * 2 + [("del", "49"), ("ins", "94")]
+    assert re.findall("<(del|ins)>(.*?)<", page) == marked
+    assert "The instructions differ" in page and len(page) < 10_000
+
+
+def test_a_run_whose_process_died_says_so(connect):
+    def die(input, ctx):
+        seen.append(client.get("/run?id=r1").text + client.get("/").text)
+        raise SystemExit
+
+    child = make([call("die")], tool("die", die))
+    agent, seen = make([call("support", input="Go.")], child.as_tool(), id="boss"), []
+    client = connect(agent.runs)
+    with pytest.raises(SystemExit):
+        agent.run("Go.", run_id="r1")
+    assert "obody is driving" not in seen[0] and "nobody is driving it" in client.get("/").text
+    for run in agent.runs.list():
+        page = client.get(f"/run?id={run.id}&tab=timeline").text
+        assert "Nobody is driving this run" in page and "data-active" not in page
+        time.sleep(0.01)
+        assert client.get(f"/run?id={run.id}&tab=timeline").text == page
+
+
+def test_the_timeline_marks_what_failed_and_leads_to_the_error(connect):
+    child = make([reply(call("nothing"))], max_steps=1)
+    script = [reply(call("support", input="Go."), call("missing", "c2")), "Done."]
+    agent = make(script, child.as_tool(), id="boss")
+    agent.run("Go.", run_id="r1")
+    client = connect(agent.runs)
+    page = client.get("/run?id=r1&tab=timeline").text
+    rows = re.findall('class="interval failed" href="(.*?)">(.*?)</a>', page, re.DOTALL)
+    assert [words(row).split()[1:3] for _, row in rows] == [
+        ["support", "failed"],
+        ["missing", "refused"],
+    ]
+    opened = client.get(unescape(rows[0][0])).text
+    assert "The sub-agent failed" in re.search(' found">(.*?)</article>', opened, re.DOTALL)[1]
+
+
+def test_a_sub_agent_that_pauses_shows_each_reply_once(connect):
+    replies = [reply(call("pay", f"c{n}"), tokens=1000) for n in range(3)]
+    child = make(
+        [*replies, reply("Paid.", tokens=1000)], recorder("pay", [], require_approval=True)
+    )
+    agent = make([call("support", "s", input="Pay."), "Done."], child.as_tool(), id="boss")
+    agent.run("Go.", run_id="r1")
+    for n in range(3):
+        agent.continue_run("r1", approvals=[f"s/c{n}"])
+    page = words(connect(agent.runs).get("/run?id=r1&tab=timeline").text)
+    assert re.findall(r"0 support ([\d,]+)", page) == ["1,000"] * 4
+
+
+def test_a_failed_hook_is_named_with_its_traceback(connect):
+    agent = make([], instructions=lambda view: view.context["tier"])
+    with pytest.raises(AgentError):
+        agent.run("Go.", run_id="r1", context={})
+    page = words(connect(agent.runs).get("/run?id=r1&seq=0").text)
+    assert "The instructions hook" in page and 'view.context["tier"]' in page
+
+
+def test_the_request_is_shown_unaltered_and_one_summary_is_in_force(connect):
+    def script(request):
+        return call("read", "") if request.tools else "A summary."
+
+    read = recorder("read", [], {"error": "word " * 200})
+    agent = make(script, read, compaction=Compaction(1000, keep=2), max_steps=10)
+    agent.run("Go.", run_id="r1")
+    got = agent.runs.request("r1").messages[-1].content
+    client = connect(agent.runs)
+    assert got.startswith('{"error"') and got in unescape(client.get("/run?id=r1&tab=request").text)
+    *earlier, last = re.findall("Compaction: (.*?) summary", client.get("/run?id=r1").text)
+    assert set(earlier) == {"an earlier"} and last == "the model now reads a"

@@ -84,7 +84,7 @@ class Phrase:
             data = parse(run_id, seq, snapshot)
             # A request holds prompts, which would match every run of their agent.
             for text in () if data.get("trigger") in _PROMPTS else texts_of(data):
-                if excerpt := self._excerpt(_on_one_line(text)):
+                if excerpt := self.excerpt(text):
                     result, *_ = data.get("results") or [data.get("result", {})]
                     return Hit(seq, data.get("call_id", result.get("tool_call_id")), *excerpt)
         return None
@@ -93,8 +93,9 @@ class Phrase:
         text = _folded(_unescaped(data.decode(errors="replace")))
         return all(clue in text for clue in self._clues)
 
-    def _excerpt(self, text: str) -> tuple[str, str, str] | None:
+    def excerpt(self, text: str) -> tuple[str, str, str] | None:
         """The matching words as they were written, and what stands on each side."""
+        text = _on_one_line(text)
         folded = _folded(text)
         if (start := folded.find(self._words)) < 0:
             return None
@@ -147,6 +148,11 @@ class Found(NamedTuple):
     page: str | None
     read: Reader | None = None
     digest: Digest | None = None
+
+    @property
+    def cursor(self) -> str:
+        """Leads to the runs after this one."""
+        return msgspec.json.encode([self.page, self.run.created_at_ms, self.run.id]).decode()
 
 
 def find(
@@ -234,7 +240,7 @@ def _matching(
             yield found
         elif criteria.admit(digest):
             digest.hit = hit or criteria.hit_in(digest)
-            digest.cursor = msgspec.json.encode([page, run.created_at_ms, run.id]).decode()
+            digest.cursor = found.cursor
             yield Found(run, page, read_run, digest)
 
 

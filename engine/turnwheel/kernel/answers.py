@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from math import inf
 from typing import TypeVar
@@ -14,7 +13,7 @@ from turnwheel.kernel.calls import refusal, result
 from turnwheel.kernel.changes import Answered
 from turnwheel.kernel.results import pause_of, waits_of
 from turnwheel.kernel.state import Answers, OpenCall, RunState, SuppliedOutput
-from turnwheel.kernel.waits import INPUT, WAITS, Answer
+from turnwheel.kernel.waits import INPUT, WAITS, Answer, pause_seq
 from turnwheel.records.model import Message
 from turnwheel.records.runs import ACTIVE, HumanPause, PendingToolCall, ToolDecision
 from turnwheel.schema.json_schema import Shape
@@ -43,11 +42,12 @@ def _open_pause(state: RunState, answers: Answers) -> HumanPause:
 
 def _were_open_then(state: RunState, answers: Answers) -> bool:
     """Whether the calls answered have asked the same ever since the earlier pause that is named."""
-    named = re.fullmatch(r"pause_(\d{1,12})_(.*)", answers.pause_id or "")
-    if not named or named[2] != state.origin.nonce[:8] or not answers.call_ids:
+    named = answers.pause_id or ""
+    seq = pause_seq(named)
+    if seq is None or not named.endswith(state.origin.nonce[:8]) or not answers.call_ids:
         return False
     asked = {wait.call.id: wait.asked.seq for wait in waits_of(state) if wait.call and wait.asked}
-    return all(asked.get(id, inf) <= int(named[1]) <= state.seq for id in answers.call_ids)
+    return all(asked.get(id, inf) <= seq <= state.seq for id in answers.call_ids)
 
 
 def answer_pause(state: RunState, answers: Answers) -> Answered:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Literal, NamedTuple
 
 from attrs import frozen
@@ -115,6 +116,12 @@ class InputRequest(NamedTuple):
     text: str
     payload: dict[str, Any]
     memo: str
+
+
+def pause_seq(pause_id: str) -> int | None:
+    """The snapshot that began a pause, which its id holds."""
+    named = re.match(r"pause_(\d{1,12})_", pause_id)
+    return int(named[1]) if named else None
 
 
 class Wait(NamedTuple):

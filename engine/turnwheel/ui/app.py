@@ -26,7 +26,7 @@ from starlette.types import ASGIApp
 from turnwheel import Agent, AgentError, ConfigError, Runs
 from turnwheel.ui.actions import Actions
 from turnwheel.ui.pages import Lists, RunPages
-from turnwheel.ui.site import Site
+from turnwheel.ui.site import Site, Sources
 
 _EVERY_INTERFACE = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -50,7 +50,7 @@ def create_app(
     """
     if not token:
         raise ConfigError("The inspector needs a token. Make one with secrets.token_urlsafe().")
-    site = Site(runs, agent, read_only, target, originals)
+    site = Site(runs, agent, read_only, target, originals, Sources(target) if target else None)
     lists, pages, actions = Lists(site), RunPages(site), Actions(site)
     return Starlette(
         routes=[
@@ -64,6 +64,7 @@ def create_app(
             Route("/attachment", pages.attachment),
             Route("/export", pages.export),
             Route("/answer", actions.answer, methods=["POST"]),
+            Route("/preview", actions.preview, methods=["POST"]),
             Route("/fork", actions.fork, methods=["POST"]),
             Mount("/static", StaticFiles(packages=[("turnwheel.ui", "static")])),
         ],

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from attrs import Factory, define, evolve
 
 from turnwheel import Interval, Message, ModelRequest, RunNotFound, Store, ToolCall
-from turnwheel.history.story import Story, story_of, stretch
+from turnwheel.history.search import Phrase
+from turnwheel.history.story import Call, Story, story_of, stretch
 from turnwheel.kernel.results import request_of
 from turnwheel.kernel.state import RunState
+from turnwheel.records.wording import plain
 from turnwheel.runtime.reading import load, on_store
 
 ROWS_PER_PAGE = 30
@@ -56,6 +59,13 @@ def first_message(store: Store, run_id: str) -> str:
     return ""
 
 
+class Place(NamedTuple):
+    """Where a link has led: a row, and any words in it, with what stands on each side."""
+
+    row: int
+    words: tuple[str, str, str] | None = None
+
+
 @define
 class Excerpt:
     """The messages in `rows` of one of a run's lists, which `source` names.
@@ -69,6 +79,7 @@ class Excerpt:
     rows: range
     story: Story = Factory(lambda: Story(""))
     sub_agents: dict[str, RunState] = Factory(dict)
+    found: Place | None = None
     has_links: bool = True  # A run from another store has no page here.
 
     @property
@@ -82,6 +93,20 @@ class Excerpt:
     @property
     def calls(self) -> list[ToolCall]:
         return [call for message in self.messages for call in message.tool_calls]
+
+
+def row_of(messages: Sequence[Message], call_id: str | None, words: str | None) -> Place | None:
+    """The last message that has the words, or failing that belongs to the call."""
+    phrase, newest_first = Phrase(words or ""), range(len(messages) - 1, -1, -1)
+    for row in newest_first if words else ():
+        message = messages[row]
+        for text in (message.content, *(plain(call.input) for call in message.tool_calls)):
+            if hit := phrase.excerpt(text):
+                return Place(row, hit)
+    for row in newest_first if call_id else ():
+        if call_id in (messages[row].tool_call_id, *(c.id for c in messages[row].tool_calls)):
+            return Place(row)
+    return None
 
 
 def messages_in(store: Store, state: RunState, source: str) -> Sequence[Message]:
@@ -123,6 +148,7 @@ class Bar:
 
     interval: Interval
     ms: int
+    call: Call | None = None
     left: float = 0
     width: float = 0
 
@@ -136,8 +162,15 @@ class Bar:
 
 def bars(store: Store, shown: RunState, seqs: range, now_ms: int) -> list[Bar]:
     """The intervals that began within a stretch of snapshots."""
-    intervals = stretch(store, shown.id, seqs.start, seqs.stop, shown.seq).intervals
-    found = [Bar(each, max((each.end_ms or now_ms) - each.start_ms, 0)) for each in intervals]
+    story = stretch(store, shown.id, seqs.start, seqs.stop, shown.seq)
+    found = [
+        Bar(
+            each,
+            max((each.end_ms or now_ms) - each.start_ms, 0),
+            story.calls.get(each.call_id or ""),
+        )
+        for each in story.intervals
+    ]
     place(found)
     return found
 

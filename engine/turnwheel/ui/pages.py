@@ -7,7 +7,7 @@ import subprocess
 import sys
 from base64 import b64decode
 from datetime import date, timedelta
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 from urllib.parse import quote, unquote_to_bytes
 
@@ -25,10 +25,11 @@ from turnwheel import (
     Image,
     InvalidValue,
     Message,
+    Question,
     RunNotFound,
     RunStatus,
 )
-from turnwheel.history.search import Tally
+from turnwheel.history.search import Found, Tally, find
 from turnwheel.history.story import transitions
 from turnwheel.kernel.codec import converter
 from turnwheel.kernel.results import record_of, waits_of
@@ -42,20 +43,23 @@ from turnwheel.ui.excerpts import (
     bars,
     first_message,
     latest_request,
+    looking_back,
     messages_in,
     page_of,
+    row_of,
 )
-from turnwheel.ui.questions import Waiting, for_a_person, questions_of
+from turnwheel.ui.questions import Address, cards_and_fates, is_mid_step, open_waits
 from turnwheel.ui.site import Site, digest, number
 
 RUNS_PER_PAGE = 50
-PAUSES_PER_PAGE = 20
-PAUSES_COUNTED = 1000
+QUESTIONS_PER_PAGE = 20
+QUESTIONS_COUNTED = 200
 DAY_CHOICES = (7, 30, 90)
 
-_INDEX_FILTERS = ("status", "agent_id", "id_prefix", "parent_id", "forked_from", "since")
+_INDEX_FILTERS = ("status", "agent_id", "id_prefix", "parent_id", "forked_from", "since", "cursor")
 # These may have to look at every run, so their results are not asked for again each second.
 _SEARCH_FILTERS = ("text", "tool", "errored", "until")
+_UNDER_WAY = (RunStatus.AWAITING_MODEL, RunStatus.AWAITING_TOOLS)
 
 
 def _filters(request: Request) -> dict[str, Any]:
@@ -72,25 +76,36 @@ def _filters(request: Request) -> dict[str, Any]:
     return filters
 
 
+def _shown(request: Request) -> list[Address]:
+    """An open page names the questions that it shows, to be told what has become of each."""
+    return [*map(Address.read, request.query_params.getlist("shown"))]
+
+
 class Lists:
     def __init__(self, site: Site) -> None:
-        self.site, self.waiting = site, Waiting(site.runs)
+        self.site = site
 
     def runs(self, request: Request) -> Response:
-        runs, filters = self.site.runs, _filters(request)
-        page = number(request.query_params, "page") or 1
-        stop = page * RUNS_PER_PAGE
-        only_roots = request.query_params.get("roots")
-        matching = (run for run in runs.search(**filters) if not (only_roots and run.parent_id))
-        found = list(islice(matching, stop - RUNS_PER_PAGE, stop + 1))
-        return self.site.show(
+        site, found, problem, is_search = self.site, list[Found](), None, True
+        try:
+            filters, only_roots = _filters(request), request.query_params.get("roots")
+            is_search = not filters.keys().isdisjoint(_SEARCH_FILTERS)
+            every = find(site.runs.host, filters, with_digests=is_search)
+            matching = (each for each in every if not (only_roots and each.run.parent_id))
+            found = list(islice(matching, RUNS_PER_PAGE + 1))
+        except (ConfigError, InvalidValue) as error:  # The form stays, to be corrected.
+            problem = error.message
+        rows = found[:RUNS_PER_PAGE]
+        under_way = (each.run for each in rows if each.run.status in _UNDER_WAY)
+        return site.show(
             request,
             "list",
-            rows=[(run, first_message(runs.store, run.id)) for run in found[:RUNS_PER_PAGE]],
-            page=page,
-            has_older=len(found) > RUNS_PER_PAGE,
-            is_filtered=bool(filters),
-            is_live=filters.keys().isdisjoint(_SEARCH_FILTERS),
+            400 if problem else 200,
+            rows=[(each, first_message(site.runs.store, each.run.id)) for each in rows],
+            abandoned={run.id for run in under_way if site.is_unattended(run.id)},
+            next_cursor=rows[-1].cursor if len(found) > len(rows) else None,
+            problem=problem,
+            is_live=not (is_search or problem),
             statuses=RunStatus,
         )
 
@@ -121,21 +136,25 @@ class Lists:
         )
 
     def inbox(self, request: Request) -> Response:
-        """An open page names the runs that it has `shown`, which stay wherever they now rank."""
-        runs, query = self.site.runs, request.query_params
-        page = number(query, "page") or 1
-        start, stop = (page - 1) * PAUSES_PER_PAGE, page * PAUSES_PER_PAGE
-        most = max(stop, PAUSES_COUNTED)
-        waiting = self.waiting.ids(most + 1)
-        ids = dict.fromkeys([*query.getlist("shown"), *waiting[start:stop]])
+        """A page begins after a place in the order of asking, so none is skipped or repeated."""
+        runs, cursor = self.site.runs, request.query_params.get("cursor", "")
+
+        def place(question: Question) -> str:
+            return f"{question.asked_at_ms:015}-{question.run_id}"
+
+        moments = groupby(runs.questions(), lambda each: each.asked_at_ms)
+        ordered = (each for _, together in moments for each in sorted(together, key=place))
+        later = list(islice((q for q in ordered if place(q) > cursor), QUESTIONS_COUNTED + 1))
+        # What one pause asks stays on one page.
+        last = max(map(place, later[:QUESTIONS_PER_PAGE]), default="")
+        page = [Address.of(each) for each in later if place(each) <= last]
         return self.site.show(
             request,
             "inbox",
-            cards=[question for run_id in ids for question in for_a_person(runs, run_id)],
-            total=min(len(waiting), most),
-            has_more=len(waiting) > most,
-            page=page,
-            has_older=len(waiting) > stop,
+            **cards_and_fates(self.site, [*_shown(request), *page]),
+            total=min(len(later), QUESTIONS_COUNTED),
+            has_more=len(later) > QUESTIONS_COUNTED,
+            next_cursor=last if len(later) > len(page) else None,
         )
 
 
@@ -155,6 +174,10 @@ class RunPages:
         start = max(state.seq - 1, 0)
         snapshots = on_store(self.store.read, state.id, start, state.seq + 1)
         *before, change = transitions(state.id, snapshots, start)
+        is_unattended = latest.has_work and self._is_unattended(latest)
+        now_ms, is_abandoned = self.runs.host.clock(), is_unattended and is_mid_step(latest)
+        # No time passes in an earlier snapshot, or for work that nobody does.
+        until_ms = now_ms if state is latest and not is_abandoned else state.updated_at_ms
         children = self.runs.list(parent_id=latest.id, limit=RELATIVES_SHOWN)
         forks = self.runs.list(forked_from=latest.id, limit=RELATIVES_SHOWN)
         return self.site.show(
@@ -165,7 +188,10 @@ class RunPages:
             state=state,
             change=change,
             status_before=before[0].status if before else None,
-            cards=questions_of(latest, self.runs.host.clock()),
+            **cards_and_fates(self.site, [*_shown(request), *open_waits(latest, now_ms)]),
+            is_unattended=is_unattended,
+            is_abandoned=is_abandoned,
+            failure=next(looking_back(self.store, latest))[1].failure if latest.stop else None,
             waits=waits_of(latest),
             tabs=_TABS,
             tab=tab,
@@ -174,26 +200,38 @@ class RunPages:
             forks=forks,
             has_agent=self.site.agent_for(latest) is not None,
             fork_name="fork_" + digest(latest.origin.nonce, [fork.id for fork in forks])[:12],
-            **self._pane(tab, state, latest, query),
+            **self._pane(tab, state, latest, query, until_ms),
         )
 
-    def _pane(self, tab: str, state: RunState, latest: RunState, query: QueryParams) -> Any:
+    def _is_unattended(self, state: RunState) -> bool:
+        """A sub-agent is driven by whoever drives its root."""
+        root = state
+        while root.origin.is_sub_agent:
+            root = load(self.store, root.origin.parent_id or "", 0)
+        return self.site.is_unattended(root.id)
+
+    def _pane(
+        self, tab: str, state: RunState, latest: RunState, query: QueryParams, now_ms: int
+    ) -> Any:
         """What a tab shows. Each has a `page` of messages, whose calls a fork can replace."""
         end, keep = number(query, "end"), number(query, "keep")
         messages = state.conversation.messages
         if tab == "conversation":
             waiting = state.conversation.waiting
-            return {
-                "page": annotated(self.store, state, latest, page_of(len(messages), end, keep)),
-                "queued": Excerpt(state, "waiting", waiting, range(len(waiting))),
-            }
+            call_id, words = query.get("call"), query.get("words")
+            queued = Excerpt(state, "waiting", waiting, range(len(waiting)))
+            queued.found = row_of(waiting, call_id, words)
+            found = None if queued.found else row_of(messages, call_id, words)
+            rows = page_of(len(messages), found.row + 1 if found and end is None else end, keep)
+            page = annotated(self.store, state, latest, rows)
+            page.found = found
+            return {"page": page, "queued": queued}
         if tab == "request" and (asked := latest_request(self.store, state)):
             rows = page_of(len(asked.messages), end, keep)
             return {"asked": asked, "page": Excerpt(state, "request", asked.messages, rows)}
         pane: dict[str, Any] = {"asked": None}
         if tab == "timeline":
             pane["seqs"] = page_of(state.seq + 1, end, size=SNAPSHOTS_PER_PAGE)
-            now_ms = self.runs.host.clock() if state is latest else state.updated_at_ms
             pane["bars"] = bars(self.store, state, pane["seqs"], now_ms)
         return pane | {"page": Excerpt(state, tab, messages, page_of(len(messages), None))}
 

@@ -1,95 +1,235 @@
-"""What runs ask of a person, as the cards that show it."""
+"""What runs ask of a person, as the cards that show it, and what became of each question."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from math import inf
+from typing import NamedTuple
 
+import msgspec
 from attrs import frozen
 
-from turnwheel import Message, RunNotFound, Runs, RunStatus
-from turnwheel.kernel.results import waits_of
-from turnwheel.kernel.state import RunState
-from turnwheel.kernel.waits import Wait
-from turnwheel.runtime.reading import load
-from turnwheel.ui.site import digest
+from turnwheel import InvalidValue, Message, Question, RunNotFound, RunStatus, Store
+from turnwheel.history.story import Call
+from turnwheel.kernel.changes import Answered, Change
+from turnwheel.kernel.codec import follow
+from turnwheel.kernel.results import MAY_ASK, waits_of
+from turnwheel.kernel.state import OpenCall, RunState
+from turnwheel.kernel.waits import Wait, pause_seq
+from turnwheel.records.wording import brief
+from turnwheel.runtime.reading import load, on_store
+from turnwheel.ui.excerpts import looking_back
+from turnwheel.ui.site import Site, digest, readable
 
-# A question stays open while the run's other calls are under way.
-_MAY_ASK = (RunStatus.PAUSED, RunStatus.AWAITING_TOOLS)
 
+class Address(NamedTuple):
+    """Names one question for good. `pause` is the id of the pause that first asked it."""
 
-@frozen
-class Question:
-    """One card."""
+    run_id: str
+    pause: str
+    kind: str
+    call_id: str
 
-    state: RunState
-    wait: Wait
+    @classmethod
+    def read(cls, text: str) -> Address:
+        try:
+            return msgspec.json.decode(text, type=cls)
+        except msgspec.DecodeError:
+            raise InvalidValue(f"{text!r:.80} names no question. Reload the page.") from None
 
-    @property
-    def call_id(self) -> str:
-        return self.wait.call.id if self.wait.call else ""
+    @classmethod
+    def of(cls, question: Question) -> Address:
+        call_id = question.call.id if question.call else ""
+        return cls(question.run_id, question.pause_id, question.kind, call_id)
 
     @property
     def key(self) -> str:
-        """Stays the same for as long as the same thing is asked."""
-        kind, call = self.wait.kind, self.wait.call
-        # Reviews and second tries can repeat word for word, so only their pause tells them apart.
-        can_repeat = not call or (kind.may_have_run and "approve" in kind.answers)
-        return digest(self.state.origin.nonce, kind.name, call, can_repeat and self.state.pause_id)
+        return digest(self)
 
-    @property
-    def requests(self) -> Sequence[Message]:
-        """What the user wrote in this turn, without the notes of reviewers and checks."""
-        conversation = self.state.conversation
-        written = (conversation.messages[index] for index in conversation.turn.requests)
-        return [message for message in written if not message.hidden]
+    def __str__(self) -> str:
+        return json.dumps(self, separators=(",", ":"))
 
 
-def questions_of(state: RunState, now_ms: int) -> list[Question]:
-    """A root run's open questions and timers. A sub-agent's are asked by its root."""
-    if state.status not in _MAY_ASK or not state.pause_id:
-        return []
-    if state.origin.is_sub_agent or state.is_cancelling:
-        return []
-    in_time = (each for each in waits_of(state) if (each.due_at_ms or inf) > now_ms)
-    return [Question(state, wait) for wait in in_time]
+def _waits_by_address(state: RunState) -> dict[Address, Wait]:
+    return {
+        Address(
+            state.id, wait.asked.pause_id, wait.kind.name, wait.call.id if wait.call else ""
+        ): wait
+        for wait in waits_of(state)
+        if wait.asked
+    }
 
 
-def for_a_person(runs: Runs, run_id: str) -> list[Question]:
-    with suppress(RunNotFound):  # It was deleted after it was listed.
-        found = questions_of(load(runs.store, run_id), runs.host.clock())
-        return [each for each in found if each.wait.kind.is_for_a_person]
-    return []
+def open_waits(state: RunState, now_ms: int) -> dict[Address, Wait]:
+    """What can be answered on this run. A sub-agent's questions are answered on its root."""
+    if state.status not in MAY_ASK or state.origin.is_sub_agent or state.is_cancelling:
+        return {}
+    waits = _waits_by_address(state).items()
+    return {address: wait for address, wait in waits if (wait.due_at_ms or inf) > now_ms}
 
 
-class Waiting:
-    """Finds the root runs that wait for a person. The index alone settles most of them.
+def _askers(store: Store, state: RunState, call_id: str) -> Iterator[tuple[str, RunState]]:
+    """The calls that a question has come up through, from the root down, each with its run."""
+    with suppress(RunNotFound):
+        for parent_call in call_id.split("/")[:-1]:
+            state = load(store, state.child_id(parent_call))
+            yield parent_call, state
 
-    It cannot tell a timer from a deadline. So such a run is read, once for each of its snapshots.
-    """
 
-    def __init__(self, runs: Runs) -> None:
-        self._runs = runs
-        self._known: dict[object, bool] = {}
+@frozen
+class Card:
+    """An open question. It came up `through` these calls, each with the run behind it."""
 
-    def ids(self, most: int) -> list[str]:
-        """The newest come first."""
-        runs, now_ms = self._runs, self._runs.host.clock()
-        found, known = list[str](), dict[object, bool]()
-        for run in runs.scan(status=_MAY_ASK):
-            if run.parent_id is not None:
-                continue
-            if run.status is RunStatus.PAUSED and run.wake_at_ms and run.wake_at_ms > now_ms:
-                key = run.id, run.created_at_ms, run.seq
-                asks = self._known[key] if key in self._known else for_a_person(runs, run.id)
-                known[key] = bool(asks)
-            else:
-                surely = run.status is RunStatus.PAUSED and not (run.needs_worker or run.wake_at_ms)
-                asks = surely or for_a_person(runs, run.id)
-            if asks:
-                found.append(run.id)
-            if len(found) == most:
-                break
-        self._known = known
-        return found
+    address: Address
+    state: RunState
+    wait: Wait
+    through: list[tuple[OpenCall, RunState]]
+    requests: Sequence[Message]
+    written_since: Sequence[Message]
+
+
+def _card(store: Store, address: Address, state: RunState, wait: Wait) -> Card:
+    through, parent = [], state
+    for call_id, child in _askers(store, state, address.call_id):
+        if call := parent.calls.get(call_id):
+            through.append((call, child))
+        parent = child
+    conversation = state.conversation
+    written = (conversation.messages[index] for index in conversation.turn.requests)
+    requests = [message for message in written if not message.hidden]
+    return Card(address, state, wait, through, requests, conversation.waiting_from_user)
+
+
+@frozen
+class Fate:
+    """What became of a question. Once it `is_final`, a page stops asking."""
+
+    address: Address
+    verdict: str
+    sequel: str
+    is_final: bool = True
+    is_bad: bool = False
+
+
+def cards_and_fates(site: Site, addresses: Iterable[Address]) -> dict[str, list[Card | Fate]]:
+    """A card for each question that is open, and the fate of each other."""
+    store, now_ms = site.runs.store, site.runs.host.clock()
+    found: dict[str, list[Card | Fate]] = {"cards": [], "fates": []}
+    state, waits = RunState(""), dict[Address, Wait]()
+    for address in dict.fromkeys(addresses):
+        with suppress(RunNotFound):
+            if state.id != address.run_id:
+                state = load(store, address.run_id)
+                waits = open_waits(state, now_ms)
+        if wait := waits.get(address):
+            found["cards"].append(_card(store, address, state, wait))
+        else:
+            found["fates"].append(fate_of(site, address))
+    return found
+
+
+def fate_of(site: Site, address: Address) -> Fate:
+    store = site.runs.store
+    try:
+        latest = load(store, address.run_id)
+        wait, ending = _ending(store, address)
+    except RunNotFound:
+        return Fate(address, "Deleted", "The run is no longer in the store.")
+    is_due = (wait.due_at_ms or inf) <= (ending.at if ending else site.runs.host.clock())
+    if isinstance(ending, Answered):
+        verdict = _decision(wait, ending)
+    elif is_due:
+        verdict = "Expired" if wait.kind.is_for_a_person else "Woke"
+    else:
+        verdict = "Cancelled" if ending or latest.is_cancelling else "On hold"
+    of_call, has_gone_wrong = _of_call(store, latest, wait, ending)
+    has_failed = latest.has_stopped and not latest.is_cancelled
+    return Fate(
+        address,
+        verdict,
+        f"{of_call} {_of_run(site, latest)}".strip(),
+        is_final=ending is not None and not latest.has_work,
+        is_bad=has_gone_wrong or has_failed,
+    )
+
+
+def _ending(store: Store, address: Address) -> tuple[Wait, Change | None]:
+    """The wait as it was asked, and the change that ended it, if one has."""
+    state = load(store, address.run_id, pause_seq(address.pause) or 0)
+    wait = _waits_by_address(state).get(address)
+    for change in follow(state, on_store(store.read, state.id, state.seq + 1, None)):
+        still = _waits_by_address(state).get(address)
+        if wait and not still:
+            return wait, change
+        wait = still
+    if wait is None:
+        raise RunNotFound(f"Run {state.id!r} is another run under the same id.")
+    return wait, None
+
+
+def _decision(wait: Wait, change: Answered) -> str:
+    """Which answer was given, and by whom."""
+    *parents, call_id = wait.call.id.split("/") if wait.call else [""]
+    answers = change.forwarded[parents[0]] if parents else change
+    if wait.reply:
+        is_accepted = answers.message is None if isinstance(answers, Answered) else answers.accept
+        return "Accepted" if is_accepted else "Replied to"
+    for verb, decisions in (("Approved", answers.approvals), ("Rejected", answers.rejections)):
+        for each in decisions:
+            if wait.call and each.tool_call_id == "/".join([*parents[1:], call_id]):
+                edited = "" if each.input in (None, wait.call.input) else " as edited"
+                return f"{verb}{edited} by {each.by}" if each.by else f"{verb}{edited}"
+    return "Output supplied"
+
+
+def _of_call(store: Store, root: RunState, wait: Wait, ending: Change | None) -> tuple[str, bool]:
+    """Whether the tool ran, and whether that calls for attention."""
+    if not wait.call or wait.reply:
+        return "", False
+    name = wait.call.name
+    for again in waits_of(root) if ending else ():
+        if again.call and again.call.id == wait.call.id:
+            what = f"{name} {again.kind.phrase}{' again' if again.kind is wait.kind else ''}."
+            return (what if again.kind.may_have_run else f"Nothing ran: {what}"), True
+    asker = [root, *(run for _, run in _askers(store, root, wait.call.id))][-1]
+    call_id = wait.call.id.rpartition("/")[2]
+    if call := asker.calls.get(call_id):
+        if call in asker.calls_in_flight:
+            return f"{name} has started.", False
+        return f"{name} {'may have run' if call.may_have_run else 'has not run'}.", False
+    stories = (story for _, story in looking_back(store, asker) if call_id in story.calls)
+    return next((_of_result(story.calls[call_id]) for story in stories), ("", False))
+
+
+def _of_result(call: Call) -> tuple[str, bool]:
+    problem = brief(readable(call.result or "", only_error=True), 120)
+    return {
+        "ok": (f"{call.name} ran." if call.took_ms is not None else "", False),
+        "error": (f"{call.name} failed: “{problem}”", True),
+        "refused": (f"{call.name} did not run: “{problem}”", True),
+        "unknown": (f"{call.name} may have run.", True),
+    }.get(call.outcome, (f"{call.name} did not run.", False))
+
+
+def is_mid_step(state: RunState) -> bool:
+    """Whether the record ends in the middle of someone's work."""
+    return state.status is RunStatus.AWAITING_MODEL or bool(state.calls_in_flight)
+
+
+def _of_run(site: Site, state: RunState) -> str:
+    if state.stop:
+        reason = state.stop.error.message if state.stop.error else state.stop.reason
+        return (
+            "The run was cancelled." if state.is_cancelled else f"The run failed: {brief(reason)}"
+        )
+    if not state.has_work:
+        return "The run has completed." if state.status is RunStatus.COMPLETED else ""
+    if not site.is_unattended(state.id):
+        return "The run carries on."
+    if is_mid_step(state):
+        return "Nobody is driving the run."
+    if outdated := site.agent_for(state) and site.why_outdated():
+        return f"{outdated} The run is left for a worker, or `turnwheel recover`."
+    return "The run is ready for a worker."

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import cmath
 import json
+import os
 import re
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from hashlib import sha256
 from html import escape
+from inspect import getattr_static
 from typing import Any
 from urllib.parse import urlencode
 
@@ -31,6 +34,7 @@ from turnwheel import (
     Store,
     StoreError,
 )
+from turnwheel.history.text import word_diff
 from turnwheel.kernel.codec import converter
 from turnwheel.kernel.machine import RUN_TABLE
 from turnwheel.kernel.state import RunState
@@ -50,7 +54,7 @@ from turnwheel.runtime.reading import load
 
 CHARACTERS_SHOWN = 3000  # This applies to a message or a snapshot, but never to what is approved.
 _HTTP_STATUS: dict[type, int] = {RunNotFound: 404, RunConflict: 409, StoreError: 503}
-_NOT_FOR_LINKS = ("token", "keep", "shown")
+_NOT_FOR_LINKS = ("token", "keep", "shown", "call", "words")
 
 
 def url(path: str, query: Mapping[str, object] | None = None, /, **changed: object) -> str:
@@ -69,6 +73,8 @@ def number(fields: Mapping[str, str], name: str) -> int | None:
 _FOREIGN = re.compile(r"[^\n -~]+(?: +[^\n -~]+)*")
 _PIECE = re.compile(r".{1,5000}(?:\n|\Z)|[ -~]{5000,}\n?|.{1,5000}", re.DOTALL)
 _MARKED = "<mark>{}</mark>"
+_TAGS = {"removed": "del", "added": "ins"}
+_CONTEXT = 200  # This many characters are shown on each side of a difference.
 
 
 def pretty(value: Any) -> str:
@@ -99,19 +105,34 @@ def pieces(text: str) -> list[str]:
     return _PIECE.findall(text)
 
 
+def changed(before: str, after: str, *sides: str) -> Markup:
+    """Marks the words that were `removed`, or `added`, or both, and shortens what is the same."""
+    html = []
+    for side, text in word_diff(before, after):
+        if side == "same" and len(text) > 3 * _CONTEXT:
+            skipped = f"… {len(text) - 2 * _CONTEXT:,} characters are the same …"
+            html += [exact(text[:_CONTEXT]), Markup(f"<i>{skipped}</i>"), exact(text[-_CONTEXT:])]
+        elif side == "same":
+            html.append(exact(text))
+        elif side in sides:
+            html.append(Markup("<{0}>{1}</{0}>").format(_TAGS[side], exact(text)))
+    return Markup().join(html)
+
+
 def digest(*values: object) -> str:
     """A short name for some content, by which a page can tell that it has not changed."""
     return sha256(repr(values).encode()).hexdigest()[:16]
 
 
-def readable(result: str) -> str:
+def readable(result: str, only_error: bool = False) -> str:
     """A tool's result with its JSON indented. An error that is only a message is that message."""
     try:
         value = to_json(msgspec.json.decode(result), "A result")  # This bounds the nesting.
     except (msgspec.DecodeError, RecursionError, InvalidValue):
         return result
-    if isinstance(value, dict) and value.keys() == {"error"} and isinstance(value["error"], str):
-        return value["error"]
+    error = value.get("error") if isinstance(value, dict) else None
+    if isinstance(error, str) and (only_error or len(value) == 1):
+        return error
     return msgspec.json.format(result)
 
 
@@ -126,7 +147,7 @@ def age(at_ms: int) -> str:
 
 _FILTERS: dict[str, Callable[..., object]] = {
     **{f.__name__: f for f in (prose, source, exact, pretty, readable, digest, age)},
-    **{f.__name__: f for f in (pieces, brief, count, duration, percent)},
+    **{f.__name__: f for f in (pieces, changed, brief, count, duration, percent)},
     "moment": partial(moment, utc=True),
     "dollars": partial(dollars, unknown="–"),
     "number": "{:,}".format,
@@ -169,6 +190,28 @@ _TEMPLATES.filters.update(_FILTERS)
 _TEMPLATES.globals.update(url=url, states=_STATES, arrows=_ARROWS, limit=CHARACTERS_SHOWN)
 
 
+class Sources:
+    """The agent's file, if it has one, and the file of each module, as they were at the start."""
+
+    def __init__(self, target: str) -> None:
+        # A plain getattr would make a lazy module load.
+        found = [getattr_static(module, "__file__", None) for module in [*sys.modules.values()]]
+        files = [os.path.abspath(file) for file in (target, *found) if isinstance(file, str)]
+        self._times = {file: _changed_at(file) for file in files}
+
+    def edited(self) -> str | None:
+        """The name of a file that has changed since."""
+        changed = (file for file, at in self._times.items() if _changed_at(file) != at)
+        return next(map(os.path.basename, changed), None)
+
+
+def _changed_at(file: str) -> int | None:
+    try:
+        return os.stat(file).st_mtime_ns
+    except OSError:
+        return None
+
+
 @frozen
 class Site:
     runs: Runs
@@ -176,6 +219,16 @@ class Site:
     read_only: bool
     target: str | None
     originals: Runs | None
+    sources: Sources | None
+
+    def why_outdated(self) -> str | None:
+        """A replay checks today's files, so no run may be driven with yesterday's."""
+        file = self.sources.edited() if self.sources else None
+        return file and f"{file} has changed since the inspector loaded it."
+
+    def is_unattended(self, root_id: str) -> bool:
+        """Whether a run has work and no live lease: it is queued, or its process has died."""
+        return any(run.id == root_id for run in self.runs.scan(due=True, id_prefix=root_id))
 
     def store_with(self, run_id: str) -> Store:
         """Reruns have a store of their own, so a run to compare with may be in another."""

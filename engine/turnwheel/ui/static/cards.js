@@ -1,12 +1,13 @@
-// A card keeps its place and its size for as long as the page is open, whatever becomes of it.
-import { all, morph } from "./page.js";
+// A card keeps its place for as long as the page is open, whatever becomes of its question.
+import { all, explain, morph, post, restoreDrafts } from "./page.js";
 
 const PAUSE_AFTER_MOVING_MS = 1200;
-const MOST_RUNS = 100; // An inbox that is left open does not grow without end.
+const MOST_CARDS = 100; // An inbox that is left open does not grow without end.
 const top = (card) => card.querySelector(".controls").getBoundingClientRect().top;
 const unanswered = () => all(".question:not(.answered)");
+const unfinished = () => all(".question:not(:has([data-final]))");
 
-export const shownRuns = () => [...new Set(all(".question:not(.settled)").map((card) => card.dataset.run))];
+export const shownQuestions = () => unfinished().slice(0, 3 * MOST_CARDS).map((card) => card.dataset.address);
 
 function settle(card, settled) {
   card.classList.toggle("settled", settled);
@@ -14,29 +15,47 @@ function settle(card, settled) {
 }
 
 export function showOutcome(card, page) {
-  morph(card.querySelector(".outcome"), page.querySelector(".outcome"));
-  card.classList.add("answered");
+  const outcome = page.querySelector(`[data-for="${card.dataset.key}"]`);
+  if (!outcome) return;
+  morph(card.querySelector(".outcome"), outcome);
   settle(card, true);
 }
 
 export function updateCards(page) {
-  const fresh = new Map(all(".question", page).map((card) => [card.dataset.question, card]));
-  for (const card of unanswered()) {
-    const twin = fresh.get(card.dataset.question);
-    fresh.delete(card.dataset.question);
+  const fresh = new Map(all(".question", page).map((card) => [card.dataset.key, card]));
+  for (const card of unfinished()) {
     if (card.classList.contains("sending")) continue;
-    settle(card, !twin);
+    showOutcome(card, page);
+    // A page that was drawn just before an answer still holds its question.
+    const twin = !card.classList.contains("answered") && fresh.get(card.dataset.key);
     if (!twin) continue;
+    settle(card, false);
     morph(card.querySelector(".about"), twin.querySelector(".about"));
-    card.dataset.pause = twin.dataset.pause;
-    for (const field of all("[name=pause]", card)) field.value = twin.dataset.pause;
   }
-  // A page that was drawn just before an answer still holds its question.
-  for (const { dataset } of all(".question.answered")) {
-    if (fresh.get(dataset.question)?.dataset.pause === dataset.pause) fresh.delete(dataset.question);
+  for (const card of all(".question")) fresh.delete(card.dataset.key);
+  for (const card of [...fresh.values()].slice(0, Math.max(MOST_CARDS - unfinished().length, 0))) {
+    document.getElementById("questions").append(card);
+    restoreDrafts(card);
   }
-  if (shownRuns().length < MOST_RUNS) document.getElementById("questions")?.append(...fresh.values());
 }
+
+// An edit can be approved only once the page shows what it changes.
+document.addEventListener("input", async ({ target: box }) => {
+  if (!box.matches("textarea.edit")) return;
+  const [preview, button] = all(".preview, button", box.form);
+  button.disabled = true;
+  if (box.isPreviewing) return;
+  box.isPreviewing = true;
+  for (let sent = null; sent !== box.value; ) {
+    sent = box.value;
+    try {
+      morph(preview, (await post("preview", box.form)).page.querySelector(".preview"));
+    } catch (error) {
+      preview.textContent = explain(error);
+    }
+  }
+  box.isPreviewing = button.disabled = false;
+});
 
 // A card grows when its user writes again. Scrolling then holds the one under the pointer still,
 // and any card that has moved or is new takes no click for a moment.

@@ -1,11 +1,12 @@
 // The server draws every page. This script asks for it again, and sends its forms without leaving.
-import { holdingStill, shownRuns, showOutcome, updateCards } from "./cards.js";
-import { all, explain, morph, read, withQuery } from "./page.js";
+import { holdingStill, shownQuestions, showOutcome, updateCards } from "./cards.js";
+import { all, dropDrafts, explain, morph, post, read, restoreDrafts, withQuery } from "./page.js";
 
 const POLL_MS = 1000;
 const [scrubber, pane, trouble] = ["scrubber", "pane", "trouble"].map((id) => document.getElementById(id));
 const isFollowing = (href = location.href) => pane && !/[?&](seq|end)=/.test(href);
 const showNewest = () => scrollBy(0, Math.max(pane.getBoundingClientRect().bottom + 16 - innerHeight, 0));
+const showFound = () => document.querySelector(".found")?.scrollIntoView({ block: "start" });
 let drawn = { href: location.href, etag: "" };
 
 // Nothing changes between a press and its click. The scrubber is there to be dragged.
@@ -27,6 +28,7 @@ function update(page) {
     updateCards(page);
   });
   if (!scrubber) return;
+  if (drawn.href !== location.href) showFound();
   const { max, value } = page.getElementById("scrubber");
   Object.assign(scrubber, { max, value });
   const isBusy = document.querySelector(".question:is(:not(.settled), :hover), aside :focus") || !getSelection().isCollapsed;
@@ -43,7 +45,7 @@ async function refresh() {
   const keep = href === drawn.href ? pane?.dataset.firstRow : null;
   try {
     const headers = { "If-None-Match": drawn.etag };
-    const response = await fetch(withQuery({ keep, shown: shownRuns() }), { headers });
+    const response = await fetch(withQuery({ keep, shown: shownQuestions() }), { headers });
     const page = response.status === 304 ? null : await read(response);
     await released;
     if (href === location.href) {
@@ -71,7 +73,7 @@ function go(url) {
 }
 
 scrubber?.addEventListener("input", () => {
-  go(withQuery({ seq: scrubber.value === scrubber.max ? null : scrubber.value, end: null }));
+  go(withQuery({ seq: scrubber.value === scrubber.max ? null : scrubber.value, end: null, call: null, words: null }));
 });
 
 document.addEventListener("keydown", (event) => {
@@ -119,11 +121,11 @@ document.addEventListener("submit", async (event) => {
   if (box.classList.contains("sending")) return;
   box.classList.add("sending");
   try {
-    const body = new URLSearchParams(new FormData(form, button));
-    const response = await fetch(form.getAttribute("action"), { method: "POST", body });
-    const page = await read(response);
-    if (!card) return location.assign(response.url);
-    showOutcome(card, page);
+    const { page, url } = await post(form.getAttribute("action"), form, button);
+    dropDrafts(box);
+    if (!card) return location.assign(url);
+    card.classList.add("answered");
+    holdingStill(() => showOutcome(card, page));
   } catch (error) {
     const note = box.querySelector("[role=alert]") ?? document.createElement("p");
     Object.assign(note, { role: "alert", className: "notice failed", textContent: explain(error) });
@@ -137,5 +139,7 @@ document.addEventListener("submit", async (event) => {
 
 history.replaceState(null, "", withQuery({ token: null }));
 drawn.href = location.href;
-if (isFollowing() && "active" in pane.dataset && !shownRuns().length) showNewest();
+if (isFollowing() && "active" in pane.dataset && !shownQuestions().length) showNewest();
+showFound();
+restoreDrafts(document);
 if (document.querySelector("[data-live]")) setTimeout(poll, POLL_MS);

@@ -10,6 +10,31 @@ export async function read(response) {
   throw new Error((page.querySelector("[role=alert]") ?? page.body).textContent);
 }
 
+export async function post(action, form, button) {
+  const body = new URLSearchParams(new FormData(form, button));
+  const response = await fetch(action, { method: "POST", body });
+  return { page: await read(response), url: response.url };
+}
+
+// Typed text outlives Back and reload in this tab. It is filed under its own question.
+document.addEventListener("input", ({ target }) => {
+  if (target.dataset.draft) sessionStorage.setItem(target.dataset.draft, target.value);
+});
+
+export function restoreDrafts(root) {
+  for (const box of all("[data-draft]", root)) {
+    const draft = sessionStorage.getItem(box.dataset.draft);
+    if (draft === null || draft === box.defaultValue) continue;
+    box.value = draft;
+    box.closest("details").open = true;
+    box.dispatchEvent(new Event("input", { bubbles: true }));
+  }
+}
+
+export function dropDrafts(root) {
+  for (const box of all("[data-draft]", root)) sessionStorage.removeItem(box.dataset.draft);
+}
+
 export function withQuery(changes) {
   const url = new URL(location);
   for (const [name, value] of Object.entries(changes)) {
