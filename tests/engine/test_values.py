@@ -21,6 +21,7 @@ from turnwheel import (
     ToolOutput,
     scrub,
 )
+from turnwheel.records.values import to_json
 
 
 def nested(depth):
@@ -230,3 +231,13 @@ def test_own_deps_never_fall_back_to_the_agents(make):
 def test_a_payload_that_cannot_be_stored_still_asks(make):
     paused = make(["hi"], human_review=lambda ctx: HumanReviewRequest("why", object())).run("go")
     assert "no JSON form" in paused.run.pause.reason
+
+
+@pytest.mark.parametrize("text", ["", "]]}", "[[{", '"[', "\\", '\\"]', '""[""'])
+def test_brackets_within_text_do_not_count_as_nesting(text):
+    value = text
+    for level in range(100):
+        value = {text: value} if level % 2 else [text, [], value][:: 1 if level else 2]
+    assert to_json(value, "It") == value
+    with pytest.raises(InvalidValue, match="nests deeper"):
+        to_json([value], "It")

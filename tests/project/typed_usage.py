@@ -71,5 +71,8 @@ async def unit_test() -> None:
     assert_type(Shop().count("A-1"), int)
     assert_type(await greet("Kim", tool_context(deps=2)), str)
     tools: list[Tool] = [refund, greet, Shop().count, define_tool(Tool.external("ask", "", {}))]
+    either = AgentDefinition("host", "model", tools=tools, output_type=Verdict | Full)
+    if isinstance(output := create_agent(either).run("go").output, Full):
+        assert_type(output.until, str)
     AgentDefinition("host", "model", tools=[refund, greet], output_type=list[Verdict])
     AgentDefinition("host", "model", output_type={"type": "object"})

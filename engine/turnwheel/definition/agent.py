@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from itertools import islice
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 from attrs import evolve, field, frozen
-from typing_extensions import TypeForm
 
 from turnwheel.definition.contexts import HumanReviewContext, RunView
 from turnwheel.definition.tools import Tool, define_tool
@@ -52,10 +51,18 @@ class Compaction:
 
 
 T = TypeVar("T")
+Member = TypeVar("Member", covariant=True)
 Hook: TypeAlias = Callable[[RunView], T | Awaitable[T]]
 Tools: TypeAlias = Iterable[Tool | Callable[..., Any]]
 Checked: TypeAlias = Message | str
 Review: TypeAlias = HumanReviewRequest | None
+
+
+class _Union(Protocol[Member]):
+    """What `Booked | Full` is to a type checker."""
+
+    @property
+    def __args__(self) -> tuple[Member, ...]: ...
 
 
 _SETTING_TYPES: dict[str, tuple[type, ...]] = {
@@ -135,7 +142,9 @@ class AgentDefinition(Generic[Output]):
     )
     version: str | None = field(default=None, kw_only=True, converter=_as_version)
     settings: ModelSettings | Hook[ModelSettings] = field(default=DEFAULT_SETTINGS, kw_only=True)
-    output_type: TypeForm[Output] | dict[str, Any] | None = field(default=None, kw_only=True)
+    output_type: type[Output] | _Union[Output] | dict[str, Any] | None = field(
+        default=None, kw_only=True
+    )
     output_retries: int = field(default=2, kw_only=True)
     max_parallel_tools: int | None = field(default=None, kw_only=True)
     budget: Budget | None = field(default=None, kw_only=True)

@@ -32,6 +32,8 @@ _FIRST_BYTES = {
 # Windows calls every CSV file a workbook, and an unknown ending gives one of the others.
 _VAGUE_TYPES = ("application/vnd.ms-excel", "application/octet-stream", "application/csv", "")
 _TEXT_BYTES = rb"(?s)(\xff\xfe|\xfe\xff).*|[^\x00-\x08\x0e-\x1a]*"
+_AS_SQUARE = bytes.maketrans(b"{}", b"[]")
+_NOT_MARKS = bytes(byte for byte in range(256) if byte not in b'[]{}"')
 _TOO_DEEP = f"it refers to itself or nests deeper than the limit of {MAX_DEPTH} levels"
 
 
@@ -108,20 +110,18 @@ def _repair(value: Any, depth: int = 1) -> Any:
     return [_repair(item, depth + 1) for item in value]
 
 
-def _is_shallow(plain: Any, data: bytes) -> bool:
-    if len(data) <= MAX_DEPTH or data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+def _is_shallow(data: bytes) -> bool:
+    """Whether JSON nests within the limit. Its brackets tell, many times faster than a walk."""
+    if len(data) <= MAX_DEPTH:
         return True
-    level = [plain] if type(plain) in (dict, list) else []
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in data else data
+    marks = unescaped.translate(_AS_SQUARE, _NOT_MARKS).replace(b'""', b"")
+    brackets = b"".join(marks.split(b'"')[::2])  # Those within text do not count.
     for _ in range(MAX_DEPTH):
-        level = [
-            member
-            for each in level
-            for member in (each.values() if type(each) is dict else each)
-            if type(member) is dict or type(member) is list
-        ]
-        if not level:
-            return True
-    return False
+        if not brackets:
+            break
+        brackets = brackets.replace(b"[]", b"")
+    return not brackets
 
 
 def to_json(value: Any, what: str, *, for_model: bool = False) -> Any:
@@ -134,7 +134,7 @@ def to_json(value: Any, what: str, *, for_model: bool = False) -> Any:
         try:
             data = msgspec.json.encode(plain)
             needs_repair = len(data) <= MAX_VALUE_BYTES and not (
-                msgspec.json.decode(data) == plain and _is_shallow(plain, data)
+                msgspec.json.decode(data) == plain and _is_shallow(data)
             )
         except (TypeError, ValueError):
             needs_repair = True
