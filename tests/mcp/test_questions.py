@@ -1,15 +1,17 @@
 """A server's questions are pauses, which outlast its process and ours."""
 
+import asyncio
 import sys
 from pathlib import Path
 
 import pytest
+from attrs import evolve
 from click.testing import CliRunner
 
-from tests.guarantees.crashes import in_process
+from tests.guarantees.crashes import Mortal, in_process
 from tests.mcp.test_stdio import effects
 from tests.support.kit import by_step, call, make, pending, results
-from turnwheel import InvalidAnswer, ToolOutput, open_runs, stand_ins
+from turnwheel import InvalidAnswer, ToolOutput, open_runs, open_store, stand_ins
 from turnwheel.cli import main
 from turnwheel.integrations.mcp import MCPServer
 
@@ -115,3 +117,20 @@ def test_progress_reaches_listeners(server, driven):
     driven(booking(server, "search")).run("Go.", on_event=events.append)
     told = [event.details["text"] for event in events if event.event_type == "tool.progress"]
     assert told == ["Asking airlines (1 of 2)", "2"]
+
+
+def test_a_crash_after_the_last_answer_never_books_twice(server, sqlite_url):
+    def die_as_the_result_comes():
+        store = Mortal(open_store(sqlite_url))
+
+        def execute(input, ctx):
+            asyncio.run(book.execute(input, ctx))
+            store.crash()
+
+        make(by_step(call("book")), evolve(book, execute=execute), store=store).recover()
+
+    agent, (book,) = booking(server, store=sqlite_url), server.tools(only=["book"])
+    second = agent.continue_run(agent.run("Go.", run_id="r"), tool_outputs=[ROW])
+    agent.runs.answer(second, tool_outputs=[VEGAN])
+    assert in_process(die_as_the_result_comes) != 0
+    assert pending(agent.continue_run("r")) == [("c1", "interrupted")] and effects() == ["book"]

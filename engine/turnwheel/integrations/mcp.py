@@ -271,6 +271,8 @@ def _read_entry(file: Path, name: str) -> _Entry:
                 f"no such server is under mcpServers. It has: {', '.join(servers) or 'none'}"
             )
         entry = msgspec.convert(servers[name], _Entry)
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{file} must be plain JSON, with no comments: {error}.") from None
     except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"Cannot load {name!r} from {file}: {error}.") from None
     problems = [advice for key, advice in _NOT_FOLLOWED.items() if servers[name].get(key)]

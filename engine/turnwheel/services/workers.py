@@ -122,10 +122,9 @@ class Worker:
 
     async def _loop(self, fill_slots: Callable[[], Operation[bool]], grace_seconds: float) -> None:
         """Go on for as long as `fill_slots` says, and then let what is in flight finish."""
-        is_told = channels.notifies(self._host.store)
         try:
             while await fill_slots():
-                is_patient = is_told and not self._suspects
+                is_patient = channels.notifies(self._host.store) and not self._suspects
                 await self._wait(_POLL_SECONDS_WHEN_TOLD if is_patient else _POLL_SECONDS)
             await self._wait(0)
         finally:
