@@ -9,6 +9,7 @@ from collections.abc import (
     Iterator,
     Mapping,
 )
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from threading import Lock
@@ -137,6 +138,13 @@ class Agent(Generic[Output]):
         inputs = _inputs(state, options, options.get("context"), answers)
         has_news = state.status is PAUSED and (inputs.overrides or inputs.context)
         if answers:
+            is_bare = not (inputs.overrides or inputs.context)
+            if is_bare and (saved := await commands.answer_ahead(io, journal, answers)):
+                with suppress(RunConflict):  # Its owner lives, and will act on the answers.
+                    return await self._drive(
+                        io, await self._open(io, run), inputs._replace(answers=()), options
+                    )
+                return self._result(saved)
             await commands.check_answers(io, journal, answers)  # This spares `deps` a bad request.
         elif state.is_cancelled:
             raise RunConflict(f"Run {state.id!r} was cancelled. Follow it up, or fork it.")

@@ -57,6 +57,7 @@ class Forked(Change):
             inherited=state.spending,
         )
         state.is_cancelling = state.has_next_turn = False
+        state.held_answers = ()
         state.driving.start_at_ms = None
         self._inherit_calls(state)
         self._replace_results(state)
@@ -106,6 +107,7 @@ class Loaded(Change):
 
     def apply(self, state: RunState) -> None:
         state.let_go()
+        state.held_answers = ()
         for call in state.calls.values():
             is_spent = call.phase is Phase.AWAITING_OUTPUT and not self.asks_again
             if (approval := call.approval) and not is_spent:

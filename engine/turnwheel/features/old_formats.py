@@ -90,5 +90,7 @@ def upgrade(data: Snapshot) -> Snapshot:
     for message in (data.get("result"), *data.get("results", ()), *data.get("history", ())):
         if message and message["role"] == "tool":
             message["outcome"] = _outcome(data, message)
+    if data["trigger"] == "hold_call" and data.get("expires_after"):
+        data["starts_at_once"] = True
     data["v"] = 3
     return data

@@ -123,8 +123,8 @@ class ChildReported(Change):
         if self.pending and self.pause_id != before.pause_id:
             state.pause_id = None
         # A child that could not start has not taken its answers. None of them can land twice.
-        answers = before.answers if self.outage else ()
-        call.child = Child(self.spending, self.pause_id, answers, self.outage)
+        answers, ended = (before.answers, before.ended) if self.outage else ((), ())
+        call.child = Child(self.spending, self.pause_id, answers, self.outage, ended)
         if self.pending and self.pending[0].call.id == call.id:
             call.ask(self.pending[0])
         else:
@@ -137,6 +137,8 @@ class ChildReported(Change):
                 and (asked := call.when_asked(each))
             }
             call.questions, call.approval = self.pending, None
+            if not state.origin.is_sub_agent:
+                call.start_deadlines()
             call.move("report")
 
     def line(self) -> str:
@@ -193,13 +195,16 @@ async def _drive(parent: Driver, agent: AgentParts, call: OpenCall) -> RunState:
     journal = await _open(parent, agent, call)
     child = journal.state
     answers = unspent_answers(call, child)
-    can_go_on = answers or child.is_due(journal.clock())
+    ended = call.child.ended if call.child else ()
+    can_go_on = answers or ended or child.is_due(journal.clock())
     if not (can_go_on or is_worth_resuming(call, child, agent.definition.budget)):
         return child
     if journal.saved_count:  # An owner that has lost the parent must leave the child alone.
         await parent.journal.renew(parent.io)
     driver = parent.children[call.id] = Driver(agent, journal, parent.audience, parent)
-    await driver.run(Inputs(_prices(parent, agent), answers, deps=_deps(parent, agent)))
+    await driver.run(
+        Inputs(_prices(parent, agent), answers, deps=_deps(parent, agent), ended=ended)
+    )
     return child
 
 
@@ -311,7 +316,9 @@ def surface(call_id: str, child: RunState) -> tuple[PendingToolCall, ...]:
         shown = {"text": reply.content, "tool_calls": [*map(copy_json, reply.tool_calls)]}
         call = ToolCall(child.pause_id, "human_review", shown)
         pending = [
-            PendingToolCall(call, "approval", asked.reason, asked.payload, False, review.due_at_ms)
+            PendingToolCall(
+                call, "approval", asked.reason, asked.payload, expires_after=asked.expires_after
+            )
         ]
     return tuple(evolve(p, call=evolve(p.call, id=f"{call_id}/{p.call.id}")) for p in pending)
 

@@ -1,6 +1,6 @@
 """Tools that sleep, and what happens when a timer's time or a question's deadline comes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
 
 from attrs import define, field
@@ -8,9 +8,11 @@ from attrs import define, field
 from turnwheel.errors import InvalidAnswer
 from turnwheel.kernel.calls import close_unstarted, not_run, result
 from turnwheel.kernel.changes import CallResult, Change, settle
-from turnwheel.kernel.state import IN_FLIGHT, Answers, OpenCall, RunState
+from turnwheel.kernel.results import waits_of
+from turnwheel.kernel.state import Answers, OpenCall, RunState
+from turnwheel.kernel.waits import Wait
 from turnwheel.records.model import Message
-from turnwheel.records.runs import AWAITING_TOOLS, PAUSED, PendingToolCall, Sleep, unix_ms
+from turnwheel.records.runs import PAUSED, PendingToolCall, Sleep, unix_ms
 from turnwheel.records.wording import joined, moment, result_line, said
 
 _UNANSWERED = "nobody answered before the deadline. Do not ask again unless the user does"
@@ -53,6 +55,9 @@ class Woken(Change):
     def apply(self, state: RunState) -> None:
         for id in self.ended:
             state.conversation.keys.add(ended_key(id))
+            call_id, _, within = id.partition("/")
+            if within and (child := state.calls[call_id].child):
+                child.ended += (within,)
         settle(state, [id for id in self.ended if "/" in id], self.results, self.message)
 
     def line(self) -> str:
@@ -72,28 +77,28 @@ def slept(call: OpenCall, sleep: Sleep, now_ms: int) -> CallSlept:
     )
 
 
-def wake(state: RunState, now_ms: int) -> Woken | None:
-    """The change that the time makes, if any. Expiry refuses, and never approves."""
-    if state.status not in (PAUSED, AWAITING_TOOLS) or state.is_cancelling:
+def wake(state: RunState, now_ms: int, ended_above: Collection[str] = ()) -> Woken | None:
+    """The change that the time makes, if any. Expiry refuses, and never approves.
+
+    Only the root knows since when a question could be answered. So a sub-agent's questions expire
+    when their ids are in `ended_above`, and never by its own clock.
+    """
+    if state.status is not PAUSED or state.is_cancelling:
         return None
-    if review := state.review:
-        if review.due_at_ms is None or now_ms < review.due_at_ms:
-            return None
-        results = close_unstarted(
-            state, "nobody reviewed the response before the deadline", "expired"
-        )
-        return Woken((state.pause_id or "",), results, Message.user(_UNREVIEWED))
-    ended, closed = [], []
-    for call in state.calls.values():
-        if not call.questions or call.phase in IN_FLIGHT:
-            continue
-        ids = [
-            q.call.id for q in call.questions if q.due_at_ms is not None and q.due_at_ms <= now_ms
-        ]
-        ended += ids
-        if call.id in ids:  # Any other question is a sub-agent's, which settles it for itself.
-            closed.append(call.held_result or not_run(call, _UNANSWERED, "expired"))
-    return Woken(tuple(ended), tuple(closed)) if ended else None
+
+    def has_ended(id: str, wait: Wait) -> bool:
+        if state.origin.is_sub_agent and wait.kind.is_for_a_person:
+            return id in ended_above
+        return wait.due_at_ms is not None and wait.due_at_ms <= now_ms
+
+    waits = {wait.call.id if wait.call else state.pause_id or "": wait for wait in waits_of(state)}
+    if not (ended := tuple(id for id, wait in waits.items() if has_ended(id, wait))):
+        return None
+    if state.review:
+        why = "nobody reviewed the response before the deadline"
+        return Woken(ended, close_unstarted(state, why, "expired"), Message.user(_UNREVIEWED))
+    own = (state.calls[id] for id in ended if id in state.calls)  # A sub-agent closes the others.
+    return Woken(ended, [call.held_result or not_run(call, _UNANSWERED, "expired") for call in own])
 
 
 def check_in_time(state: RunState, answers: Answers, now_ms: int) -> None:

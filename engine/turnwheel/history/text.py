@@ -39,7 +39,7 @@ _STRUCTURE = {
     **dict.fromkeys(("approvals", "rejections", "tool_outputs", "inputs"), {"tool_call_id"}),  # noqa: RUF024
     "response": {"request_id", "provider", "model", "finish_reason", "response_id"},
     "settings": {"tool_choice", "reasoning_effort"},
-    "forwarded": {"pause_id"},
+    **dict.fromkeys(("forwarded", "answers"), {"pause_id"}),  # noqa: RUF024
     "overrides": {"model"},
     "origin": {"run_id"},
     "pending": {"kind"},

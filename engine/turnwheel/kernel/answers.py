@@ -62,6 +62,8 @@ def answer_pause(state: RunState, answers: Answers) -> Answered:
             f"Run {state.id!r} waits on tool calls, not on a review. "
             "Pass approvals, rejections or tool_outputs."
         )
+    if held := {id for each in state.held_answers for id in each.call_ids} & {*answers.call_ids}:
+        raise InvalidAnswer(f"Call {min(held)!r} of run {state.id!r} is already answered.")
     _check_calls({pending.call.id: pending for pending in pause.pending_tool_calls}, answers)
     approvals, rejections = (
         answers_under(answers.approvals, ""),

@@ -326,6 +326,7 @@ class FollowedUp(Change):
 def _abandon_turn(state: RunState, results: Sequence[Message]) -> None:
     """Forget the questions and answers of a turn. Calls that may have run stay open."""
     state.review = state.pause_id = None
+    state.held_answers = ()
     for result in results:
         state.close_call(result)
     for call in state.calls.values():
@@ -684,7 +685,8 @@ class CallWithdrawn(Change):
 class CallHeld(Change):
     """A call needs an approval or an output, or a person must say whether it ran.
 
-    With `final`, the question shows the call's final arguments.
+    With `final`, the question shows the call's final arguments. In formats 1 and 2, its time to
+    expire `starts_at_once`, and not at the pause.
     """
 
     trigger = "hold_call"
@@ -694,6 +696,7 @@ class CallHeld(Change):
     pending: PendingToolCall
     final: bool = False
     expires_after: float | None = None
+    starts_at_once: bool = field(default=False, eq=False)
 
     def apply(self, state: RunState) -> None:
         call = state.calls[self.pending.call.id]
@@ -701,7 +704,8 @@ class CallHeld(Change):
             _make_final(call, self.pending.call.input)
         if call.tries or call.decision:
             state.pause_id = None  # The first answer, sent again, must not fit this question.
-        call.ask(evolve(self.pending, due_at_ms=self.later(self.expires_after)))
+        due_at_ms = self.later(self.expires_after) if self.starts_at_once else None
+        call.ask(evolve(self.pending, due_at_ms=due_at_ms, expires_after=self.expires_after))
         state.conversation.turn.tools.add(call.name)
 
     def line(self) -> str:

@@ -58,6 +58,7 @@ def all_changes() -> dict[str, type[Change]]:
     from turnwheel.features import (  # noqa: F401
         compaction,
         forks,
+        held_answers,
         inquiries,
         sub_agents,
         timers,

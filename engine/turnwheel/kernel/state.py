@@ -188,17 +188,19 @@ class Answers:
         return [item.tool_call_id for group in groups for item in group]
 
 
-@define(eq=False)
+@define
 class Child:
     """What a parent knows of the sub-agent run behind one of its calls.
 
-    `answers` wait to be passed on, and `outage` is a failure that a later try may get past.
+    `answers` wait to be passed on, as do the ids of the questions whose time has `ended`. `outage`
+    is a failure that a later try may get past.
     """
 
     spending: Spending = Factory(Spending)
     pause_id: str | None = None
     answers: tuple[Answers, ...] = ()
     outage: RunError | None = None
+    ended: tuple[str, ...] = ()
 
 
 @define
@@ -274,7 +276,7 @@ class Inquiry(NamedTuple):
     answer: Any = None
 
 
-@define(eq=False)
+@define
 class OpenCall:
     """A call with no result yet. `position` is its place among the calls of its reply."""
 
@@ -336,6 +338,17 @@ class OpenCall:
     def when_asked(self, question: PendingToolCall) -> Asked | None:
         return self.first_asked.get(question.call.id) if self.first_asked else None
 
+    def start_deadlines(self) -> None:
+        """A question's time runs from the pause that first let someone answer it."""
+        self.questions = tuple(
+            evolve(question, due_at_ms=asked.at_ms + round(question.expires_after * 1000))
+            if question.expires_after
+            and not question.due_at_ms
+            and (asked := self.when_asked(question))
+            else question
+            for question in self.questions
+        )
+
     def move(self, trigger: str) -> None:
         self.phase = CALL_TABLE.route(self.id, self.phase, trigger).follow(self)
 
@@ -353,7 +366,13 @@ class OpenCall:
         if self.child:  # The sub-agent is wanted again, even if its turn is over.
             self.is_abandoned = False
         if question.needs_output:
-            self.questions = (evolve(awaiting_output(self.call), due_at_ms=question.due_at_ms),)
+            self.questions = (
+                evolve(
+                    awaiting_output(self.call),
+                    due_at_ms=question.due_at_ms,
+                    expires_after=question.expires_after,
+                ),
+            )
         self.move("approve")
 
     def supply(self, answer: Any) -> None:
@@ -688,6 +707,7 @@ class RunState:
     review: Review | None = None
     pause_id: str | None = None
     latest_pause: Asked | None = None
+    held_answers: tuple[Answers, ...] = ()  # These came while other calls ran.
     has_output: bool = False
     output: Any = None
     is_cancelling: bool = False
@@ -734,7 +754,8 @@ class RunState:
         if self.is_cancelling:
             return True
         if self.status is PAUSED:
-            return not self.review and any(c.phase in UNDECIDED for c in self.calls.values())
+            can_go_on = self.held_answers or any(c.phase in UNDECIDED for c in self.calls.values())
+            return bool(can_go_on) and not self.review
         return self.status in ACTIVE and self.driving.start_at_ms is None
 
     @property
@@ -808,6 +829,8 @@ class RunState:
                 question.call.id: call.when_asked(question) or self.latest_pause
                 for question in call.questions
             }
+            if not self.origin.is_sub_agent:
+                call.start_deadlines()
 
     def let_go(self) -> None:
         """The owner is gone, so nobody waits for the calls in flight."""

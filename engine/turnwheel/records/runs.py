@@ -102,7 +102,8 @@ class HumanReviewRequest:
 class PendingToolCall:
     """A call that waits for an answer. With `needs_output`, an output must follow its approval.
 
-    `due_at_ms` is when the wait ends by itself: a timer's time, or a question's deadline.
+    `due_at_ms` is when the wait ends by itself: a timer's time, or a question's deadline. A
+    deadline comes `expires_after` seconds after the root run first pauses with the question.
     """
 
     call: ToolCall
@@ -111,6 +112,7 @@ class PendingToolCall:
     payload: Any = None
     needs_output: bool = False
     due_at_ms: int | None = None
+    expires_after: float | None = None
 
 
 @frozen

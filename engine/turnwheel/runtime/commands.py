@@ -118,9 +118,20 @@ async def check_answers(io: IO, journal: Journal, answers: Answers) -> Answered:
 async def answer(io: IO, host: Host, run_id: str, answers: Answers) -> RunState:
     """Save answers, and leave the run for a worker."""
     journal = await open_root(io, host, run_id)
+    if state := await answer_ahead(io, journal, answers):
+        return await announce(io, host, state)
     journal.record(await check_answers(io, journal, answers))
     await journal.release(io)
     return await announce(io, host, journal.state)
+
+
+async def answer_ahead(io: IO, journal: Journal, answers: Answers) -> RunState | None:
+    """Save answers to a run whose other calls are under way. `None` if it is not such a run."""
+    from turnwheel.features.held_answers import must_be_held, send_ahead
+
+    if not must_be_held(journal.host, journal.state, answers):
+        return None
+    return await io.offload(send_ahead, journal.host, journal.state, answers)
 
 
 async def follow_up(
@@ -161,7 +172,7 @@ async def send(
             "Use that agent's runs.send, or `turnwheel send --agent`."
         )
     body = SignalBody(message, key, None, keys)
-    return await announce(io, host, await io.offload(_signal, host, run_id, body))
+    return await announce(io, host, await io.offload(leave_signal, host, run_id, body))
 
 
 def context_keys(state: RunState, context: Any) -> dict[str, Any] | None:
@@ -184,7 +195,7 @@ async def cancel(io: IO, host: Host, run_id: str) -> RunState:
 def cancel_family(host: Host, state: RunState) -> RunState:
     """Cancel a run, and its sub-agents at every depth. A repeat finishes what a crash cut short."""
     if state.can_be_cancelled:
-        state = _signal(host, state.id, SignalBody(turn=state.conversation.turn.number))
+        state = leave_signal(host, state.id, SignalBody(turn=state.conversation.turn.number))
     cancel_children(host, state)
     return state
 
@@ -195,7 +206,7 @@ def cancel_children(host: Host, state: RunState) -> None:
             cancel_family(host, load(host.store, state.child_id(call.id)))
 
 
-def _signal(host: Host, run_id: str, body: SignalBody) -> RunState:
+def leave_signal(host: Host, run_id: str, body: SignalBody) -> RunState:
     """Leave a signal. With no live owner to see it, act on it here.
 
     It blocks, so that a cancelled task cannot leave a signal that nobody comes to read.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from inspect import iscoroutinefunction
@@ -30,6 +30,7 @@ from turnwheel.kernel.changes import (
     CallWithdrawn,
     Change,
     Driven,
+    Paused,
     Replied,
     ReplyCut,
     Retried,
@@ -39,10 +40,10 @@ from turnwheel.kernel.changes import (
 from turnwheel.kernel.decide import decide, has_room
 from turnwheel.kernel.model_turn import admit, after_failure, as_data, judge
 from turnwheel.kernel.plan import Dispatch, Facts, plan_for
-from turnwheel.kernel.results import ending_of, event, request_of, result_of
+from turnwheel.kernel.results import asks_a_person, ending_of, event, request_of, result_of
 from turnwheel.kernel.state import IN_FLIGHT, Answers, OpenCall, RunState
 from turnwheel.records.model import ModelClient, ModelRequest
-from turnwheel.records.runs import ACTIVE
+from turnwheel.records.runs import ACTIVE, PAUSED
 from turnwheel.records.secrets import scrub
 from turnwheel.records.values import copy_json
 from turnwheel.runtime.commands import cancel_children, check_answers
@@ -105,6 +106,7 @@ class Driver:
         self._tries: dict[str, tuple[UserCall, RuntimeContext]] = {}  # These have no outcome yet.
         self._interrupts: set[Interrupt] = set()  # A cancel ends each of these waits at once.
         self._has_unsaved_result = False
+        self._ended_above: Collection[str] = ()
         if audience.is_listening:
             journal.events = []
 
@@ -125,7 +127,7 @@ class Driver:
         # A caller with a new input or an answer sees a hook that kills the process. Otherwise a
         # commit comes before the first hook, so that such a death is counted.
         is_attended = not self.parent and bool(inputs.answers or journal.unsaved)
-        driven = await self._prepare(inputs)
+        driven, self._ended_above = await self._prepare(inputs), inputs.ended
         with tracer.drive(state) if tracer else UNTRACED as span:
             driven.trace = span.link
             journal.record(driven)
@@ -205,12 +207,9 @@ class Driver:
                 if not self._in_group and state.status in ACTIVE:
                     journal.record(Suspended())
                 return False
-        if state.is_waiting:
-            from turnwheel.features.timers import wake
-
-            if woken := wake(state, journal.clock()):
-                journal.record(woken)
         while not (self._queued or self._in_group) or has_room(state, facts, self.io.is_async):
+            if state.status is PAUSED:
+                await self._end_waits()
             if facts.plan.has_budget:
                 from turnwheel.features.budgets import is_family_over_budget
 
@@ -218,6 +217,8 @@ class Driver:
             if not (decision := await resolve(self.io, decide(state, facts))):
                 break
             change, effect = decision
+            if type(change) is Paused:
+                journal.reset_clock()
             if change:
                 journal.record(change)
             if isinstance(effect, Dispatch):
@@ -225,6 +226,20 @@ class Driver:
             elif effect:
                 return True
         return False
+
+    async def _end_waits(self) -> None:
+        """Apply the answers that came while calls ran, and then the times that have come."""
+        from turnwheel.features.held_answers import apply_held_answers
+        from turnwheel.features.timers import wake
+
+        journal, state, now_ms = self.journal, self.state, self.journal.host.clock()
+        apply_held_answers(journal)
+        if not self.parent and asks_a_person(state) and wake(state, now_ms):
+            await self._commit(release=False)  # An answer that came in time may wait as a signal.
+            journal.record_signals()
+            apply_held_answers(journal)
+        if woken := wake(state, now_ms, self._ended_above):
+            journal.record(woken)
 
     async def _commit(self, release: bool) -> bool:
         """True if something arrived meanwhile that the next decision must take in."""
@@ -300,6 +315,8 @@ class Driver:
         change = await resolve(self.io, judge(state, facts, response))
         if stream and type(change) is Replied and change.discards_its_text:
             await stream.discard()
+        if facts.definition.human_review:
+            journal.reset_clock()
         journal.record(change)
 
     async def _await_reply(

@@ -13,7 +13,7 @@ from turnwheel.kernel.changes import CancelReceived, Change, FollowedUp, Receive
 from turnwheel.kernel.codec import converter, encode, fold
 from turnwheel.kernel.decide import cancellation, next_turn
 from turnwheel.kernel.results import asks_a_person, events_of, summary_of
-from turnwheel.kernel.state import Checkpointed, RunState
+from turnwheel.kernel.state import Answers, Checkpointed, RunState
 from turnwheel.records.model import Message
 from turnwheel.records.runs import AgentEvent
 from turnwheel.records.store import Commit, RunSummary, Signal, Store
@@ -51,12 +51,13 @@ class Host:
 
 @frozen
 class SignalBody:
-    """A user message with its `key`, or with no message, a cancel of the user turn `turn`."""
+    """A user message with its `key`, some `answers`, or a cancel of the user turn `turn`."""
 
     message: Message | None = None
     key: str | None = None
     turn: int | None = None
     context: dict[str, Any] | None = None
+    answers: Answers | None = None
 
     @classmethod
     def of(cls, signal: Signal) -> SignalBody:
@@ -103,6 +104,10 @@ class Journal:
         if self.events is not None:
             self.events += events_of(change, state)
 
+    def reset_clock(self) -> None:
+        """A wait is timed by the time of day, which the drive's clock lags if the machine slept."""
+        self.clock = steady(self.host.clock)
+
     async def commit(self, io: IO, release: bool) -> bool:
         """Save what was recorded. True if signals wait, in which case the lease is still held."""
         state, checkpoint, covered = self.state, None, self.state.checkpointed
@@ -111,7 +116,7 @@ class Journal:
 
             if checkpoints.is_due(state) and has_checkpoints(self.host.store):
                 checkpoint, covered = checkpoints.pack(state)
-        summary, asks = summary_of(state), state.pause_id is not None and asks_a_person(state)
+        summary, asks = summary_of(state), state.latest_pause is not None and asks_a_person(state)
         has_signals = await self.append(io, self.unsaved, summary, release, checkpoint, asks)
         state.checkpointed = covered
         return has_signals
@@ -172,7 +177,11 @@ class Journal:
         state = self.state
         for signal in self._unread_signals():
             body = SignalBody.of(signal)
-            if body.message is None:
+            if body.answers:
+                from turnwheel.features.held_answers import hold
+
+                hold(self, body.answers)
+            elif body.message is None:
                 if body.cancels(state):
                     self.record(CancelReceived())
             elif body.key is None or body.key not in state.conversation.keys:

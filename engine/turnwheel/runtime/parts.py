@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from inspect import isawaitable, isroutine
@@ -118,6 +118,7 @@ class Inputs(NamedTuple):
     answers: Sequence[Answers] = ()
     context: dict[str, Any] | None = None
     deps: Any = None
+    ended: Collection[str] = ()  # These of a sub-agent's questions have expired at its root.
 
     def __repr__(self) -> str:
         return "Inputs(...)"  # A traceback's locals must not show `deps`.

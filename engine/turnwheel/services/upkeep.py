@@ -153,7 +153,11 @@ def bring_in(host: Host, histories: Mapping[str, Sequence[bytes]]) -> None:
         if state.due_at_ms is not None:
             host.check_keeps_time(f"Run {run_id!r} was not saved, because it would never wake.")
         unspent = (c for c in calls if c.approval and c.phase not in _SPENDING)
-        if any(unspent) or any(call.child and call.child.answers for call in calls):
+        if (
+            any(unspent)
+            or state.held_answers
+            or any(call.child and call.child.answers for call in calls)
+        ):
             journal.record(Loaded())
             if state.status is AWAITING_TOOLS and not any(c.phase in UNDECIDED for c in calls):
                 journal.record(Paused())
