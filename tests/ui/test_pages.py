@@ -161,7 +161,9 @@ def test_a_long_wait_does_not_hide_the_work():
 
 def test_replay_checks_the_file_as_it_is_now(connect, tmp_path, monkeypatch):
     file = tmp_path / "agent.toml"
+    (tmp_path / "noisy.py").write_text("print('{', end='')\ndef hum() -> None: 'Hum.'")
     text = 'id = "a"\nmodel = "scripted:turnwheel.cli.shop:script"\ninstructions = "Be kind."\n'
+    text += 'tools = ["noisy:hum"]\n'
     file.write_text(text)
     monkeypatch.setattr(sys, "path", [*sys.path])
     agent = load_agent(file, store="memory:")

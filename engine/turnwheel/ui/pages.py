@@ -341,7 +341,7 @@ def _replay(agent: Agent[Any], run_id: str, target: str | None) -> Findings:
         done = subprocess.run(command, input=export, capture_output=True, timeout=SECONDS_ALLOWED)
     except subprocess.TimeoutExpired:
         raise ConfigError(f"The replay did not end within {SECONDS_ALLOWED} seconds.") from None
-    # The agent's own code may have printed something before the report.
+    # A program that the agent's code starts may have printed something before the report.
     reports = _REPORT.findall("\n".join(done.stdout.decode(errors="replace").splitlines()))
     if not reports or done.returncode == 1:
         raise ConfigError(f"The run was not replayed. {done.stderr.decode(errors='replace')}")

@@ -12,6 +12,7 @@ from functools import partial
 from hashlib import sha256
 from html import escape
 from inspect import getattr_static
+from math import inf
 from typing import Any
 from urllib.parse import urlencode
 
@@ -73,7 +74,7 @@ def number(fields: Mapping[str, str], name: str) -> int | None:
 _FOREIGN = re.compile(r"[^\n -~]+(?: +[^\n -~]+)*")
 _PIECE = re.compile(r".{1,5000}(?:\n|\Z)|[ -~]{5000,}\n?|.{1,5000}", re.DOTALL)
 _MARKED = "<mark>{}</mark>"
-_TAGS = {"removed": "del", "added": "ins"}
+_WRAPPERS = {"same": "{}", "removed": "<del>{}</del>", "added": "<ins>{}</ins>"}
 _CONTEXT = 200  # This many characters are shown on each side of a difference.
 
 
@@ -105,17 +106,24 @@ def pieces(text: str) -> list[str]:
     return _PIECE.findall(text)
 
 
-def changed(before: str, after: str, *sides: str) -> Markup:
-    """Marks the words that were `removed`, or `added`, or both, and shortens what is the same."""
-    html = []
-    for side, text in word_diff(before, after):
-        if side == "same" and len(text) > 3 * _CONTEXT:
-            skipped = f"… {len(text) - 2 * _CONTEXT:,} characters are the same …"
-            html += [exact(text[:_CONTEXT]), Markup(f"<i>{skipped}</i>"), exact(text[-_CONTEXT:])]
-        elif side == "same":
-            html.append(exact(text))
-        elif side in sides:
-            html.append(Markup("<{0}>{1}</{0}>").format(_TAGS[side], exact(text)))
+def changed(before: str, after: str, side: str, as_json: bool, most: float = inf) -> Markup:
+    """One of two texts, with the words marked that were `removed` from it, or `added` to it.
+
+    What is the same in both is shortened, and it stops after about `most` characters.
+    """
+    show, html, length = exact if as_json else prose, [], 0
+    for kind, text in word_diff(before, after):
+        if length > most:
+            html.append(Markup("<i>… The rest is on the run's page.</i>"))
+            break
+        if kind == "same" and len(text) > 3 * _CONTEXT:
+            skipped = Markup(f"<i>… {len(text) - 2 * _CONTEXT:,} characters are the same …</i>")
+            html += [show(text[:_CONTEXT]), skipped, show(text[-_CONTEXT:])]
+            length += 2 * _CONTEXT
+        elif kind in ("same", side):
+            shown = show(text if len(text) <= most else f"{text[: int(most)]}…")
+            html.append(Markup(_WRAPPERS[kind]).format(shown))
+            length += len(text)
     return Markup().join(html)
 
 
