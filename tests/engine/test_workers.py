@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 
 import pytest
+from starlette.testclient import TestClient
 
 from tests.guarantees.crashes import FORK, Mortal, exit_code, in_process, running, wait_for
 from tests.support import kit
@@ -22,6 +23,7 @@ from turnwheel import (
     open_store,
 )
 from turnwheel.services import workers
+from turnwheel.web import Caller, create_chat_app
 
 
 def script(request):
@@ -188,6 +190,14 @@ def test_a_missing_key_fails_the_run_in_one_sweep(monkeypatch):
     agent.submit("Hello", run_id="r")
     assert agent.recover() == [] and not agent.runs.list(due=True)
     assert "OPENAI_API_KEY" in agent.runs.get("r").run.error.message
+
+
+def test_a_chat_that_cannot_be_set_up_ends_and_keeps_the_cause_to_itself(hurried):
+    app = create_chat_app(kit.make(script, setup=Vault().setup), identify=lambda _: Caller("ada"))
+    message = {"id": "m1", "role": "user", "parts": [{"type": "text", "text": "quick"}]}
+    with TestClient(app) as web:
+        stream = web.post("/chat", json={"id": "help", "message": message}).text
+    assert '"type":"error"' in stream and "vault" not in stream
 
 
 def test_a_short_outage_of_deps_fails_nothing(hurried):

@@ -6,6 +6,7 @@ import signal
 from types import SimpleNamespace
 
 import pytest
+from starlette.testclient import TestClient
 
 from tests.guarantees.crashes import Mortal, in_process
 from tests.project.generate import ROOT
@@ -14,6 +15,7 @@ from tests.support import kit
 from tests.support.kit import by_step, call
 from turnwheel import create_agent
 from turnwheel.testing import tool_context
+from turnwheel.web import Caller, create_chat_app
 from turnwheel_clients import ScriptedClient
 
 
@@ -87,10 +89,12 @@ def test_a_late_try_at_a_credit_adds_nothing(recipe):
     assert bank.sql("SELECT balance FROM account") == [(5,)]
 
 
-def test_a_handoff_outlasts_a_message_that_sets_the_callers_context(recipe):
+def test_a_handoff_outlasts_the_next_message_of_a_chat(recipe):
     client = ScriptedClient([call("hand_to_billing"), "Which invoice?", "Let me see."])
     agent = create_agent(recipe("A handoff").desks, store="memory:", client=client)
-    agent.run("My invoice is wrong", run_id="r", context={"user": "ada"})
-    agent.runs.send("r", "Number 7", context={"user": "ada"})
-    agent.recover()
-    assert [tool.id for tool in client.requests[-1].tools] == ["find_invoice"]
+    app = create_chat_app(agent, identify=lambda _: Caller("ada", context={"user": "ada"}))
+    with TestClient(app) as web:
+        for id, text in (("m1", "My invoice is wrong"), ("m2", "Number 7")):
+            message = {"id": id, "role": "user", "parts": [{"type": "text", "text": text}]}
+            web.post("/chat", json={"id": "help", "message": message}).raise_for_status()
+    assert [request.tools[0].id for request in client.requests][1:] == ["find_invoice"] * 2
