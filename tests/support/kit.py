@@ -15,7 +15,7 @@ from turnwheel import (
 from turnwheel_clients import ScriptedClient
 
 ANY_OBJECT = {"type": "object"}
-DRIVING = ("run", "continue_run", "follow_up", "submit", "recover", "fork")
+DRIVING = ("run", "continue_run", "follow_up", "regenerate", "submit", "recover", "fork")
 
 
 def call(name, id="c1", **input):

@@ -21,6 +21,7 @@ from turnwheel.api.inputs import (
     FollowUpOptions,
     ForkOptions,
     NewRunOptions,
+    RegenerateOptions,
     RerunOptions,
     RunOptions,
     StreamOptions,
@@ -40,7 +41,7 @@ from turnwheel.definition.tools import Gate, Tool
 from turnwheel.errors import AgentError, ConfigError, ModelError, RunConflict
 from turnwheel.kernel.results import result_of
 from turnwheel.kernel.state import HOOK_ERROR, NO_OVERRIDES, Answers, RunState
-from turnwheel.records.model import ModelClient
+from turnwheel.records.model import Message, ModelClient
 from turnwheel.records.runs import (
     COMPLETED,
     FINISHED,
@@ -158,10 +159,29 @@ class Agent(Generic[Output]):
     ) -> RunResult[Output]:
         """Give a finished run its next user turn, with a fresh step allowance.
 
-        A repeated `key` returns the run, after finishing that turn if a crash cut it short.
+        A repeated `key` returns the run, after finishing that turn if a crash cut it short. With
+        `replacing`, the input takes the place of the user's message at that index in any run, and
+        what followed that leaves the conversation.
         """
-        message, key = user_turn(input)[0], options.get("key")
-        journal = await self._open(io, run)
+        return await self._next_turn(
+            io, run, user_turn(input)[0], options, options.get("replacing")
+        )
+
+    async def _regenerate(
+        self, io: IO, /, run: RunRef, **options: Unpack[RegenerateOptions]
+    ) -> RunResult[Output]:
+        """Ask again for the latest turn's answer. Calls that may have had an effect are kept."""
+        return await self._next_turn(io, run, None, options)
+
+    async def _next_turn(
+        self,
+        io: IO,
+        run: RunRef,
+        message: Message | None,
+        options: RegenerateOptions,
+        replacing: int | None = None,
+    ) -> RunResult[Output]:
+        key, journal = options.get("key"), await self._open(io, run)
         state = journal.state
         inputs = _inputs(state, options, options.get("context"))
         if key is not None and check_name(key, "A key") in state.conversation.keys:
@@ -171,7 +191,7 @@ class Agent(Generic[Output]):
         elif isinstance(run, RunResult) and run.seq != state.seq:
             raise RunConflict(f"Run {state.id!r} has moved on since this RunResult. Read it again.")
         else:
-            await commands.follow_up(io, journal, self._parts, message, key, inputs)
+            await commands.follow_up(io, journal, self._parts, message, key, inputs, replacing)
         return await self._drive(io, journal, inputs, options)
 
     async def _recover(
@@ -247,6 +267,7 @@ class Agent(Generic[Output]):
     submit, asubmit = blocking(_submit), awaitable(_submit)
     continue_run, acontinue_run = blocking(_continue_run), awaitable(_continue_run)
     follow_up, afollow_up = blocking(_follow_up), awaitable(_follow_up)
+    regenerate, aregenerate = blocking(_regenerate), awaitable(_regenerate)
     recover, arecover = blocking(_recover), awaitable(_recover)
     fork, afork = blocking(_fork), awaitable(_fork)
     awork = awaitable(_work)

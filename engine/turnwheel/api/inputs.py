@@ -64,9 +64,13 @@ class ContinueOptions(AnswerOptions, DriveOptions, total=False):
     context: Any
 
 
-class FollowUpOptions(DriveOptions, total=False):
+class RegenerateOptions(DriveOptions, total=False):
     key: str | None
     context: Any
+
+
+class FollowUpOptions(RegenerateOptions, total=False):
+    replacing: int | None
 
 
 class Flag(Protocol):

@@ -138,7 +138,13 @@ class Runs:
 
     def get(self, run: RunRef, seq: int | None = None) -> RunResult[Any]:
         """The whole run as of snapshot `seq`, by default the latest."""
-        return result_of(load(self.store, id_of(run), seq))
+        result = result_of(state := load(self.store, id_of(run), seq))
+        if not (state.origin.background and result.run.pause and seq is None):
+            return result
+        from turnwheel.features.background import written_since
+
+        pause = evolve(result.run.pause, waiting_messages=written_since(self.store, state))
+        return evolve(result, run=evolve(result.run, pause=pause))
 
     def history(self, run: RunRef, start: int = 0) -> builtins.list[Transition]:
         """The transitions from snapshot `start` on."""
@@ -189,16 +195,20 @@ class Runs:
         *,
         key: str | None = None,
         context: Mapping[str, Any] | None = None,
+        replacing: int | None = None,
     ) -> RunResult[Any]:
         """Add a user message before the run's next model request, once for each `key`.
 
         On a run that has finished, it begins the next turn, which a worker then drives. `context`
-        sets top-level keys of the run's context as the message arrives.
+        sets top-level keys of the run's context as the message arrives. With `replacing`, it is an
+        edit, as in `follow_up`.
         """
         message = user_turn(text)[0] if isinstance(text, str | Message) else Message.user("")
         if not (message.content.strip() or message.images or message.files):
             raise InvalidValue("The message must be text that is not blank, or a Message.user.")
-        sending = commands.send(BLOCKING, self.host, self._agent, id_of(run), message, key, context)
+        sending = commands.send(
+            BLOCKING, self.host, self._agent, id_of(run), message, key, context, replacing
+        )
         return result_of(finish(sending))
 
     def watch(self, run: RunRef, after: int | None = None) -> Generator[AgentEvent, None, None]:

@@ -33,12 +33,16 @@ _LARGE_SNAPSHOT_BYTES = 8192
 
 
 class Checkpoint(NamedTuple):
-    """It follows the one of snapshot `after`, or nothing if that is -1."""
+    """It follows the one of snapshot `after`, or nothing if that is -1.
+
+    Its `messages` follow the first `kept` of the earlier ones, which going back may have cut.
+    """
 
     layout: int
     after: int
     seq: int
     head: bytes
+    kept: int
     messages: list[Block]
     steps: list[Block]
     call_ids: str
@@ -94,6 +98,7 @@ def pack(state: RunState) -> tuple[bytes, Checkpointed]:
         last.seq,
         state.seq,
         head,
+        last.messages,
         blocks(messages[last.messages : settled.messages], Message),
         blocks(steps[last.steps : settled.steps], RunStep),
         conversation.call_ids.pack_from(last.call_ids),
@@ -121,7 +126,7 @@ def unpack(stored: Sequence[bytes], read_snapshot: Callable[[int], bytes]) -> Ru
             read(seq)
     open_messages, open_steps = conversation.messages, conversation.steps
     conversation.messages = PackedLog(
-        [block for each in chain for block in each.messages],
+        _message_blocks(chain),
         partial(_items, Message, attachments),
         attachments.filled_in,
     )
@@ -166,6 +171,21 @@ def _chain(stored: Sequence[bytes]) -> list[Checkpoint]:
         if checkpoint.after == -1:
             return chain[::-1]
     raise ValueError("A checkpoint is missing, or has another layout.")
+
+
+def _message_blocks(chain: Sequence[Checkpoint]) -> list[Block]:
+    blocks: list[Block] = []
+    total = 0
+    for checkpoint in chain:
+        while total > checkpoint.kept:
+            count, data = blocks.pop()
+            total -= count
+            if total < checkpoint.kept:
+                blocks.append((checkpoint.kept - total, data))
+                total = checkpoint.kept
+        blocks += checkpoint.messages
+        total += sum(count for count, _ in checkpoint.messages)
+    return blocks
 
 
 def _checkpointed(state: RunState, head_bytes: int) -> Checkpointed:

@@ -52,12 +52,14 @@ class Forked(Change):
             nonce=self.nonce,
             created_at_ms=self.at,
             parent_id=None,
+            background=None,
             forked_from=self.origin,
             live_tools=self.live_tools,
             inherited=state.spending,
         )
         state.is_cancelling = state.has_next_turn = False
-        state.held_answers = ()
+        state.held_answers = state.dropped_runs = ()
+        state.going_back, state.background = None, {}
         state.driving.start_at_ms = None
         self._inherit_calls(state)
         self._replace_results(state)

@@ -53,6 +53,8 @@ def screen(state: RunState, facts: Facts, call: OpenCall) -> Deciding[Decision]:
 def _screen(state: RunState, facts: Facts, call: OpenCall) -> Deciding[Decision]:
     toolbox = facts.definition.toolbox or (yield from facts.toolbox(state))
     may_have_run = call.may_have_run
+    if call.child and call.child.is_in_background and may_have_run:
+        return _start_in_background(state, call)
     if call.is_abandoned and not (may_have_run or call.approval):
         return Decision(CallRefused(refusal(call, TURN_WAS_OVER, "cancelled")))
     try:
@@ -64,6 +66,8 @@ def _screen(state: RunState, facts: Facts, call: OpenCall) -> Deciding[Decision]
 
             return dismiss(call, str(problem))
         return Decision(_turn_away(call, str(problem)))
+    if tool.background and not (state.origin.parent_id or may_have_run or call.decision):
+        return _start_in_background(state, call)
     if may_have_run and not call.approval:
         from turnwheel.features.unknown_outcomes import settle_doubt
 
@@ -73,6 +77,12 @@ def _screen(state: RunState, facts: Facts, call: OpenCall) -> Deciding[Decision]
     if may_ask and (held := (yield from _question(state, facts, tool, call, input))):
         return Decision(held)
     return _start(facts, tool, call, input)
+
+
+def _start_in_background(state: RunState, call: OpenCall) -> Decision:
+    from turnwheel.features.background import start
+
+    return start(state, call)
 
 
 def _find_tool(state: RunState, toolbox: Toolbox, call: OpenCall, arguments: Arguments) -> Tool:

@@ -16,14 +16,17 @@ from turnwheel.kernel.state import (
     Attempts,
     Child,
     ContextEdit,
+    GoingBack,
     OpenCall,
     Origin,
     Overrides,
     PointInRun,
     Promise,
+    Reach,
     RequestOptions,
     Review,
     RunState,
+    Spending,
     Stop,
     SuppliedOutput,
     ViewPart,
@@ -217,16 +220,21 @@ class Suspended(Change):
 
 @define
 class Received(Change):
-    """A user message arrives from `runs.send`. After a final answer, it begins a turn."""
+    """A user message arrives from `runs.send`. After a final answer, it begins a turn.
+
+    With `spending`, it is the outcome of a background call, which used that much.
+    """
 
     trigger = "receive"
 
     message: Message
     key: str | None = None
     edits: Sequence[ContextEdit] = ()
+    spending: Spending | None = None
 
     def apply(self, state: RunState) -> None:
         conversation = state.conversation
+        state.take_outcome(self.message, self.spending)
         state.edit_context(self.edits)
         state.has_next_turn = state.is_cancelling
         if state.has_output:
@@ -242,12 +250,30 @@ class Received(Change):
 
 @define
 class CancelReceived(Change):
-    """A cancel arrives. Nothing more starts, not even for a message that came before it."""
+    """A cancel arrives. Nothing more starts, not even for a message that came before it.
+
+    With `going_back`, the turn is ended for that, and the messages that wait leave with it.
+    """
 
     trigger = "cancel"
 
+    going_back: GoingBack | None = None
+    key: str | None = None
+    edits: Sequence[ContextEdit] = ()
+
     def apply(self, state: RunState) -> None:
-        state.is_cancelling, state.has_next_turn = True, False
+        # A background run must go on, to tell its conversation of the cancel.
+        state.is_cancelling, state.has_next_turn = (
+            True,
+            bool(self.going_back or state.origin.background),
+        )
+        if self.going_back:
+            conversation, state.going_back = state.conversation, self.going_back
+            state.edit_context(self.edits)
+            if self.key:
+                conversation.keys.add(self.key)
+            if self.going_back.message:
+                conversation.waiting = [each for each in conversation.waiting if each.background]
 
 
 @define
@@ -269,7 +295,7 @@ class Stopped(Change):
         was_owned = state.driving.is_owned
         state.let_go()
         state.stop, state.is_cancelling, state.has_next_turn = self.stop, False, False
-        state.driving.crashes, state.driving.start_at_ms = 0, None
+        state.driving.crashes, state.driving.start_at_ms, state.going_back = 0, None, None
         for call in state.calls.values():
             if call.child:
                 call.child.outage = None
@@ -301,6 +327,7 @@ class FollowedUp(Change):
     edits: Sequence[ContextEdit] = ()
     refused: Sequence[int] = ()
     is_sent: bool = False
+    spending: Spending | None = field(default=None, kw_only=True)
     too_long: Sequence[int] = ()
 
     def apply(self, state: RunState) -> None:
@@ -317,6 +344,7 @@ class FollowedUp(Change):
         if self.key:
             conversation.keys.add(self.key)
         _abandon_turn(state, self.results)
+        state.take_outcome(self.message, self.spending)
         state.add_user_message(self.message)
 
     def line(self) -> str:
@@ -655,7 +683,11 @@ class CallStarted(Change):
         if self.child and not call.child:
             call.child = Child()
         call.start(Promise.of(self.read_only, self.idempotent))
-        state.conversation.turn.tools.add(call.name)
+        conversation = state.conversation
+        conversation.turn.tools.add(call.name)
+        reach = Reach.DELEGATES if self.child else Reach.READS if self.read_only else Reach.WRITES
+        if reach >= conversation.tool_reach.get(call.name, reach):
+            conversation.tool_reach[call.name] = reach
 
     def event(self, state: RunState) -> Described:
         call = state.calls[self.call_id]

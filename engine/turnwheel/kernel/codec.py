@@ -56,8 +56,10 @@ _loads = msgspec.json.Decoder(dict[str, Any]).decode
 def all_changes() -> dict[str, type[Change]]:
     """Every change by its trigger. A feature's register themselves when it is imported."""
     from turnwheel.features import (  # noqa: F401
+        background,
         compaction,
         forks,
+        going_back,
         held_answers,
         inquiries,
         sub_agents,

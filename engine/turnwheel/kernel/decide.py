@@ -7,7 +7,7 @@ from turnwheel.definition.tools import Tool
 from turnwheel.kernel.calls import close_unstarted, screen
 from turnwheel.kernel.changes import Change, FollowedUp, Paused, Proceeded, Stopped
 from turnwheel.kernel.model_turn import next_request
-from turnwheel.kernel.plan import ASK_MODEL, Deciding, Decision, Facts, follow_steps
+from turnwheel.kernel.plan import ASK_MODEL, Deciding, Decision, Errand, Facts, follow_steps
 from turnwheel.kernel.state import HOOK_ERROR, UNDECIDED, ContextEdit, OpenCall, RunState, Stop
 from turnwheel.records.model import Message
 from turnwheel.records.runs import AWAITING_MODEL, AWAITING_TOOLS, PAUSED, RUNNING, RunError
@@ -21,13 +21,15 @@ def decide(state: RunState, facts: Facts) -> Deciding[Decision | None]:
     if state.is_cancelling:
         return _once_calls_are_back(state, cancellation(state))
     if state.driving.crashes > MAX_RECOVERIES:
-        return Decision(Stopped(Stop("max_recoveries", MAX_RECOVERIES)))
+        return Decision(_stopping(state, Stop("max_recoveries", MAX_RECOVERIES)))
     status, call, stop = state.status, None, None
     if status is AWAITING_TOOLS:
         if not (call := next_undecided(state)):
             return _once_calls_are_back(state, Paused())
         if call.child and call.child.outage:
             stop = Stop.failure(call.child.outage)
+    elif status is RUNNING and (state.origin.background or state.dropped_runs):
+        return Decision(None, _errand(state))
     elif status is RUNNING:
         max_steps = state.driving.overrides.max_steps or facts.definition.max_steps
         if state.conversation.step_count - state.conversation.turn.first_step >= max_steps:
@@ -35,10 +37,13 @@ def decide(state: RunState, facts: Facts) -> Deciding[Decision | None]:
     elif status is not AWAITING_MODEL:
         return Decision(Proceeded()) if status is PAUSED and state.has_work else None
     try:
-        if facts.plan.limits and not stop:
+        # Winding up a background call spends nothing, so no limit stands in its way.
+        if facts.plan.limits and not (
+            stop or (call and call.is_abandoned and state.origin.background)
+        ):
             stop = yield from follow_steps(facts.plan.limits, state, facts)
         if stop:
-            return _once_calls_are_back(state, Stopped(stop))
+            return _once_calls_are_back(state, _stopping(state, stop))
         if call:
             return (yield from screen(state, facts, call))
         if status is RUNNING:
@@ -83,7 +88,26 @@ def _once_calls_are_back(state: RunState, change: Change) -> Decision | None:
     return None if state.calls_in_flight else Decision(change)
 
 
-def cancellation(state: RunState) -> Stopped:
+def _errand(state: RunState) -> Errand:
+    from turnwheel.features import background, going_back
+
+    return Errand(background.report if state.origin.background else going_back.end_and_record)
+
+
+def _stopping(state: RunState, stop: Stop) -> Stopped:
+    """A limit ends a background run's call, and leaves the run to say so."""
+    if stop.error or not state.origin.background:
+        return Stopped(stop)
+    results = close_unstarted(state, f"it reached the limit {stop.reason}", "cancelled")
+    return Stopped(Stop("cancelled"), results, next_turn=True)
+
+
+def cancellation(state: RunState) -> Change:
+    """What ends the cancel that is under way."""
+    if state.going_back:
+        from turnwheel.features.going_back import go_back
+
+        return go_back(state, state.going_back)
     results = close_unstarted(state, "the run was cancelled", "cancelled")
     return Stopped(Stop("cancelled"), results, state.has_next_turn)
 

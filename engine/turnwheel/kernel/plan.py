@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from functools import partial
 from traceback import format_exception
 from types import GeneratorType, ModuleType
@@ -43,6 +43,12 @@ class Dispatch(NamedTuple):
     reconciles: bool = False
 
 
+class Errand(NamedTuple):
+    """Let a feature act on other runs. `perform` takes the driver, and records what it did."""
+
+    perform: Callable[[Any], Awaitable[None]]
+
+
 ASK_MODEL: Final = "ask_model"  # This effect is one attempt at the request that is on record.
 
 
@@ -50,7 +56,7 @@ class Decision(NamedTuple):
     """A change to save, and an effect to perform once it is saved."""
 
     change: Change | None
-    effect: Dispatch | Literal["ask_model"] | None = None
+    effect: Dispatch | Errand | Literal["ask_model"] | None = None
 
 
 # A decision in the making. It yields each hook that it needs, and is sent what the hook returned
@@ -106,6 +112,13 @@ class Plan:
         for name in ("tools", "instructions", "settings"):
             if callable(getattr(definition, name)):
                 steps.append(partial(_choices().choose, name))
+        if definition.toolbox is None or any(
+            each.background for each in definition.toolbox.values()
+        ):
+            from turnwheel.features import background
+
+            steps.append(background.offer_cancel)
+            self.before_call.append(background.cancel_if_asked)
         if definition.compaction:
             steps.append(compaction.show_summary)
         if definition.shape_messages:

@@ -220,6 +220,7 @@ def result_of(state: RunState, typed: Callable[[Any], Any] = copy_json) -> RunRe
         usage=state.spending.usage,
         seq=state.seq,
         waiting_messages=conversation.waiting_from_user,
+        background=[call.run_id for call in state.background.values()],
     )
 
 

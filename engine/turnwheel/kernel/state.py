@@ -153,6 +153,14 @@ class Promise(IntEnum):
         return cls.READ_ONLY if read_only else cls.IDEMPOTENT if idempotent else cls.NOTHING
 
 
+class Reach(IntEnum):
+    """What a call could do to the world. One that delegates can do so and still fail."""
+
+    READS = 0
+    WRITES = 1
+    DELEGATES = 2
+
+
 @frozen
 class SuppliedOutput:
     """A `ToolOutput` as it is stored: JSON, with its attachments set apart."""
@@ -201,6 +209,7 @@ class Child:
     answers: tuple[Answers, ...] = ()
     outage: RunError | None = None
     ended: tuple[str, ...] = ()
+    is_in_background: bool = False  # The call only starts a run, and does not wait for it.
 
 
 @define
@@ -470,6 +479,9 @@ class Conversation:
     too_long: set[int] = Factory(set)
     attachments_from: int = 0
     endings: dict[int, StopKind] = Factory(dict)
+    tool_reach: dict[str, Reach] = Factory(
+        dict
+    )  # This is the most that each tool's calls could do.
 
     @property
     def waiting_from_user(self) -> list[Message]:
@@ -505,6 +517,15 @@ class Conversation:
             self.steps[step.index] = step
         else:
             self.steps.append(step)
+
+    def forget_from(self, index: int) -> None:
+        """Drop what is known of the messages from `index` on."""
+        self.refused = {at for at in self.refused if at < index}
+        self.too_long = {at for at in self.too_long if at < index}
+        self.attachments_from = min(self.attachments_from, index)
+        self.endings = {at: kind for at, kind in self.endings.items() if at <= index}
+        if self.summary and self.summary.through > index:
+            self.summary = None
 
 
 @define
@@ -611,6 +632,24 @@ class BackgroundOrigin:
     message_count: int
 
 
+@frozen
+class BackgroundCall:
+    """An open background call. `reply_index` is the place of the reply that asked for it."""
+
+    run_id: str
+    name: str
+    input: Any
+    reply_index: int
+
+
+@frozen
+class GoingBack:
+    """A request to put `message` at the index `replacing`, or with none, to answer again."""
+
+    message: Message | None = None
+    replacing: int = 0
+
+
 @define(eq=False)
 class Origin:
     """Where a run came from. Only a fork changes it."""
@@ -712,8 +751,11 @@ class RunState:
     output: Any = None
     is_cancelling: bool = False
     has_next_turn: bool = False  # A message came after the cancel that is under way.
+    going_back: GoingBack | None = None  # This is what the cancel under way is for.
+    dropped_runs: tuple[str, ...] = ()  # Going back left these runs behind, and they must stop.
+    background: dict[str, BackgroundCall] = Factory(dict)  # These are open, and keyed by call id.
     stop: Stop | None = None
-    # These two concern how the run is stored, so no change writes to them.
+    # These two concern how the run is stored.
     attachments: Attachments = Factory(Attachments)
     checkpointed: Checkpointed | None = None
 
@@ -787,13 +829,19 @@ class RunState:
 
             self.context = apply_edits(self.context, edits)
 
-    def child_id(self, call_id: str) -> str:
+    def child_id(self, call_id: str, prefix: str = "sub") -> str:
         digest = sha256(f"{self.origin.nonce}/{self.id}/{call_id}".encode()).hexdigest()
-        return f"sub_{digest[:32]}"
+        return f"{prefix}_{digest[:32]}"
 
     def add_user_message(self, message: Message) -> None:
         self.conversation.waiting.append(message)
         self.deliver_waiting_messages()
+
+    def take_outcome(self, message: Message, spending: Spending | None) -> None:
+        """A message that comes with `spending` ends a background call."""
+        if spending:
+            del self.background[message.tool_call_id or ""]
+            self.spending += spending
 
     def deliver_waiting_messages(self) -> None:
         """A message joins the conversation once no result or review must come before it."""
@@ -807,6 +855,8 @@ class RunState:
     def close_call(self, result: Message) -> None:
         call = self.calls.pop(result.tool_call_id or "")
         call.move("close")
+        if self.background and result.outcome != "ok":  # If it was to begin there, it has not.
+            self.background.pop(call.id, None)
         self.conversation.add_result(result, call.position)
         self.deliver_waiting_messages()
 

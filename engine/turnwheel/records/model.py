@@ -123,6 +123,9 @@ class Message:
     Never show the end user a `hidden` message: it is a draft that has not passed its review or
     check, or the note that answered one. A `partial` reply was cut short by a cancel.
 
+    With `background`, a result says only that its call has begun, and a hidden message in the
+    user's role is data about earlier calls, such as how a background call ended.
+
     A tool's result has an `outcome`: `ok`, `error`, `refused` (it was never fit to run),
     `rejected`, `expired`, `cancelled` or `unknown` (it may have had its effect).
     """
@@ -143,6 +146,7 @@ class Message:
     outcome: CallOutcome | None = None
     reasoning: str = ""
     id: str | None = None  # Whoever sends a user's message may name it. No model sees this.
+    background: bool = False
 
     def __attrs_post_init__(self) -> None:
         if type(self.content) is list:  # type: ignore[comparison-overlap]

@@ -99,7 +99,7 @@ class Attachments:
 
 
 T = TypeVar("T")
-Block = tuple[int, bytes]  # A block is a count of items, and those items packed.
+Block = tuple[int, bytes]  # A block is a count of items, and at least those, packed.
 
 
 class PackedLog(MutableSequence[T]):
@@ -150,6 +150,13 @@ class PackedLog(MutableSequence[T]):
         vars(copied).update(vars(self), _recent=list(self._recent))
         return copied
 
+    def first(self, count: int) -> PackedLog[T]:
+        """A log of the first `count` items. Only a block that it cuts through is unpacked."""
+        whole = bisect(self._starts, count) - 1
+        shorter = PackedLog(self._blocks[:whole], self._unpack)
+        shorter._recent = self[self._starts[whole] : count]
+        return shorter
+
     def _recent_index(self, index: int) -> int:
         if index < self._starts[-1]:
             raise IndexError(f"Item {index} is packed, and cannot be changed.")
@@ -178,7 +185,8 @@ class PackedLog(MutableSequence[T]):
         if number == len(self._blocks):
             return self._recent
         if number not in self._unpacked:
-            self._unpacked[number] = self._unpack(self._blocks[number][1])
+            count, data = self._blocks[number]
+            self._unpacked[number] = self._unpack(data)[:count]
         return self._unpacked[number]
 
 

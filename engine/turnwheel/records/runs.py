@@ -247,6 +247,7 @@ class RunResult(_ListedOnFirstUse, Generic[Output]):
     """A whole snapshot of a run. `output` is `None` until the run completes.
 
     `waiting_messages` were sent to the run, and join `messages` once its open calls have results.
+    `background` has the ids of the runs of the conversation's open background calls.
     """
 
     run: RunRecord
@@ -256,6 +257,7 @@ class RunResult(_ListedOnFirstUse, Generic[Output]):
     usage: UsageSummary
     seq: int
     waiting_messages: list[Message] = Factory(list)
+    background: list[str] = Factory(list)
 
     @property
     def last_message(self) -> Message:

@@ -13,11 +13,11 @@ import msgspec
 
 from turnwheel.errors import ConfigError, InvalidValue, RunConflict, RunNotFound
 from turnwheel.kernel.answers import answer_pause
-from turnwheel.kernel.changes import Answered, Created, Driven, Suspended
-from turnwheel.kernel.decide import next_turn
+from turnwheel.kernel.changes import Answered, CancelReceived, Created, Driven, Suspended
+from turnwheel.kernel.decide import cancellation, next_turn
 from turnwheel.kernel.plan import Facts
 from turnwheel.kernel.results import summary_of
-from turnwheel.kernel.state import Answers, Overrides, RunState
+from turnwheel.kernel.state import Answers, GoingBack, Overrides, RunState
 from turnwheel.records.model import Message
 from turnwheel.records.runs import FINISHED
 from turnwheel.records.values import check_name, to_json
@@ -135,19 +135,43 @@ async def answer_ahead(io: IO, journal: Journal, answers: Answers) -> RunState |
 
 
 async def follow_up(
-    io: IO, journal: Journal, agent: AgentParts, message: Message, key: str | None, inputs: Inputs
-) -> Journal:
-    """Begin the next user turn of a run that has finished."""
+    io: IO,
+    journal: Journal,
+    agent: AgentParts,
+    message: Message | None,
+    key: str | None,
+    inputs: Inputs,
+    replacing: int | None = None,
+) -> None:
+    """Begin the next user turn of a finished run, or go back in any run. No message regenerates."""
     state = journal.state
-    if state.status not in FINISHED:
+    _check_is_conversation(state)
+    if message and replacing is None and state.status not in FINISHED:
         raise RunConflict(
             f"Run {state.id!r} is {state.status}, not finished. Continue it, or use runs.send."
         )
-    message = await agent.checked_input(
-        io, state.with_context(inputs.context), message, inputs.deps
-    )
-    journal.record(next_turn(state, message, key))
-    return journal
+    if message:
+        upcoming = state.with_context(inputs.context)
+        message = await agent.checked_input(io, upcoming, message, inputs.deps)
+    if message and replacing is None:
+        journal.record(next_turn(state, message, key))
+    else:
+        journal.record(CancelReceived(_going_back(state, message, replacing), key))
+        journal.record(cancellation(state))
+
+
+def _check_is_conversation(state: RunState) -> None:
+    if state.origin.background:
+        raise RunConflict(
+            f"Run {state.id!r} is a background call's. Write to its conversation, "
+            f"{state.origin.parent_id!r}."
+        )
+
+
+def _going_back(state: RunState, message: Message | None, replacing: int | None) -> GoingBack:
+    from turnwheel.features.going_back import check_replaceable
+
+    return GoingBack(message, check_replaceable(state, replacing)) if message else GoingBack()
 
 
 async def send(
@@ -158,9 +182,11 @@ async def send(
     message: Message,
     key: str | None = None,
     context: Any = None,
+    replacing: int | None = None,
 ) -> RunState:
     """Add a user message, once for each `key`, whether or not the run has an owner."""
     state = (await open_root(io, host, run_id)).state
+    _check_is_conversation(state)
     if key is not None and check_name(key, "A key") in state.conversation.keys:
         return state
     keys, agent_id = context_keys(state, context), state.origin.agent_id
@@ -171,8 +197,32 @@ async def send(
             f"Agent {agent_id!r} checks its input, so a message must go through its code. "
             "Use that agent's runs.send, or `turnwheel send --agent`."
         )
-    body = SignalBody(message, key, None, keys)
+    if replacing is not None:
+        going_back = _going_back(state, message, replacing)
+        return await _go_back(
+            io, host, run_id, SignalBody(key=key, context=keys, going_back=going_back)
+        )
+    body = SignalBody(message, key, context=keys)
     return await announce(io, host, await io.offload(leave_signal, host, run_id, body))
+
+
+async def regenerate(io: IO, host: Host, run_id: str, key: str | None = None) -> RunState:
+    """Drop the latest turn's answer, once for each `key`, and leave the run for a worker."""
+    state = (await open_root(io, host, run_id)).state
+    _check_is_conversation(state)
+    if key is not None and check_name(key, "A key") in state.conversation.keys:
+        return state
+    return await _go_back(io, host, run_id, SignalBody(key=key, going_back=GoingBack()))
+
+
+async def _go_back(io: IO, host: Host, run_id: str, body: SignalBody) -> RunState:
+    """What the dropped part has asked of anyone is withdrawn now, and not when a worker comes."""
+    from turnwheel.features.going_back import end_dropped_runs
+
+    state = await io.offload(leave_signal, host, run_id, body)
+    await io.offload(cancel_children, host, state)
+    await end_dropped_runs(io, host, state)
+    return await announce(io, host, state)
 
 
 def context_keys(state: RunState, context: Any) -> dict[str, Any] | None:
@@ -189,7 +239,8 @@ def context_keys(state: RunState, context: Any) -> dict[str, Any] | None:
 
 async def cancel(io: IO, host: Host, run_id: str) -> RunState:
     """Cancel a root run that has not completed, and its sub-agents."""
-    return await io.offload(cancel_family, host, (await open_root(io, host, run_id)).state)
+    state = await io.offload(cancel_family, host, (await open_root(io, host, run_id)).state)
+    return await announce(io, host, state) if state.origin.background else state
 
 
 def cancel_family(host: Host, state: RunState) -> RunState:

@@ -10,7 +10,7 @@ from functools import partial
 from inspect import iscoroutinefunction
 from random import random
 from traceback import format_exception
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from turnwheel.definition.contexts import RuntimeContext
 from turnwheel.definition.tools import Delegate, Tool
@@ -39,7 +39,7 @@ from turnwheel.kernel.changes import (
 )
 from turnwheel.kernel.decide import decide, has_room
 from turnwheel.kernel.model_turn import admit, after_failure, as_data, judge
-from turnwheel.kernel.plan import Dispatch, Facts, plan_for
+from turnwheel.kernel.plan import Dispatch, Errand, Facts, plan_for
 from turnwheel.kernel.results import asks_a_person, ending_of, event, request_of, result_of
 from turnwheel.kernel.state import IN_FLIGHT, Answers, OpenCall, RunState
 from turnwheel.records.model import ModelClient, ModelRequest
@@ -158,7 +158,7 @@ class Driver:
         state, agent = self.state, self.agent
         overrides = state.driving.overrides | inputs.overrides
         model, upcoming = agent.model_for(overrides), state.with_context(inputs.context)
-        if model != CHOSEN_PER_TURN:
+        if model != CHOSEN_PER_TURN and not state.origin.background:
             await self._open_client(upcoming, model)
         self.facts.deps = await agent.deps_for(self.io, upcoming, inputs.deps)
         return Driven(
@@ -183,19 +183,22 @@ class Driver:
 
     async def _loop(self) -> None:
         while True:
-            asks_model = await self._decide()
-            is_busy = asks_model or bool(self._queued or self._in_group)
+            effect = await self._decide()
+            is_busy = effect or self._queued or self._in_group
             has_news = await self._commit(release=not is_busy)
             if self.journal.events:
                 await self._tell_events()
-            if has_news or ((asks_model or self._queued) and self.must_leave):
+            if has_news or ((effect or self._queued) and self.must_leave):
                 continue
             if not is_busy:
                 return
-            await (self._ask_model() if asks_model else self._dispatch())
+            if isinstance(effect, Errand):
+                await effect.perform(self)
+            else:
+                await (self._ask_model() if effect else self._dispatch())
 
-    async def _decide(self) -> bool:
-        """Record every change that needs no new fact. True if the model is to be asked next."""
+    async def _decide(self) -> Errand | Literal["ask_model"] | None:
+        """Record every change that needs no new fact. Queue the calls, or return another effect."""
         journal, state, facts = self.journal, self.state, self.facts
         if journal.lease.signals:
             journal.record_signals()
@@ -206,7 +209,7 @@ class Driver:
             if not state.is_cancelling:
                 if not self._in_group and state.status in ACTIVE:
                     journal.record(Suspended())
-                return False
+                return None
         while not (self._queued or self._in_group) or has_room(state, facts, self.io.is_async):
             if state.status is PAUSED:
                 await self._end_waits()
@@ -224,8 +227,8 @@ class Driver:
             if isinstance(effect, Dispatch):
                 self._queued.append(effect)
             elif effect:
-                return True
-        return False
+                return effect
+        return None
 
     async def _end_waits(self) -> None:
         """Apply the answers that came while calls ran, and then the times that have come."""

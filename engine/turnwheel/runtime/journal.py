@@ -13,7 +13,7 @@ from turnwheel.kernel.changes import CancelReceived, Change, FollowedUp, Receive
 from turnwheel.kernel.codec import converter, encode, fold
 from turnwheel.kernel.decide import cancellation, next_turn
 from turnwheel.kernel.results import asks_a_person, events_of, summary_of
-from turnwheel.kernel.state import Answers, Checkpointed, RunState
+from turnwheel.kernel.state import Answers, Checkpointed, GoingBack, RunState, Spending
 from turnwheel.records.model import Message
 from turnwheel.records.runs import AgentEvent
 from turnwheel.records.store import Commit, RunSummary, Signal, Store
@@ -51,31 +51,45 @@ class Host:
 
 @frozen
 class SignalBody:
-    """A user message with its `key`, some `answers`, or a cancel of the user turn `turn`."""
+    """A `message`, some `answers`, a request for `going_back`, or a cancel of the user turn `turn`.
+
+    A message with `spending` is the outcome of the background run that `key` names.
+    """
 
     message: Message | None = None
     key: str | None = None
     turn: int | None = None
     context: dict[str, Any] | None = None
     answers: Answers | None = None
+    going_back: GoingBack | None = None
+    spending: Spending | None = None
 
     @classmethod
     def of(cls, signal: Signal) -> SignalBody:
         body = on_store(msgspec.json.decode, signal.data)
         if body.get("text") is not None:  # Formats 1 and 2 have the message's fields at the top.
             body["message"] = {**body, "role": "user", "content": body["text"]}
-        return on_store(converter.structure, body, cls)
+        return on_store(converter.get_structure_hook(cls), body, cls)  # type: ignore[no-any-return]
 
     def cancels(self, state: RunState) -> bool:
+        if self.going_back:
+            return self.is_new(state)
         return self.turn == state.conversation.turn.number and state.can_be_cancelled
+
+    def is_new(self, state: RunState) -> bool:
+        if self.spending:
+            return any(call.run_id == self.key for call in state.background.values())
+        return self.key is None or self.key not in state.conversation.keys
 
     def delivery(self, state: RunState) -> Received | FollowedUp:
         """A message joins the open turn, and begins the next one if the run has stopped."""
         message, edits = self.message, state.edits_for(self.context)
         assert message
         if state.has_stopped and not state.is_cancelling:
-            return evolve(next_turn(state, message, self.key, edits), is_sent=True)
-        return Received(message, self.key, edits)
+            return evolve(
+                next_turn(state, message, self.key, edits), is_sent=True, spending=self.spending
+            )
+        return Received(message, self.key, edits, self.spending)
 
 
 class Journal:
@@ -167,7 +181,7 @@ class Journal:
         try:
             while await self.commit(io, release=True):
                 self.record_signals()
-                if self.state.is_cancelling:
+                while self.state.is_cancelling:
                     self.record(cancellation(self.state))
         finally:
             self.lease.drop()
@@ -181,10 +195,11 @@ class Journal:
                 from turnwheel.features.held_answers import hold
 
                 hold(self, body.answers)
-            elif body.message is None:
-                if body.cancels(state):
-                    self.record(CancelReceived())
-            elif body.key is None or body.key not in state.conversation.keys:
+            elif body.cancels(state):
+                self.record(
+                    CancelReceived(body.going_back, body.key, state.edits_for(body.context))
+                )
+            elif body.message and body.is_new(state):
                 self.record(body.delivery(state))
             self.last_signal = signal.number
         self.lease.signals = ()

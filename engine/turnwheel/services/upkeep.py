@@ -45,7 +45,7 @@ def delete(host: Host, run_id: str) -> list[str]:
         if not any(descendants(host, run_id)):  # Otherwise an earlier deletion was cut short.
             raise
     if _exists(host.store, parent_id):  # The parent would start the sub-agent again.
-        raise RunConflict(f"Run {run_id!r} is a sub-agent's. Delete its parent, {parent_id!r}.")
+        raise RunConflict(f"Run {run_id!r} serves a call. Delete its parent, {parent_id!r}.")
     return _delete_tree(host, run_id)
 
 
@@ -73,8 +73,9 @@ def prune(host: Host, query: Query, dry_run: bool, progress: Progress) -> list[s
         [run for run in scan(host, query) if not _exists(host.store, run.parent_id)]
     ):
         family = [root, *descendants(host, root.id)]
-        # Nothing can continue the sub-agents of a completed run, even if they still wait.
-        if root.status != COMPLETED and any(run.status not in FINISHED for run in family):
+        # Nothing can continue the sub-agents of a completed run, but its background calls go on.
+        unfinished = [run.id for run in family if run.status not in FINISHED]
+        if any(root.status != COMPLETED or id.startswith("bg_") for id in unfinished):
             continue
         if dry_run:
             pruned += [run.id for run in family]
@@ -83,7 +84,7 @@ def prune(host: Host, query: Query, dry_run: bool, progress: Progress) -> list[s
         with suppress(RunConflict, RunNotFound):
             claim = Commit(root.id, root.seq + 1, (), root, random_id(), DEFAULT_LEASE_SECONDS)
             signals = on_store(host.store.append, claim)
-            if not any(SignalBody.of(signal).message for signal in signals):
+            if not any(body.message or body.going_back for body in map(SignalBody.of, signals)):
                 pruned += _delete_tree(host, root.id)
             else:  # A message has just come, and begins the next turn.
                 on_store(host.store.release, root.id, claim.token)

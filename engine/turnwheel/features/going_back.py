@@ -1,0 +1,202 @@
+"""Editing a message and regenerating an answer. Going back undoes nothing, and forgets no effect.
+
+A request to go back is stored as a cancel, so that the calls in flight come back first.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+
+from attrs import define
+
+from turnwheel.errors import InvalidValue, RunNotFound
+from turnwheel.features.background import NOT_THE_USER, end_run
+from turnwheel.features.compaction import READ_RESULT
+from turnwheel.kernel.calls import close_unstarted, refusal
+from turnwheel.kernel.changes import Change, Described, Stopped
+from turnwheel.kernel.results import asks_a_person
+from turnwheel.kernel.state import Attempts, GoingBack, Reach, RunState, Stop, characters_of
+from turnwheel.records.model import Message
+from turnwheel.records.packed import PackedLog
+from turnwheel.records.wording import count, joined, said
+from turnwheel.runtime.commands import cancel_family, open_run
+from turnwheel.runtime.driver import Driver
+from turnwheel.runtime.io import IO
+from turnwheel.runtime.journal import Host
+
+_NOTE = (
+    f"{NOT_THE_USER} The user has edited their message, and what followed it was removed. Nothing "
+    "was undone. These calls were made there and had their effect, or may have, so do not repeat "
+    "them:"
+)
+_RESULT_CHARACTERS = 500
+
+
+@define
+class WentBack(Change):
+    """Only the first `keep` messages stay, once `results` have closed the open calls.
+
+    An edit then adds its `message`, and a `note` on the dropped calls that had an effect.
+    """
+
+    trigger = "go_back"
+
+    keep: int
+    results: Sequence[Message] = ()
+    message: Message | None = None
+    note: Message | None = None
+
+    def apply(self, state: RunState) -> None:
+        conversation, was_owned = state.conversation, state.driving.is_owned
+        state.let_go()
+        state.reopen()
+        state.driving.is_owned = was_owned
+        state.review = state.pause_id = state.going_back = None
+        state.held_answers = ()
+        self._drop_calls(state)
+        self._drop_messages(state)
+        turn = conversation.turn
+        conversation.begin_turn()
+        if not self.message:
+            conversation.turn.requests = [index for index in turn.requests if index < self.keep]
+            # A forced call whose result is kept must not be forced again.
+            conversation.turn.tools = (
+                turn.tools if conversation.messages[-1].role == "tool" else set()
+            )
+        for message in filter(None, (self.message, self.note)):
+            conversation.add(message)
+        # A cancel that came after the request still stands.
+        state.is_cancelling, state.has_next_turn = not state.has_next_turn, False
+        state.has_output = False
+        state.deliver_waiting_messages()
+
+    def _drop_calls(self, state: RunState) -> None:
+        runs = [each.run_id for each in state.background.values() if each.reply_index >= self.keep]
+        for call in state.calls.values():
+            if call.child:
+                runs.append(state.child_id(call.id))
+                call.reset()
+        state.dropped_runs = (*state.dropped_runs, *runs)
+        for result in self.results:
+            state.close_call(result)
+
+    def _drop_messages(self, state: RunState) -> None:
+        conversation, request, keep = state.conversation, state.request, self.keep
+        messages = conversation.messages
+        conversation.text_characters -= sum(map(characters_of, messages[keep:]))
+        # Earlier requests and results still hold the old list.
+        conversation.messages = (
+            messages.first(keep) if isinstance(messages, PackedLog) else messages[:keep]
+        )
+        conversation.closed_positions.clear()
+        conversation.forget_from(keep)
+        request.view, request.counted_tokens, request.counted_messages = None, 0, 0
+        request.made_at.message_count = min(request.made_at.message_count, keep)
+        request.attempts = Attempts()
+        if state.checkpointed:
+            state.checkpointed.messages = min(state.checkpointed.messages, keep)
+
+    def event(self, state: RunState) -> Described:
+        return "run.went_back", {"keep": self.keep, "is_edit": self.message is not None}
+
+    def line(self) -> str:
+        return joined(f"keeps {count(self.keep, 'message')}", said(self.message) or "regenerates")
+
+
+@define
+class DroppedRunsEnded(Change):
+    """The sub-agents and background calls of a dropped part have been told to stop."""
+
+    trigger = "end_dropped_runs"
+
+    def apply(self, state: RunState) -> None:
+        state.dropped_runs = ()
+
+
+def check_replaceable(state: RunState, index: object) -> int:
+    messages = state.conversation.messages
+    size = len(messages)
+    if type(index) is int and -size <= index < size and _is_users_own(messages[index]):
+        return index % size
+    raise InvalidValue(
+        f"replacing={index!r:.40} names no message of the user's in run {state.id!r}. Give the "
+        "index in result.messages of one that the user wrote."
+    )
+
+
+def _is_users_own(message: Message) -> bool:
+    return message.role == "user" and not message.hidden
+
+
+def go_back(state: RunState, asked: GoingBack) -> WentBack | Stopped:
+    messages, calls = state.conversation.messages, state.calls.values()
+    why = "the user went back"
+    results = close_unstarted(state, why, "cancelled")
+    in_doubt = [call for call in calls if call.may_have_run]
+    if asked.message is None:
+        if in_doubt:  # The call stays in the conversation, so a person must still settle it.
+            return Stopped(Stop("cancelled"), results, state.has_next_turn)
+        return WentBack(_start_of_answer(state, results), results)
+    problem = f"This call was interrupted and may or may not have run: {why}."
+    results += tuple(refusal(call, problem, "unknown") for call in in_doubt)
+    keep = asked.replacing
+    if not (keep < len(messages) and _is_users_own(messages[keep])):  # Another edit came first.
+        return WentBack(len(messages) + len(results), results, asked.message)
+    return WentBack(keep, results, asked.message, _note(state, [*messages[keep:], *results]))
+
+
+def _start_of_answer(state: RunState, closing: Sequence[Message]) -> int:
+    """The place after the user's last words, or after the last call that may have had an effect."""
+    messages = state.conversation.messages
+    keep = len(messages) + len(closing)
+    if any(_may_have_had_effect(state, result) for result in closing):
+        return keep
+    for index in reversed(range(len(messages))):
+        message = messages[index]
+        if _is_users_own(message) or message.background or _may_have_had_effect(state, message):
+            break
+        if message.role != "tool":
+            keep = index
+    return keep
+
+
+def _may_have_had_effect(state: RunState, message: Message) -> bool:
+    if message.role != "tool" or message.name == READ_RESULT.id:
+        return False
+    reach = state.conversation.tool_reach.get(message.name or "", Reach.WRITES)
+    if message.outcome == "error":  # A sub-agent or a program can fail after some of its work.
+        return reach == Reach.DELEGATES
+    return reach != Reach.READS and message.outcome in ("ok", "unknown")
+
+
+def _note(state: RunState, dropped: Sequence[Message]) -> Message | None:
+    calls = {call.id: call for message in dropped for call in message.tool_calls}
+    lines: list[str] = []
+    for message in dropped:
+        if message.role == "user" and message.background and not message.tool_call_id:
+            lines += message.content.splitlines()[1:]  # This is the note of an earlier edit.
+        elif message.background or _may_have_had_effect(state, message):
+            call = calls.get(message.tool_call_id or "")
+            told = {"tool": message.name, **({"arguments": call.input} if call else {})}
+            result = message.content.removeprefix(NOT_THE_USER)[:_RESULT_CHARACTERS]
+            lines.append(json.dumps({**told, "outcome": message.outcome, "result": result}))
+    text = "\n".join([_NOTE, *lines])
+    return Message("user", text, hidden=True, background=True) if lines else None
+
+
+async def end_dropped_runs(io: IO, host: Host, state: RunState) -> None:
+    """A background call that is past its gate, and asks nothing, goes on to its outcome."""
+    for run_id in state.dropped_runs:
+        with suppress(RunNotFound):
+            run = (await open_run(io, host, run_id)).state
+            if not run.origin.background:
+                await io.offload(cancel_family, host, run)
+            elif asks_a_person(run) or any(not call.tries for call in run.calls.values()):
+                await end_run(io, host, run_id)
+
+
+async def end_and_record(driver: Driver) -> None:
+    await end_dropped_runs(driver.io, driver.journal.host, driver.state)
+    driver.journal.record(DroppedRunsEnded())
