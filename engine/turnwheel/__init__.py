@@ -65,6 +65,7 @@ from turnwheel.runtime.plugins import open_store
 from turnwheel.runtime.process import after_fork
 
 if TYPE_CHECKING:
+    from turnwheel.features.programs import Steps, define_program
     from turnwheel.history.replay import Divergence, Replay, ReplayReport, ReplaySummary
     from turnwheel.history.rerun import Rerun
     from turnwheel.history.search import Stats
@@ -132,6 +133,7 @@ __all__ = [
     "Signal",
     "Sleep",
     "Stats",
+    "Steps",
     "Store",
     "StoreError",
     "Tool",
@@ -144,6 +146,7 @@ __all__ = [
     "UsageSummary",
     "after_fork",
     "create_agent",
+    "define_program",
     "define_tool",
     "open_runs",
     "open_store",
@@ -152,10 +155,11 @@ __all__ = [
     "window",
 ]
 
-# A process that only drives runs starts sooner without these, so they load on first use.
-_DEBUGGING = {
+# A process starts sooner without these, so they load on first use.
+_ON_FIRST_USE = {
     **dict.fromkeys(("Divergence", "Replay", "ReplayReport"), "history.replay"),
     **dict.fromkeys(("Digest", "Interval", "Transition"), "history.story"),
+    **dict.fromkeys(("Steps", "define_program"), "features.programs"),
     "Question": "services.questions",
     "ReplaySummary": "history.replay",
     "Rerun": "history.rerun",
@@ -166,6 +170,6 @@ _DEBUGGING = {
 if not TYPE_CHECKING:  # A type checker would take any misspelt name for one of these.
 
     def __getattr__(name: str) -> Any:
-        if name not in _DEBUGGING:
+        if name not in _ON_FIRST_USE:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_DEBUGGING[name]}"), name)
+        return getattr(import_module(f"{__name__}.{_ON_FIRST_USE[name]}"), name)

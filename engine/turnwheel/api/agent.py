@@ -313,21 +313,28 @@ class Agent(Generic[Output]):
         id: str | None = None,
         description: str | None = None,
         *,
+        input_type: Any = str,
+        attachments: bool = False,
         require_approval: Gate = False,
         parallel: bool | None = None,
         background: bool = False,
     ) -> Tool:
-        """This agent as another's tool. Each call is a child run, kept in the parent's store."""
-        from turnwheel.features.sub_agents import TASK_SCHEMA, SubAgent
+        """This agent as another's tool. Each call is a child run, kept in the parent's store.
+
+        The task is the argument `input`, of `input_type`. With `attachments`, the child also gets
+        the images and files that the user has given its parent.
+        """
+        from turnwheel.features.sub_agents import SubAgent, task_shape
 
         name = self.definition.id
         description = description or f"Give a task to the agent {name!r}, and get its answer."
-        execute = SubAgent(self._parts)
+        shape = task_shape(input_type, id or name)
         return Tool(
             id or name,
             description,
-            TASK_SCHEMA,
-            execute,
+            shape.schema,
+            SubAgent(self._parts, attachments),
+            typed=shape,
             require_approval=require_approval,
             parallel=parallel,
             background=background,

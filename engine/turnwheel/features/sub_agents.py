@@ -22,6 +22,7 @@ from turnwheel.kernel.answers import answer_pause, answers_under
 from turnwheel.kernel.calls import TURN_WAS_OVER, failure, result
 from turnwheel.kernel.changes import Answered, CallFinished, CallStarted, CancelReceived, Change
 from turnwheel.kernel.plan import Decision, Dispatch
+from turnwheel.kernel.results import request_of
 from turnwheel.kernel.state import (
     HOOK_ERROR,
     NO_OVERRIDES,
@@ -34,7 +35,7 @@ from turnwheel.kernel.state import (
     Spending,
     Stop,
 )
-from turnwheel.records.model import Message, ToolCall
+from turnwheel.records.model import File, Image, Message, ToolCall
 from turnwheel.records.runs import COMPLETED, PAUSED, Budget, PendingToolCall, RunError
 from turnwheel.records.store import Store
 from turnwheel.records.values import copy_json, to_text
@@ -43,31 +44,74 @@ from turnwheel.runtime.driver import Driver, Outcome
 from turnwheel.runtime.journal import Host, Journal
 from turnwheel.runtime.parts import AgentParts, Inputs
 from turnwheel.runtime.reading import load, on_store
+from turnwheel.schema.json_schema import Shape
 
 MAX_AGENT_DEPTH = 16
 _POLLS_PER_LEASE = 20
 # The model did answer in these cases, so it is the child's task that failed, and not its provider.
 _BAD_ANSWERS = ("empty_reply", "invalid_output")
 _BUDGET_FIELDS = {"max_tokens": "tokens", "max_cost": "cost", "max_seconds": "seconds"}
-TASK_SCHEMA = {
+_TASK = "The task, with all it needs."
+_TASK_SCHEMA = {
     "type": "object",
-    "properties": {"input": {"type": "string", "description": "The task, with all it needs."}},
+    "properties": {"input": {"type": "string", "description": _TASK}},
     "required": ["input"],
     "additionalProperties": False,
 }
 
 
+def task_shape(input_type: Any, tool_id: str) -> Shape:
+    what = f"The input of tool {tool_id!r}"
+    if input_type is str:
+        return Shape(_TASK_SCHEMA, what)
+    from turnwheel.schema.classes import Field
+    from turnwheel.schema.signatures import shape_of
+
+    return shape_of([Field("input", input_type, description=_TASK)], what, is_signature=True)
+
+
 class SubAgent(Delegate):
     """The `execute` of the tool that `Agent.as_tool` makes."""
 
-    def __init__(self, parts: AgentParts) -> None:
-        self.parts = parts
+    def __init__(self, parts: AgentParts, takes_attachments: bool = False) -> None:
+        self.parts, self.takes_attachments = parts, takes_attachments
 
     async def drive(self, parent: Driver, call: OpenCall) -> Outcome:
         try:
-            return Outcome(call.id, await _run_child(parent, self.parts, call))
+            return await _run_child(parent, self, call)
         except StoreError as outage:
             return Outcome(call.id, (), outage=outage)
+
+    def first_turn(self, parent: Driver, call: OpenCall) -> dict[str, Any]:
+        """The fields of the child's `Created` that come from the call."""
+        task = call.arguments.shown["input"]
+        attached = _attachments_from_user(parent) if self.takes_attachments else ()
+        message = Message.user(to_text(task, "The input"), *attached)
+        return {"message": message, "input": () if type(task) is str else (task,)}
+
+    def driver(self, journal: Journal, parent: Driver) -> Driver:
+        return Driver(self.parts, journal, parent.audience, parent)
+
+    async def conclude(self, parent: Driver, call: OpenCall, child: RunState) -> Outcome:
+        """What the child came to means for the call."""
+        if not has_failed_for_good(child, self.parts.definition.budget):
+            return Outcome(call.id, report(call, child))
+        host = parent.journal.host
+        return Outcome(call.id, await parent.io.offload(self.wind_up, host, call, child))
+
+    def wind_up(self, host: Host, call: OpenCall, child: RunState) -> Sequence[Change]:
+        return _wind_up(host, call, child)
+
+
+def _attachments_from_user(parent: Driver) -> tuple[list[Image], list[File]]:
+    """Those that the calling agent's model is still shown. A program passes on its caller's."""
+    caller = next(
+        each for each in (parent, *parent.ancestors()) if not each.state.origin.is_program
+    )
+    state = caller.state
+    given = [message for message in request_of(state).messages if message.role == "user"]
+    images = dict.fromkeys(image for message in given for image in message.images)
+    return [*images], [*dict.fromkeys(file for message in given for file in message.files)]
 
 
 class _Dismissal(Delegate):
@@ -145,12 +189,12 @@ class ChildReported(Change):
         return self.call_id
 
 
-async def _run_child(parent: Driver, agent: AgentParts, call: OpenCall) -> Sequence[Change]:
+async def _run_child(parent: Driver, agent: SubAgent, call: OpenCall) -> Outcome:
     """Start or resume the child, and report what it came to."""
     host = parent.journal.host
     if len(list(parent.ancestors())) >= MAX_AGENT_DEPTH:
         problem = f"Not run: sub-agents nest at most {MAX_AGENT_DEPTH} deep."
-        return (CallFinished(failure(call, problem, "refused")),)
+        return Outcome(call.id, [CallFinished(failure(call, problem, "refused"))])
     # After a crash, the child's lease can outlast the parent's by up to one term.
     for _ in range(2 * _POLLS_PER_LEASE):
         try:
@@ -159,10 +203,10 @@ async def _run_child(parent: Driver, agent: AgentParts, call: OpenCall) -> Seque
             elif cancelled := await _cancel(parent, call):
                 child = cancelled
             else:
-                return (CallFinished(failure(call, TURN_WAS_OVER, "cancelled")),)
+                return Outcome(call.id, [CallFinished(failure(call, TURN_WAS_OVER, "cancelled"))])
         except Blocked as refusal:
             problem = f"The sub-agent refused the task: {parent.facts.describe(refusal)}"
-            return (CallFinished(failure(call, problem, "refused")),)
+            return Outcome(call.id, [CallFinished(failure(call, problem, "refused"))])
         except RunConflict:
             await parent.io.sleep(host.lease_seconds / _POLLS_PER_LEASE)
             await parent.journal.renew(parent.io)
@@ -171,10 +215,8 @@ async def _run_child(parent: Driver, agent: AgentParts, call: OpenCall) -> Seque
             raise
         except Exception as error:
             cause = parent.facts.describe(error)
-            return report_no_start(call, agent.definition.id, cause)
-        if not has_failed_for_good(child, agent.definition.budget):
-            return report(call, child)
-        return await parent.io.offload(_wind_up, host, call, child)
+            return Outcome(call.id, report_no_start(call, agent.parts.definition.id, cause))
+        return await agent.conclude(parent, call, child)
     raise RunConflict(f"A sub-agent of run {parent.state.id!r} has another owner. Try again later.")
 
 
@@ -191,9 +233,9 @@ async def _cancel(parent: Driver, call: OpenCall) -> RunState | None:
     return child
 
 
-async def _drive(parent: Driver, agent: AgentParts, call: OpenCall) -> RunState:
-    journal = await _open(parent, agent, call)
-    child = journal.state
+async def _drive(parent: Driver, sub_agent: SubAgent, call: OpenCall) -> RunState:
+    journal = await _open(parent, sub_agent, call)
+    child, agent = journal.state, sub_agent.parts
     answers = unspent_answers(call, child)
     ended = call.child.ended if call.child else ()
     can_go_on = answers or ended or child.is_due(journal.clock())
@@ -201,7 +243,7 @@ async def _drive(parent: Driver, agent: AgentParts, call: OpenCall) -> RunState:
         return child
     if journal.saved_count:  # An owner that has lost the parent must leave the child alone.
         await parent.journal.renew(parent.io)
-    driver = parent.children[call.id] = Driver(agent, journal, parent.audience, parent)
+    driver = parent.children[call.id] = sub_agent.driver(journal, parent)
     await driver.run(
         Inputs(_prices(parent, agent), answers, deps=_deps(parent, agent), ended=ended)
     )
@@ -220,8 +262,8 @@ def _prices(parent: Driver, agent: AgentParts) -> Overrides | None:
     return Overrides(budget=Budget(prices=shared.prices | own.prices))
 
 
-async def _open(parent: Driver, agent: AgentParts, call: OpenCall) -> Journal:
-    state, host = parent.state, parent.journal.host
+async def _open(parent: Driver, sub_agent: SubAgent, call: OpenCall) -> Journal:
+    state, host, agent = parent.state, parent.journal.host, sub_agent.parts
     child_id = state.child_id(call.id)
     with suppress(RunNotFound):
         journal = await open_run(parent.io, host, child_id)
@@ -232,13 +274,13 @@ async def _open(parent: Driver, agent: AgentParts, call: OpenCall) -> Journal:
         host,
         agent,
         child_id,
-        Message.user(to_text(call.arguments.shown["input"], "The input")),
-        NO_OVERRIDES,
-        _deps(parent, agent),
+        overrides=NO_OVERRIDES,
+        deps=_deps(parent, agent),
         context=state.context,
         labels=state.origin.labels,
         parent_id=state.id,
         live_tools=state.origin.live_tools,
+        **sub_agent.first_turn(parent, call),
     )
 
 
@@ -258,19 +300,35 @@ async def catch_up_with_parent(child: Driver) -> bool:
 
 def _wind_up(host: Host, call: OpenCall, child: RunState) -> Sequence[Change]:
     """Report a child that has failed for good."""
-    if in_doubt := [*_tools_in_doubt(host.store, child)]:
-        return report_failure(call, child, in_doubt=in_doubt)
-    done = [*_tools_that_ran(host.store, child)]
+    assert child.stop
+    cause = child.stop.error.message if child.stop.error else child.stop.reason
+    problem = f"The sub-agent failed: {cause}"
+    if in_doubt := [*tools_in_doubt(host.store, child)]:
+        return ask_about(call, child, f"{problem}. It may have run: {', '.join(in_doubt)}")
+    if names := ", ".join(dict.fromkeys(_tools_that_ran(host.store, child))):
+        problem += (
+            f". These tools had already run, or may have, so do not have that repeated: {names}"
+        )
+    return give_up_on(host, call, child, problem)
+
+
+def ask_about(call: OpenCall, child: RunState, reason: str) -> Sequence[Change]:
+    """A person decides on a child that has stopped. An approval resumes it."""
+    question = PendingToolCall(call.call, "interrupted", reason)
+    return (ChildReported(call.id, child.spending, (question,), f"stop_{child.seq}"),)
+
+
+def give_up_on(host: Host, call: OpenCall, child: RunState, problem: str) -> Sequence[Change]:
     cancel_children(host, child)  # Nobody can resume it, so they must not wait for ever.
-    return report_failure(call, child, done=done)
+    return ChildReported(call.id, child.spending), CallFinished(failure(call, problem))
 
 
-def _tools_in_doubt(store: Store, state: RunState) -> Iterator[str]:
+def tools_in_doubt(store: Store, state: RunState) -> Iterator[str]:
     """The tools, at any depth, whose effects may or may not have happened."""
     for call in state.calls.values():
         if call.child:
             with suppress(RunNotFound):
-                yield from _tools_in_doubt(store, load(store, state.child_id(call.id)))
+                yield from tools_in_doubt(store, load(store, state.child_id(call.id)))
         elif call.may_have_run and call.promise < Promise.READ_ONLY:
             yield call.name
 
@@ -308,7 +366,7 @@ def forward(state: RunState, parent: str, answers: Answers) -> Answers:
     return evolve(named, approvals=approvals, rejections=rejections, tool_outputs=outputs)
 
 
-def surface(call_id: str, child: RunState) -> tuple[PendingToolCall, ...]:
+def surface(parent_call: OpenCall, child: RunState) -> tuple[PendingToolCall, ...]:
     """A child's questions under its parent's call. A review becomes a call to approve or reject."""
     pending = child.questions
     if (review := child.review) and child.pause_id:
@@ -320,7 +378,11 @@ def surface(call_id: str, child: RunState) -> tuple[PendingToolCall, ...]:
                 call, "approval", asked.reason, asked.payload, expires_after=asked.expires_after
             )
         ]
-    return tuple(evolve(p, call=evolve(p.call, id=f"{call_id}/{p.call.id}")) for p in pending)
+    if child.origin.is_program:  # The outermost one is shown, because it may be a model's code.
+        pending = [evolve(each, made_by=parent_call.call) for each in pending]
+    return tuple(
+        evolve(p, call=evolve(p.call, id=f"{parent_call.id}/{p.call.id}")) for p in pending
+    )
 
 
 def unspent_answers(call: OpenCall, child: RunState) -> list[Answers]:
@@ -346,30 +408,11 @@ def has_failed_for_good(child: RunState, own_budget: Budget | None) -> bool:
 def report(call: OpenCall, child: RunState) -> Sequence[Change]:
     """The changes to the parent. The call stays open unless the child has completed."""
     if child.status is PAUSED and not child.has_work:
-        return (ChildReported(call.id, child.spending, surface(call.id, child), child.pause_id),)
+        return (ChildReported(call.id, child.spending, surface(call, child), child.pause_id),)
     reported = ChildReported(call.id, child.spending, outage=_outage(child))
     if child.status is COMPLETED:
         return reported, CallFinished(result(call, child.output))
     return (reported,)
-
-
-def report_failure(
-    call: OpenCall, child: RunState, *, in_doubt: Sequence[str] = (), done: Sequence[str] = ()
-) -> Sequence[Change]:
-    """The changes for a child that failed for good, given the tools that may have run, and did."""
-    assert child.stop
-    cause = child.stop.error.message if child.stop.error else child.stop.reason
-    problem = f"The sub-agent failed: {cause}"
-    if in_doubt:
-        reason = f"{problem}. It may have run: {', '.join(in_doubt)}"
-        question = PendingToolCall(call.call, "interrupted", reason)
-        return (ChildReported(call.id, child.spending, (question,), f"stop_{child.seq}"),)
-    if done:
-        names = ", ".join(dict.fromkeys(done))
-        problem += (
-            f". These tools had already run, or may have, so do not have that repeated: {names}"
-        )
-    return ChildReported(call.id, child.spending), CallFinished(failure(call, problem))
 
 
 def report_no_start(call: OpenCall, agent_id: str, cause: str) -> Sequence[Change]:

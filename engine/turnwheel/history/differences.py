@@ -31,7 +31,7 @@ from turnwheel.records.model import Message, ToolSpec
 
 KINDS = (
     *("instructions", "tools", "model", "settings", "messages", "compaction", "arguments"),
-    *("gate", "review", "output", "limit", "retry", "tool_result"),
+    *("gate", "review", "output", "limit", "retry", "tool_result", "program"),
 )
 _REQUEST_PARTS = {
     "instructions": ("instructions", "the instructions changed"),

@@ -23,6 +23,7 @@ from turnwheel.errors import (
 )
 from turnwheel.features.context_edits import with_context_updates
 from turnwheel.features.forks import check_live_tools
+from turnwheel.features.programs import CHANGED, Execution, Program, what_it_does
 from turnwheel.features.sub_agents import SubAgent
 from turnwheel.features.unknown_outcomes import CallLost, raised
 from turnwheel.history import differences
@@ -68,8 +69,8 @@ class Divergence:
     """A place where today's code does not do what the record shows.
 
     `kind` is `instructions`, `tools`, `model`, `settings`, `messages`, `compaction`, `gate`,
-    `arguments`, `review`, `output`, `limit`, `retry` or `tool_result`. `summary` says what changed
-    in a few words. `run_id` may be a sub-agent's.
+    `arguments`, `review`, `output`, `limit`, `retry`, `tool_result` or `program`. `summary` says
+    what changed in a few words. `run_id` may be a sub-agent's.
     """
 
     run_id: str
@@ -144,6 +145,7 @@ class Replay(Iterator[Transition]):
         self._agreed: RunResult[Any] | None = None
         self._latest: dict[str, Difference] = {}
         self._checked = self._skipped = 0
+        self._function: Execution | None = None  # A program follows this, until it differs.
         self._steps = self._walk()
 
     def _deps(self) -> Any:
@@ -318,9 +320,23 @@ class Replay(Iterator[Transition]):
                 child = type(self)(tool.execute.parts, child_id, self._read, self._options, self)
             except RunNotFound:  # The run stopped before the child was made.
                 return
+            if isinstance(tool.execute, Program) and REDACTED not in child._state.origin.labels:
+                child._function = Execution(tool.execute, child._state, child._facts)
             self._checked += child.to_the_end()._checked
+            if child._function:
+                child._function.close()
+
+    def _program_reply(self, recorded: Replied) -> Finding:
+        if not self._function or (today := self._function.next_reply()) == recorded:
+            return _NOTHING
+        self._function.close()
+        self._function = None
+        was, now = (what_it_does(each) for each in (recorded, today))
+        return None, [Difference("program", "the program takes another course", was, now)]
 
     def _reply(self, recorded: Replied) -> Finding:
+        if self._state.origin.is_program:
+            return self._program_reply(recorded)
         today = resolved(judge(self._state, self._facts, recorded.response))
         assert isinstance(today, Replied)
         today.response = recorded.response
@@ -352,7 +368,7 @@ def _is_a_fact(state: RunState, recorded: Change) -> bool:
     """Whether the change came from outside the run, and so was not the core's to decide."""
     if isinstance(recorded, Stopped):
         stop = recorded.stop
-        return stop.kind in ("cancelled", "parent_budget") or stop.reason == SETUP_ERROR
+        return stop.kind in ("cancelled", "parent_budget") or stop.reason in (SETUP_ERROR, CHANGED)
     if isinstance(recorded, CallHeld):
         return state.calls[recorded.pending.call.id].phase in IN_FLIGHT
     return False

@@ -35,7 +35,7 @@ _STRUCTURE = {
     },
     **dict.fromkeys(("message", "result", "results", "history", "feedback"), _MESSAGE),
     **dict.fromkeys(("error", "outage"), _ERROR),
-    **dict.fromkeys(("tool_calls", "call"), {"id", "name"}),  # noqa: RUF024
+    **dict.fromkeys(("tool_calls", "call", "made_by"), {"id", "name"}),  # noqa: RUF024
     **dict.fromkeys(("approvals", "rejections", "tool_outputs", "inputs"), {"tool_call_id"}),  # noqa: RUF024
     "response": {"request_id", "provider", "model", "finish_reason", "response_id"},
     "settings": {"tool_choice", "reasoning_effort"},

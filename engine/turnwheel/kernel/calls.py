@@ -236,9 +236,11 @@ def result(call: OpenCall, output: Any, outcome: CallOutcome = "ok") -> Message:
         output, images, files = output.output, output.images, output.files
     else:
         output, images, files = set_attachments_apart(output)
+    # A program must be able to tell the text "1" from the number.
+    if (call.arguments.is_edited or call.is_in_program) and outcome == "ok":
+        output = {"result": output}
     if call.arguments.is_edited:
-        body = {"result": output} if outcome == "ok" else output
-        output = {"note": _EDITED, "arguments": call.arguments.shown, **body}
+        output = {"note": _EDITED, "arguments": call.arguments.shown, **output}
     return tool_message(call, output, images, files, outcome)
 
 

@@ -135,6 +135,7 @@ class Created(Change):
     history: Sequence[Message] = ()
     start_at_ms: int | None = None
     checks_input: bool = False
+    is_program: bool = False
 
     def apply(self, state: RunState) -> None:
         state.origin = Origin(
@@ -146,6 +147,8 @@ class Created(Change):
             self.parent_id,
             live_tools=self.live_tools,
             copied_through=self.copied_through,
+            is_program=self.is_program,
+            first_context=self.context if self.is_program else None,
         )
         driving, conversation = state.driving, state.conversation
         driving.model, driving.max_steps = self.model, self.max_steps
@@ -494,6 +497,7 @@ class Replied(Change):
         for position, call in enumerate(message.tool_calls):
             arguments = Arguments(call.input, call.input)
             state.calls[call.id] = OpenCall(call.id, call.name, position, call.input, arguments)
+            state.calls[call.id].is_in_program = state.origin.is_program
             conversation.call_ids.add(call.id)
         state.has_output = self.final
         state.output = self.output[0] if self.output else message.content
@@ -543,6 +547,8 @@ class Replied(Change):
         )
         conversation.step_count += 1
         request.attempts, state.driving.crashes = Attempts(), 0
+        if state.origin.is_program:
+            return
         guess = 0 if response.usage.total_tokens else _guess_tokens(state, size)
         state.spending = state.spending.after(response.usage, request.options.model, guess)
 

@@ -141,6 +141,7 @@ def wait_of(pending: PendingToolCall, asked: Asked | None = None) -> Wait:
         reply,
         pending.needs_output,
         asked,
+        pending.made_by,
     )
 
 

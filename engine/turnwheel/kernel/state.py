@@ -302,6 +302,7 @@ class OpenCall:
     tries: int = 0
     promise: Promise = Promise.READ_ONLY  # This is the weakest promise of any try.
     doubt: Doubt | None = None
+    is_in_program: bool = False  # A function reads its result, and not a model.
     is_abandoned: bool = False  # The user turn that asked for it is over.
     child: Child | None = None
     held_result: Message | None = None  # The model gets this when the call's timer ends.
@@ -665,6 +666,8 @@ class Origin:
     inherited: Spending | None = None  # A fork's origin paid for this.
     copied_through: int = 0  # A copied history is unusable until it reaches this snapshot.
     background: BackgroundOrigin | None = None  # Its parent is then the conversation.
+    is_program: bool = False  # A function stands in for its model.
+    first_context: Any = None  # A program began with this.
 
     @property
     def is_sub_agent(self) -> bool:

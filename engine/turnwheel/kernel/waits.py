@@ -140,3 +140,4 @@ class Wait(NamedTuple):
     reply: Message | None = None
     needs_output: bool = False
     asked: Asked | None = None
+    made_by: ToolCall | None = None

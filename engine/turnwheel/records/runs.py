@@ -102,6 +102,7 @@ class HumanReviewRequest:
 class PendingToolCall:
     """A call that waits for an answer. With `needs_output`, an output must follow its approval.
 
+    `made_by` is the call of the program that asks, if one does. In code mode it holds the code.
     `due_at_ms` is when the wait ends by itself: a timer's time, or a question's deadline. A
     deadline comes `expires_after` seconds after the root run first pauses with the question.
     """
@@ -112,6 +113,7 @@ class PendingToolCall:
     payload: Any = None
     needs_output: bool = False
     due_at_ms: int | None = None
+    made_by: ToolCall | None = None
     expires_after: float | None = None
 
 

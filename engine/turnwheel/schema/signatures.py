@@ -91,7 +91,10 @@ _REST = re.compile(r"[:@](param|parameter|arg|keyword) ([^:]* )?(?P<names>\w+) *
 _REST_TYPE = re.compile(r"[:@]type (?P<names>\w+) *:.*(?P<text>)")
 
 
-def tool_from_function(function: Callable[..., Any], options: ToolOptions) -> Tool:
+def tool_from_function(
+    function: Callable[..., Any], options: ToolOptions, steps: type | None = None
+) -> Tool:
+    """A program is given its `steps` where a tool is given a `RuntimeContext`."""
     if is_model(function):
         return _from_model(function, options)
     source, bound = _source_of(function)
@@ -105,6 +108,11 @@ def tool_from_function(function: Callable[..., Any], options: ToolOptions) -> To
     except NameError as error:
         raise _unresolved(what, error) from None
     injected = [p.name for p in parameters if _is_context(p.annotation)]
+    if steps:
+        taken = [p.name for p in parameters if (get_origin(p.annotation) or p.annotation) is steps]
+        if injected or not taken:
+            raise ConfigError(f"Program {name!r} takes a Steps parameter, and no RuntimeContext.")
+        injected = taken
     fields = [
         with_pydantic_field(Field(p.name, p.annotation, p.default, description=notes.get(p.name)))
         for p in parameters

@@ -35,6 +35,7 @@ class Question:
     payload: Any
     call: ToolCall | None
     reply: Message | None
+    made_by: ToolCall | None
     asked_at_ms: int
     due_at_ms: int | None
 
@@ -74,6 +75,7 @@ def _questions_of(state: RunState, now_ms: int) -> Iterator[Question]:
             payload=wait.payload,
             call=wait.call,
             reply=wait.reply,
+            made_by=wait.made_by,
             asked_at_ms=wait.asked.at_ms,
             due_at_ms=wait.due_at_ms,
         )

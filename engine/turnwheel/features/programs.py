@@ -1,0 +1,412 @@
+"""Programs: tools made of other tools' calls.
+
+A program is a sub-agent whose model is a function. Each `await` is one reply with calls, so gates,
+deadlines, recovery and replay need nothing new. The function stays alive within a drive, and a
+later drive runs it from the top against the recorded results.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
+from contextlib import suppress
+from contextvars import copy_context
+from datetime import UTC, datetime
+from functools import cached_property, partial
+from inspect import iscoroutinefunction
+from random import Random
+from threading import Lock
+from types import coroutine
+from typing import Any, Generic, TypedDict, Unpack, cast, overload
+
+import msgspec
+from attrs import evolve
+
+from turnwheel.definition.agent import AgentDefinition, Tools
+from turnwheel.definition.contexts import Deps
+from turnwheel.definition.tools import Delegate, Gate, Tool, ToolOptions, refuse_unknown_options
+from turnwheel.errors import AgentError, ConfigError, ToolFailed
+from turnwheel.features.context_edits import is_same
+from turnwheel.features.sub_agents import SubAgent, ask_about, give_up_on, report, tools_in_doubt
+from turnwheel.kernel.calls import result
+from turnwheel.kernel.changes import CallFinished, Change, Replied, Stopped
+from turnwheel.kernel.plan import Facts
+from turnwheel.kernel.state import OpenCall, RunState, Stop
+from turnwheel.records.model import Message, ModelResponse, ToolCall
+from turnwheel.records.runs import COMPLETED, Duration, RunError
+from turnwheel.records.values import MAX_CALLS_PER_TURN, copy_json, to_json, to_text
+from turnwheel.records.wording import brief, plain
+from turnwheel.runtime.driver import Driver, Outcome
+from turnwheel.runtime.journal import Host, Journal
+from turnwheel.runtime.parts import AgentParts, log
+from turnwheel.schema.signatures import is_method, tool_from_function
+
+MAX_CALLS = 10_000
+FAILED, CHANGED = "program_failed", "program_changed"
+_MOST_LISTED = 300
+_ONLY_STEPS = (
+    "A program may await only steps.call and steps.gather. Move other work into a tool, and to "
+    "wait, call a tool that returns Sleep."
+)
+_ENDED = "The run has paused or stopped, so this program can make no more calls here."
+_EDITED = "A person edited the arguments of these calls, which ran as shown here."
+
+
+class ProgramOptions(TypedDict, total=False):
+    """What `define_program` takes besides the function and its tools."""
+
+    id: str
+    description: str
+    require_approval: Gate
+    expires_after: Duration | None
+    parallel: bool | None
+    background: bool
+
+
+@overload
+def define_program(
+    function: Callable[..., Any],
+    /,
+    *,
+    tools: Tools,
+    max_calls: int = MAX_CALLS,
+    **options: Unpack[ProgramOptions],
+) -> Tool: ...
+@overload
+def define_program(
+    *, tools: Tools, max_calls: int = MAX_CALLS, **options: Unpack[ProgramOptions]
+) -> Callable[[Callable[..., Any]], Tool]: ...
+def define_program(
+    function: Any = None,
+    /,
+    *,
+    tools: Tools,
+    max_calls: int = MAX_CALLS,
+    **options: Unpack[ProgramOptions],
+) -> Any:
+    """Make a `Tool` from a typed async function that calls `tools` through a `Steps` parameter.
+
+    Each inner call is validated, gated and saved. The function runs again from the top after a
+    pause or a restart, so it must have no effects of its own, and ask for the same calls.
+    """
+    refuse_unknown_options("define_program", options, ProgramOptions)
+    if function is None:
+        return partial(define_program, tools=tools, max_calls=max_calls, **options)
+    if not iscoroutinefunction(function) or is_method(function):
+        raise ConfigError(f"A program is an async function or a bound method, unlike {function!r}.")
+    if callable(tools):
+        raise ConfigError("A program's tools must be a list.")
+    if type(max_calls) is not int or max_calls < 1:
+        raise ConfigError(f"max_calls must be 1 or more, not {max_calls!r}.")
+    tool = tool_from_function(function, cast("ToolOptions", options), Steps)
+    program = Program(tool, tools, max_calls)
+    # A tool that must run alone must not be started beside others through a program.
+    only_reads = all(each.read_only for each in program.tools.values())
+    is_solitary = any(each.parallel is False for each in program.tools.values())
+    parallel = options.get("parallel", False if is_solitary else None)
+    return evolve(tool, execute=program, read_only=only_reads, parallel=parallel)
+
+
+class Step:
+    """One call of a program. It is made when it is awaited, alone or through `gather`."""
+
+    def __init__(self, steps: Steps[Any], name: str, input: Any) -> None:
+        self._steps, self.name, self.input = steps, name, input
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        return (yield from self._steps.gather(self).__await__())[0]
+
+
+class Steps(Generic[Deps]):
+    """How a program calls its tools. `Steps[MyDeps]` types `deps`.
+
+    `context` is the run's context as the program began, at the moment `started_at`. Both are the
+    same after a restart, and so are the numbers that `random` gives.
+    """
+
+    def __init__(self, state: RunState, deps: Deps) -> None:
+        self.deps, self.labels = deps, dict(state.origin.labels)
+        self.started_at = datetime.fromtimestamp(state.origin.created_at_ms / 1000, UTC)
+        self._origin = state.origin
+        self._not_awaited: dict[Step, None] = {}
+        self._is_called_outside_cleanup = False
+
+    @cached_property
+    def context(self) -> Any:
+        """A copy of the context."""
+        return copy_json(self._origin.first_context)
+
+    @cached_property
+    def random(self) -> Random:
+        """Random numbers, which are not fit for secrets."""
+        return Random(self._origin.nonce)
+
+    def call(self, tool: Tool | Callable[..., Any] | str, /, **arguments: Any) -> Step:
+        """Await it for the JSON value that the tool returned. Other outcomes raise `ToolFailed`."""
+        name = tool.id if isinstance(tool, Tool) else getattr(tool, "__name__", tool)
+        step = Step(self, to_text(name, "A tool's id"), to_json(arguments, "An argument"))
+        self._not_awaited[step] = None
+        self._is_called_outside_cleanup = not isinstance(sys.exception(), _DriveEnded)
+        return step
+
+    async def gather(self, *calls: Step, return_exceptions: bool = False) -> list[Any]:
+        """Make several calls as one reply does, and give their results in order.
+
+        All are made even if one fails. The first failure is then raised, or with
+        `return_exceptions`, each stands in the place of its result.
+        """
+        for step in calls:
+            if not (isinstance(step, Step) and step in self._not_awaited):
+                raise ConfigError("Await or gather only what steps.call returns, and only once.")
+            del self._not_awaited[step]
+        values: list[Any] = []
+        for start in range(0, len(calls), MAX_CALLS_PER_TURN):
+            values += map(_value_of, await _ask(_Batch(calls[start : start + MAX_CALLS_PER_TURN])))
+        for value in values:
+            if isinstance(value, ToolFailed) and not return_exceptions:
+                raise value
+        return values
+
+
+class _DriveEnded(BaseException):
+    """Unwinds a function that waits. Unlike `GeneratorExit`, it lets a `finally` await."""
+
+
+class _Batch(tuple[Step, ...]):
+    """The calls of one reply. Anything else that the function yields is a foreign `await`."""
+
+
+@coroutine
+def _ask(batch: _Batch) -> Generator[_Batch, Sequence[Message], Sequence[Message]]:
+    return (yield batch)
+
+
+def _value_of(message: Message) -> Any:
+    body = msgspec.json.decode(message.content)
+    if message.outcome == "ok":
+        return body["result"]
+    return ToolFailed(f"{message.name}: {body['error']}", message.outcome or "error")
+
+
+class Execution:
+    """A program's function, as far as it has come. It takes the results from the run's messages."""
+
+    def __init__(self, program: Program, state: RunState, facts: Facts) -> None:
+        self._program, self._state, self._facts = program, state, facts
+        self._steps = Steps(state, facts.deps)
+        self._function: Coroutine[Any, Any, Any] | None = None
+        self._variables = copy_context()  # Each step may run in another thread.
+        self._running = Lock()
+        self._call_count = 0
+        self._results = slice(1, 1)  # Here stand the results of its latest calls.
+
+    def next_reply(self) -> Replied:
+        """Run the function until it asks for calls, returns or raises."""
+        try:
+            with self._running:
+                return self._variables.run(self._resume)
+        except (Exception, SystemExit) as error:
+            problem = self._facts.describe(error)
+            if isinstance(error, RuntimeError) and "event loop" in problem:
+                problem = _ONLY_STEPS
+            elif not isinstance(error, AgentError | KeyError):
+                problem = f"{type(error).__name__}: {problem}"
+            return Replied(
+                ModelResponse(Message.assistant()),
+                error=RunError(FAILED, problem),
+                traceback=self._facts.traceback(error),
+            )
+
+    def _resume(self) -> Replied:
+        results = self._state.conversation.messages[self._results]
+        self._function = self._function or self._program.begin(self._state, self._steps)
+        try:
+            batch = self._function.send(results or None)
+        except StopIteration as end:
+            return self._last_reply(end.value)
+        if not isinstance(batch, _Batch):
+            raise ConfigError(_ONLY_STEPS)
+        if self._call_count + len(batch) > self._program.max_calls:
+            raise AgentError(f"It would make more than its {self._program.max_calls:,} calls.")
+        numbered = enumerate(batch, self._call_count + 1)
+        calls = [ToolCall(f"call_{number}", step.name, step.input) for number, step in numbered]
+        self._call_count += len(calls)
+        self._results = slice(self._results.stop + 1, self._results.stop + 1 + len(calls))
+        return Replied(ModelResponse(Message.assistant("", calls)))
+
+    def _last_reply(self, value: Any) -> Replied:
+        for step in self._steps._not_awaited:
+            raise ConfigError(f"Its call of {step.name!r} was never awaited, so it was not made.")
+        output = to_json(value, "Its result", for_model=True)
+        message = Message.assistant(to_text(output, "Its result"))
+        return Replied(ModelResponse(message), True, () if type(output) is str else (output,))
+
+    def catch_up(self) -> str | None:
+        """Go through the calls on record. If today's code asks for others, say how they differ."""
+        messages = self._state.conversation.messages
+        while self._results.stop < len(messages):
+            recorded, today = messages[self._results.stop].tool_calls, self.next_reply()
+            if today.message.tool_calls != recorded:
+                return f"Where it had asked for {_listed(recorded)}, it now {what_it_does(today)}"
+        return None
+
+    def close(self) -> None:
+        """End the function where it waits. A call in a `finally` is not made."""
+        if not (self._function and self._running.acquire(blocking=False)):
+            return
+        self._steps._is_called_outside_cleanup = False
+        with suppress(Exception, _DriveEnded):
+            for _ in range(self._program.max_calls):
+                self._variables.run(self._function.throw, _DriveEnded(_ENDED))
+        if self._steps._is_called_outside_cleanup:
+            log.error(
+                "Program %r went on calling after its run had paused or stopped. Those calls were "
+                "not made. Catch ToolFailed or Exception in it, and never BaseException.",
+                self._state.origin.agent_id,
+            )
+
+
+def what_it_does(reply: Replied) -> str:
+    if reply.error:
+        return f"fails: {brief(reply.error.message, 400)}"
+    if reply.final:
+        return f"returns {brief(reply.message.content, 400)}"
+    return f"asks for {_listed(reply.message.tool_calls)}"
+
+
+def _listed(calls: Sequence[ToolCall]) -> str:
+    return brief(", ".join(f"{call.name} {plain(call.input)}" for call in calls), 400)
+
+
+class _ProgramDriver(Driver):
+    """Drives a program's run, and takes each reply from the function."""
+
+    def __init__(self, program: Program, journal: Journal, parent: Driver) -> None:
+        super().__init__(program.parts, journal, parent.audience, parent)
+        self._program = program
+
+    async def _open_client(self, state: RunState, model: str) -> Any:
+        """A program has none."""
+
+    async def _loop(self) -> None:
+        self._execution = Execution(self._program, self.state, self.facts)
+        try:
+            if self.state.conversation.step_count and not self.state.is_cancelling:
+                await self._check_the_code()
+            await super()._loop()
+        finally:
+            self._execution.close()
+
+    async def _check_the_code(self) -> None:
+        """Not even an approved call runs, unless today's function still asks for it."""
+        await self._commit(release=False)  # If the function kills the process, that is counted.
+        if difference := await self.io.offload(self._execution.catch_up):
+            self.journal.record(Stopped(Stop.failure(RunError(CHANGED, difference))))
+
+    async def _ask_model(self) -> None:
+        self.journal.record(await self.io.offload(self._execution.next_reply))
+
+
+class Program(SubAgent):
+    """The `execute` of the tool that `define_program` makes."""
+
+    def __init__(self, signature: Tool, tools: Tools, max_calls: int) -> None:
+        definition: AgentDefinition[Any] = AgentDefinition(
+            signature.id, "(program)", tools=tools, max_steps=max_calls + 1
+        )
+        super().__init__(AgentParts(definition=definition))
+        self.tools: dict[str, Tool] = definition.toolbox or {}
+        self.max_calls, self._signature = max_calls, signature
+
+    def begin(self, state: RunState, steps: Any) -> Any:
+        """The function's coroutine. A parameter that a deploy has added gets its default."""
+        assert self._signature.execute
+        input = self._signature.shape.normalize(state.origin.input)
+        return self._signature.execute(copy_json(input), steps)
+
+    def first_turn(self, parent: Driver, call: OpenCall) -> dict[str, Any]:
+        input = call.arguments.shown
+        message = Message.user(to_text(input, "The input"))
+        return {"message": message, "input": (input,), "is_program": True}
+
+    def driver(self, journal: Journal, parent: Driver) -> Driver:
+        return _ProgramDriver(self, journal, parent)
+
+    async def conclude(self, parent: Driver, call: OpenCall, child: RunState) -> Outcome:
+        """What the inner calls set in the context is saved with the program's result."""
+        if child.status is COMPLETED and not call.is_in_program:
+            reported, _ = report(call, child)
+            outcome = Outcome(call.id, [reported, CallFinished(result(call, _told(child)))])
+        else:
+            outcome = await super().conclude(parent, call, child)
+        before, after = child.origin.first_context, child.context
+        if before is after:
+            return outcome
+        context = parent.facts.context(evolve(parent.state, context=before), call, None)
+        seen = context.context or {}  # With this, a change by another call meanwhile is noticed.
+        changed = (key for key in after if key not in seen or not is_same(before[key], after[key]))
+        context.writes += [(key, after[key]) for key in changed]
+        return outcome._replace(context=context)
+
+    def wind_up(self, host: Host, call: OpenCall, child: RunState) -> Sequence[Change]:
+        assert child.stop
+        error, effects = child.stop.error, [*self._effects(child)]
+        if len(effects) > _MOST_LISTED:
+            half = _MOST_LISTED // 2
+            effects[half:-half] = [f"({len(effects) - _MOST_LISTED:,} more calls)"]
+        done = "None of its calls had an effect."
+        if effects:
+            done = "\n".join(["These calls had their effect, so do not repeat them:", *effects])
+        if error and error.kind == CHANGED:
+            problem = (
+                f"The program no longer fits its record, so nothing more has run. {error.message}. "
+                "Put the earlier code back and approve this, or supply its result."
+            )
+            return ask_about(call, child, f"{problem}\n{done}")
+        problem = f"The program failed: {error.message if error else child.stop.reason}\n{done}"
+        if any(tools_in_doubt(host.store, child)):
+            return ask_about(call, child, problem)
+        return give_up_on(host, call, child, problem)
+
+    def _effects(self, child: RunState) -> Iterator[str]:
+        """A line for each call that changed something, or may have."""
+        for call, message in _calls_made(child):
+            tool, open_call = self.tools.get(call.name), child.calls.get(call.id)
+            if tool and tool.read_only:
+                continue
+            line = f"{call.name} {brief(plain(call.input), 200)}"
+            outcome = message.outcome if message else None
+            if outcome == "ok" or (open_call and open_call.held_result):
+                yield line
+            elif outcome == "unknown" or (open_call and open_call.may_have_run):
+                yield f"{line} (it may have)"
+            elif message and outcome == "error" and tool and isinstance(tool.execute, Delegate):
+                yield f"{line} (in part: {_value_of(message)})"
+
+
+def _calls_made(child: RunState) -> Iterator[tuple[ToolCall, Message | None]]:
+    """Each call with the arguments that it was to run with, and its result if it has one."""
+    messages = list(child.conversation.messages)
+    results = {message.tool_call_id: message for message in messages}
+    for call in (call for message in messages for call in message.tool_calls):
+        if message := results.get(call.id):
+            yield evolve(call, input=_edit_in(message) or call.input), message
+        else:
+            yield child.calls[call.id].call, None
+
+
+class _Edit(msgspec.Struct):
+    arguments: dict[str, Any] | None = None
+
+
+def _edit_in(message: Message) -> dict[str, Any] | None:
+    return msgspec.json.decode(message.content, type=_Edit).arguments
+
+
+def _told(child: RunState) -> Any:
+    """The function does not learn of a person's edits, so the model is told of them."""
+    results = (message for message in child.conversation.messages if message.role == "tool")
+    edited = [
+        {"name": each.name, "arguments": edit} for each in results if (edit := _edit_in(each))
+    ]
+    return {"note": _EDITED, "edited": edited, "result": child.output} if edited else child.output

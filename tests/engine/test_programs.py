@@ -1,0 +1,404 @@
+"""Programs: tools made of other tools' calls."""
+
+import asyncio
+import json
+from dataclasses import dataclass
+from datetime import date
+
+import pytest
+
+from tests.support import kit
+from tests.support.kit import ANY_OBJECT, Clock, by_step, call, pending, recorder, reply, results
+from turnwheel import (
+    Budget,
+    ConfigError,
+    File,
+    Image,
+    InvalidAnswer,
+    Message,
+    RuntimeContext,
+    Sleep,
+    Steps,
+    Tool,
+    ToolDecision,
+    ToolFailed,
+    ToolOutput,
+    define_program,
+)
+
+
+@pytest.fixture(params=["sync", "async"])
+def via(request):
+    return kit.through_async if request.param == "async" else lambda agent: agent
+
+
+@pytest.fixture
+def store(sqlite_url):
+    return sqlite_url
+
+
+def bank(log, fee=0, **deposit_options):
+    """`fee` stands for a deploy that changes the code."""
+    withdraw = recorder("withdraw", log)
+    deposit = recorder("deposit", log, **{"require_approval": True, **deposit_options})
+
+    @define_program(tools=[withdraw, deposit])
+    async def transfer(amount: int, steps: Steps) -> str:
+        """Move money between accounts."""
+        await steps.call(withdraw, out=amount)
+        try:
+            await steps.call(deposit, into=amount - fee)
+        except ToolFailed as failure:
+            return f"The deposit was {failure.outcome}."
+        return "Moved."
+
+    return transfer
+
+
+def teller(program, **options):
+    script = by_step(reply(call("transfer", amount=5), tokens=7), reply("Done.", tokens=7))
+    return kit.make(script, program, **options)
+
+
+def running(function, *tools, max_calls=10_000, **options):
+    """An agent that calls `function` once, as a program."""
+    program = define_program(function, tools=tools, id="job", max_calls=max_calls)
+    return kit.make(by_step(call("job"), "Done."), program, **options)
+
+
+def told(result):
+    return json.loads(results(result)["c1"])
+
+
+def test_an_inner_call_waits_for_its_approval_in_another_agent(store, via):
+    log = []
+    paused = via(teller(bank(log), store=store)).run("Move it.")
+    (question,) = paused.run.pause.pending_tool_calls
+    assert (question.call.id, question.call.input) == ("c1/call_2", {"into": 5})
+    assert question.made_by == call("transfer", amount=5)
+    agent = via(teller(bank(log), store=store))
+    assert [each.made_by for each in agent.runs.questions()] == [question.made_by]
+    done = agent.continue_run(paused, approvals=["c1/call_2"])
+    assert (results(done), log) == ({"c1": "Moved."}, [{"out": 5}, {"into": 5}])
+    assert agent.replay(done).divergence is None
+
+
+def test_a_program_spends_no_tokens_and_needs_no_price():
+    script = by_step(reply(call("transfer", amount=5), tokens=7, cost=0.1), reply("Done.", cost=0))
+    program = bank([], require_approval=False)
+    done = kit.make(script, program, budget=Budget(tokens=8, cost=1)).run("Move it.")
+    assert (done.output, done.usage.total_tokens, done.usage.cost) == ("Done.", 7, 0.1)
+
+
+def test_a_rejection_and_an_expiry_are_raised_in_the_program(via):
+    log, clock = [], Clock()
+    agent = via(teller(bank(log, expires_after=60), setup=clock.setup))
+    rejected = agent.continue_run(agent.run("Move it."), rejections=["c1/call_2"])
+    assert results(rejected) == {"c1": "The deposit was rejected."}
+    paused = agent.run("Move it.")
+    clock.advance(61)
+    with pytest.raises(InvalidAnswer):
+        agent.continue_run(paused, approvals=["c1/call_2"])
+    agent.recover()
+    assert results(agent.runs.get(paused.run.id)) == {"c1": "The deposit was expired."}
+    assert log == [{"out": 5}] * 2
+
+
+def test_the_model_is_told_of_an_edit():
+    log = []
+    agent = teller(bank(log))
+    edit = ToolDecision("c1/call_2", input={"into": 4})
+    done = agent.continue_run(agent.run("Move it."), approvals=[edit])
+    assert log[-1] == {"into": 4} and told(done)["result"] == "Moved."
+    assert told(done)["edited"] == [{"name": "deposit", "arguments": {"into": 4}}]
+
+
+def test_changed_code_runs_nothing_until_it_is_put_back(store, via):
+    log = []
+    old, new = (via(teller(bank(log, fee), store=store)) for fee in (0, 1))
+    asked = new.continue_run(old.run("Move it."), approvals=["c1/call_2"])
+    assert pending(asked) == [("c1", "interrupted")] and log == [{"out": 5}]
+    reason = asked.run.pause.pending_tool_calls[0].reason
+    assert 'deposit {"into": 5}, it now asks for deposit {"into": 4}' in reason
+    assert reason.endswith('do not repeat them:\nwithdraw {"out": 5}')
+    asked = new.continue_run(asked, approvals=["c1"])
+    assert pending(asked) == [("c1", "interrupted")] and log == [{"out": 5}]
+    done = old.continue_run(asked, approvals=["c1"])
+    assert (results(done), log) == ({"c1": "Moved."}, [{"out": 5}, {"into": 5}])
+    assert old.replay(done).divergence is None
+    assert [each.kind for each in new.replay(done).divergences] == ["program"]
+
+
+def test_a_deploy_may_change_what_is_still_to_come(store):
+    log = []
+    gated = recorder("gated", log, require_approval=True)
+
+    async def old(steps: Steps):
+        await steps.call(gated)
+
+    async def new(steps: Steps, times: int = 2):
+        await steps.call(gated)
+        return times
+
+    paused = running(old, gated, store=store).run("Go.")
+    done = running(new, gated, store=store).continue_run(paused, approvals=["c1/call_1"])
+    assert (told(done), log) == (2, [{}])
+
+
+def test_a_fork_asks_before_each_effect_and_a_rerun_has_none():
+    log = []
+    agent = teller(bank(log))
+    paused = agent.run("Move it.")
+    fork = agent.fork(paused)
+    assert pending(fork) == [("c1", "approval")]
+    fork = agent.continue_run(fork, approvals=["c1"])
+    assert pending(fork) == [("c1/call_1", "approval")] and log == [{"out": 5}]
+    done = agent.continue_run(paused, approvals=["c1/call_2"])
+    assert agent.rerun(done).outcome == "same" and len(log) == 2
+    assert pending(agent.fork(done, 0, live_tools=["transfer", "withdraw"])) == [
+        ("c1/call_2", "approval")
+    ]
+
+
+@pytest.mark.parametrize("value", ["1", 1, "null", None, "", {"result": [1.5]}, {"error": "no"}])
+def test_a_result_is_the_value_that_the_tool_returned(value):
+    async def job(steps: Steps):
+        return [await steps.call("give")]
+
+    assert told(running(job, recorder("give", [], value)).run("Go.")) == [value]
+
+
+def test_it_calls_external_tools_sub_agents_programs_and_sleepers(store, via):
+    log, clock = [], Clock()
+    ask = Tool.external("ask", "Ask.", ANY_OBJECT)
+    nap = recorder("nap", [], Sleep(3600, 7))
+    helper = kit.make(by_step("42"), id="helper").as_tool()
+    inner = bank(log)
+
+    async def job(steps: Steps):
+        first = await steps.gather(steps.call(ask), steps.call(nap), steps.call(helper, input="?"))
+        return [*first, await steps.call(inner, amount=2)]
+
+    agent = via(running(job, ask, nap, helper, inner, store=store, setup=clock.setup))
+    paused = agent.run("Go.")
+    assert pending(paused) == [("c1/call_1", "external_output"), ("c1/call_2", "timer")]
+    agent.continue_run(paused, tool_outputs=[ToolOutput("c1/call_1", {"a": 1})])
+    clock.advance(3600)
+    paused = agent.continue_run(paused.run.id)
+    assert paused.run.pause.pending_tool_calls[0].made_by.name == "job"
+    done = agent.continue_run(paused, approvals=["c1/call_4/call_2"])
+    assert told(done) == [{"a": 1}, 7, "42", "Moved."] and len(log) == 2
+    assert agent.replay(done).divergence is None
+
+
+def test_gather_keeps_the_order_past_the_size_of_a_reply_and_makes_every_call(via):
+    seen = []
+
+    def half(n: int) -> int:
+        seen.append(n)
+        return n // 2 if n else 1 // n
+
+    async def job(steps: Steps):
+        values = await steps.gather(*(steps.call(half, n=n) for n in range(1, 300)))
+        mixed = steps.call(half, n=0), steps.call(half, n="x"), steps.call("nothing")
+        failures = await steps.gather(*mixed, return_exceptions=True)
+        with pytest.raises(ToolFailed, match="half: integer division"):
+            await steps.gather(steps.call(half, n=0), steps.call(half, n=1000))
+        return [values, [each.outcome for each in failures], await steps.gather()]
+
+    halves = [n // 2 for n in range(1, 300)]
+    assert told(via(running(job, half)).run("Go.")) == [halves, ["error", "refused", "refused"], []]
+    assert seen[-1] == 1000
+
+
+def test_the_function_starts_once_in_a_drive_and_its_facts_repeat():
+    starts, clock = [], Clock()
+
+    async def job(steps: Steps):
+        starts.append((steps.started_at, steps.random.random(), steps.context, steps.deps))
+        for _ in range(20):
+            await steps.call("count")
+        await steps.call("gated")
+
+    count = kit.tool("count", lambda input, ctx: ctx.update_context(n=lambda n: n + 1))
+    gated = recorder("gated", [], require_approval=True)
+    agent = running(job, count, gated, setup={**clock.setup, "deps": "db"})
+    paused = agent.run("Go.", context={"n": 0})
+    clock.advance(60)
+    done = agent.continue_run(paused, approvals=["c1/call_21"], context={"other": 1})
+    assert len(starts) == 2 and starts[0] == starts[1] and starts[0][2:] == ({"n": 0}, "db")
+    assert done.run.context == {"n": 20, "other": 1}
+    paused = agent.run("Go.", context={"n": 0})
+    done = agent.continue_run(paused, approvals=["c1/call_21"], context={"n": 5})
+    assert done.run.context == {"n": 5} and "was not saved" in told(done)["error"]
+    assert starts[2][1] != starts[0][1]
+
+
+def test_arguments_are_typed_in_both_directions():
+    @dataclass
+    class Trip:
+        day: date
+
+    def book(trip: Trip) -> str:
+        return trip.day.strftime("%A")
+
+    async def plan(trip: Trip, steps: Steps[str]) -> str:
+        """Plan a trip."""
+        return await steps.call(book, trip=trip)
+
+    program = define_program(plan, tools=[book])
+    assert (program.description, [*program.parameters["properties"]]) == ("Plan a trip.", ["trip"])
+    agent = kit.make(by_step(call("plan", trip={"day": "2027-01-04"}), "Done."), program)
+    assert results(agent.run("Go.")) == {"c1": "Monday"}
+
+
+async def sleeps(steps):
+    await asyncio.sleep(1)
+
+
+async def yields(steps):
+    await asyncio.sleep(0)
+
+
+async def forgets(steps):
+    steps.call("pay", n=2)
+
+
+async def repeats(steps):
+    step = steps.call("look")
+    await step
+    await step
+
+
+async def never_ends(steps):
+    while True:
+        await steps.call("look")
+
+
+async def raises(steps):
+    return 1 / 0
+
+
+async def exits(steps):
+    raise SystemExit(3)
+
+
+async def gives_junk(steps):
+    return object()
+
+
+@pytest.mark.parametrize(
+    ("then", "error"),
+    [
+        (sleeps, "may await only steps.call"),
+        (yields, "may await only steps.call"),
+        (forgets, "'pay' was never awaited"),
+        (repeats, "only once"),
+        (never_ends, "more than its 9 calls"),
+        (raises, "ZeroDivisionError"),
+        (exits, "SystemExit"),
+        (gives_junk, "cannot be stored"),
+    ],
+)
+def test_a_failure_names_its_cause_and_the_calls_that_had_an_effect(via, then, error):
+    async def job(steps: Steps):
+        await steps.gather(steps.call("look"), steps.call("pay", n=1))
+        return await then(steps)
+
+    log = []
+    agent = via(
+        running(job, recorder("look", [], read_only=True), recorder("pay", log), max_calls=9)
+    )
+    done = agent.run("Go.")
+    assert error in told(done)["error"] and log == [{"n": 1}]
+    assert told(done)["error"].endswith('do not repeat them:\npay {"n": 1}')
+    assert agent.replay(done).divergence is None
+
+
+def test_a_call_in_finally_waits_for_the_real_end(via, caplog):
+    log = []
+
+    async def job(steps: Steps):
+        try:
+            await steps.call("gated")
+        finally:
+            await steps.call("unlock", last=True)
+
+    agent = via(
+        running(job, recorder("gated", log, require_approval=True), recorder("unlock", log))
+    )
+    paused = agent.run("Go.")
+    assert log == [] and not caplog.records
+    agent.continue_run(paused, approvals=["c1/call_1"])
+    assert log == [{}, {"last": True}]
+
+
+def test_a_program_that_catches_a_cancel_can_call_no_more(via, caplog):
+    paid = []
+
+    def pay(n: int) -> None:
+        paid.append(n)
+        agent.runs.cancel("run")
+
+    async def job(steps: Steps):
+        for n in range(50):
+            try:
+                await steps.call(pay, n=n)
+            except BaseException:
+                continue
+
+    agent = via(running(job, pay))
+    assert agent.run("Go.", run_id="run").run.stop_reason == "cancelled" and paid == [0]
+    assert "went on calling" in caplog.text
+    assert told(agent.follow_up("run", "And?"))["error"].endswith('pay {"n": 0}')
+
+
+def test_a_bad_definition_is_refused():
+    async def no_steps(n: int): ...
+    async def with_context(steps: Steps, ctx: RuntimeContext): ...
+    def not_async(steps: Steps): ...
+    async def fine(steps: Steps): ...
+
+    for function, options, error in [
+        (no_steps, {}, "takes a Steps parameter"),
+        (with_context, {}, "no RuntimeContext"),
+        (not_async, {}, "an async function"),
+        (fine, {"timeout": 1}, "no option 'timeout'"),
+        (fine, {"max_calls": 0}, "max_calls"),
+        (fine, {"tools": lambda run: []}, "a list"),
+    ]:
+        with pytest.raises(ConfigError, match=error):
+            define_program(function, **{"tools": [], **options})
+
+
+def test_a_sub_agent_takes_a_typed_task():
+    @dataclass
+    class Task:
+        order: int
+        urgent: bool = False
+
+    clerk = kit.make(by_step("Filed."), id="clerk")
+    script = by_step(
+        call("clerk", input={"order": "x"}), call("clerk", "c2", input={"order": 7}), "Done."
+    )
+    agent = kit.make(script, clerk.as_tool(input_type=Task))
+    done = agent.run("Go.")
+    assert "Invalid arguments" in results(done)["c1"] and results(done)["c2"] == "Filed."
+    (child,) = agent.runs.list(parent_id=done.run.id)
+    assert agent.runs.get(child.id).run.input == {"order": 7, "urgent": False}
+
+
+@pytest.mark.parametrize("attachments", [True, False])
+def test_a_sub_agent_gets_the_users_attachments_only_if_asked(attachments):
+    photo, invoice = Image("https://example.com/a.png"), File("https://example.com/a.pdf", "a.pdf")
+    reader = kit.make(by_step("A cat."), id="reader")
+    tool = reader.as_tool(attachments=attachments)
+
+    async def job(steps: Steps):
+        await steps.call(tool, input="Read it.")
+
+    script = by_step("Noted.", [call("reader", input="Look."), call("job", "c2")], "Done.")
+    agent = kit.make(script, tool, define_program(job, tools=[tool]))
+    agent.follow_up(agent.run(Message.user("Here.", [photo], [invoice])), "What is it?")
+    got = [(each.messages[0].images, each.messages[0].files) for each in reader.client.requests]
+    assert got == [((photo,), (invoice,)) if attachments else ((), ())] * 2
