@@ -244,3 +244,18 @@ def test_a_provider_with_a_smaller_limit_loses_one_turn_and_not_all():
     with pytest.raises(ModelError):
         agent.follow_up("r", Message.user("Look", [photo(1)]))
     assert agent.follow_up("r", Message.user("Again", [photo(1)])).output == "Seen."
+
+
+@pytest.mark.parametrize("compaction", [None, Compaction(10**6)])
+@pytest.mark.parametrize("turns", [38, 60])
+def test_an_edit_of_a_long_run_keeps_its_attachments_and_sends_its_own(turns, compaction):
+    store = (first := make(lambda _: "Seen.", compaction=compaction)).runs.store
+    first.run("Hi", run_id="r")
+    for number in range(turns):
+        first.follow_up("r", Message.user("Look", [photo(number)]))
+    agent = make(lambda _: "Seen.", store=store, compaction=compaction)
+    done = agent.follow_up("r", Message.user("This", [photo(99)]), replacing=40)
+    kept = [*map(photo, [*range(19), 99])]
+    assert [image for m in done.messages for image in m.images] == kept
+    sent = [image for m in agent.client.requests[-1].messages for image in m.images]
+    assert sent and sent == kept[-len(sent) :] and not agent.replay("r").divergence

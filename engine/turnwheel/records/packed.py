@@ -153,7 +153,7 @@ class PackedLog(MutableSequence[T]):
     def first(self, count: int) -> PackedLog[T]:
         """A log of the first `count` items. Only a block that it cuts through is unpacked."""
         whole = bisect(self._starts, count) - 1
-        shorter = PackedLog(self._blocks[:whole], self._unpack)
+        shorter = PackedLog(self._blocks[:whole], self._unpack, self._fill_in)
         shorter._recent = self[self._starts[whole] : count]
         return shorter
 
