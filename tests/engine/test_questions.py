@@ -92,6 +92,19 @@ def test_an_id_lasts_as_long_as_its_question():
     assert len({question.id for question in agent.runs.questions()}) == 4
 
 
+def test_a_background_call_asks_on_its_own_run_with_what_the_user_wrote_since():
+    def model(request):
+        return call("refund") if request.messages[-1].content == "Refund me." else "Noted."
+
+    agent = kit.make(model, recorder("refund", [], require_approval=True, background=True))
+    (run_id,) = agent.run("Refund me.", run_id="chat", labels={"tenant": "a"}).background
+    agent.recover()
+    agent.follow_up("chat", "Wait, wrong order.")
+    (question,) = agent.runs.questions(agent_id="support", labels={"tenant": "a"})
+    assert (question.run_id, question.call.name) == (run_id, "refund")
+    assert [message.content for message in question.waiting_messages] == ["Wait, wrong order."]
+
+
 def test_sleepers_are_never_read(store_url, monkeypatch):
     with desk(store_url) as agent:
         for text in ("nap", "pay", "nap"):

@@ -200,6 +200,18 @@ def test_a_chat_that_cannot_be_set_up_ends_and_keeps_the_cause_to_itself(hurried
     assert '"type":"error"' in stream and "vault" not in stream
 
 
+def test_a_background_run_that_failed_to_start_is_retried():
+    vault, done = Vault(is_open=True), []
+    slow = kit.recorder("slow", done, background=True)
+    agent = kit.make(by_step(call("slow"), "On it.", "Done."), slow, setup=vault.setup)
+    (run_id,) = agent.run("Go.").background
+    vault.is_open = False
+    agent.recover()
+    assert agent.runs.get(run_id).run.error.kind == "setup_error"
+    vault.is_open = True
+    assert [run.id for run in agent.recover(retry_failed=True)] == [run_id] and len(done) == 1
+
+
 def test_a_short_outage_of_deps_fails_nothing(hurried):
     def deps(run):
         tries.append(run.id)

@@ -1,6 +1,6 @@
 """The list of everything that waits for a person."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from hashlib import sha256
 from heapq import heappop, heappush
 from itertools import count
@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from attrs import frozen
 
+from turnwheel.features.background import written_since
 from turnwheel.kernel.results import waits_of
 from turnwheel.kernel.state import RunState
 from turnwheel.records.model import Message, ToolCall
@@ -23,6 +24,7 @@ class Question:
 
     Answer it on `run_id`, with `pause_id`, and under `call.id` if it has a call. `kind` is
     `approval`, `external_output`, `interrupted`, `input`, or `review`, which has the `reply`.
+    Show `waiting_messages` too: the user has written them since the call was made.
     """
 
     id: str
@@ -36,6 +38,7 @@ class Question:
     call: ToolCall | None
     reply: Message | None
     made_by: ToolCall | None
+    waiting_messages: Sequence[Message]
     asked_at_ms: int
     due_at_ms: int | None
 
@@ -47,14 +50,15 @@ def questions(host: Host, query: Query) -> Iterator[Question]:
     for state in asking(host, query):
         while held and held[0][0] <= state.origin.created_at_ms:
             yield heappop(held)[-1]
-        for question in _questions_of(state, host.clock()):
+        for question in _questions_of(host, state):
             heappush(held, (question.asked_at_ms, next(order), question))
     yield from (question for *_, question in sorted(held))
 
 
-def _questions_of(state: RunState, now_ms: int) -> Iterator[Question]:
+def _questions_of(host: Host, state: RunState) -> Iterator[Question]:
+    written = [*written_since(host.store, state), *state.conversation.waiting_from_user]
     for wait in waits_of(state):
-        is_too_late = wait.due_at_ms is not None and wait.due_at_ms <= now_ms
+        is_too_late = wait.due_at_ms is not None and wait.due_at_ms <= host.clock()
         if not (wait.asked and wait.kind.is_for_a_person) or is_too_late:
             continue
         what = (
@@ -76,6 +80,7 @@ def _questions_of(state: RunState, now_ms: int) -> Iterator[Question]:
             call=wait.call,
             reply=wait.reply,
             made_by=wait.made_by,
+            waiting_messages=written,
             asked_at_ms=wait.asked.at_ms,
             due_at_ms=wait.due_at_ms,
         )
