@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 import sqlite3
@@ -40,9 +39,7 @@ APPLICATION_ID = int.from_bytes(b"Turn")
 LOCK_TIMEOUT = 30.0
 # Only the first quarter or so of a rewrite can be stopped. It gets this share of the lock timeout.
 _REWRITE_SHARE = 0.15
-# The log is copied into the file, and used again, after this many writes or bytes. A sync takes
-# about twice as long while the log grows, so it pays to keep it short.
-_LOG_WRITES, _LOG_BYTES = 128, 4 << 20
+_LOG_BYTES = 4 << 20  # A log that has grown past this is copied into the file, and used again.
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
@@ -437,7 +434,6 @@ class _File:
     def __init__(self, path: Path, *, create: bool, timeout: float) -> None:
         self.path = path
         self.format = 0
-        self._writes = itertools.count(1)
         self._log_path = f"{os.path.realpath(path)}-wal"
         self._timeout = timeout
         self._lock = threading.Lock()
@@ -473,7 +469,7 @@ class _File:
         """The same for work that writes, which needs the current format and room in the log."""
         if self.format < FORMAT:
             self.run(self._migrate)
-        if next(self._writes) % _LOG_WRITES == 0 or self._log_size() > _LOG_BYTES:
+        if self._log_size() > _LOG_BYTES:
             self.run(self._copy_log)
         return self.run(work, *arguments)
 

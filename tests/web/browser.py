@@ -1,5 +1,6 @@
-"""React's `useChat` in Chromium, on a page that the chat app's own server serves."""
+"""Chat pages in Chromium, served beside the chat app."""
 
+import os
 import shutil
 import socket
 import subprocess
@@ -17,20 +18,31 @@ from tests.ui.conftest import OFFLINE
 from turnwheel.web import Caller, create_chat_app
 
 JS = Path(__file__).with_name("js")
+EXAMPLE = Path(__file__).parents[2] / "docs/examples/shop"
+
+
+def built(folder, source=EXAMPLE / "page.jsx"):
+    """A folder with the bundle of `source`, built from the packages of these tests."""
+    if not (folder / "page.js").exists():
+        options = ["--bundle", "--format=esm", "--jsx=automatic", "--log-level=error"]
+        command = [
+            JS / "node_modules/.bin/esbuild",
+            source,
+            *options,
+            f"--outfile={folder}/page.js",
+        ]
+        env = {**os.environ, "NODE_PATH": str(JS / "node_modules")}
+        subprocess.run(command, env=env, check=True)
+        shutil.copy(EXAMPLE / "index.html", folder)
+    return folder
 
 
 @contextmanager
-def serving(agent, folder, may_approve):
+def serving(agent, folder, may_approve, source=JS / "page.jsx"):
     """The URL of a new server. Each has its own app, as a second process would."""
-    if not (folder / "page.js").exists():
-        bundle = ["page.jsx", "--bundle", "--format=esm", "--jsx=automatic", "--log-level=error"]
-        esbuild = JS / "node_modules/.bin/esbuild"
-        subprocess.run([esbuild, *bundle, f"--outdir={folder}"], cwd=JS, check=True)
-        html = '<div id="root"></div><script type="module" src="page.js"></script>'
-        (folder / "index.html").write_text(html)
     app, caller = FastAPI(), Caller("ada", may_approve=may_approve)
     app.mount("/api", create_chat_app(agent, identify=lambda request: caller))
-    app.mount("/", StaticFiles(directory=folder, html=True))
+    app.mount("/", StaticFiles(directory=built(folder, source), html=True))
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
     with socket.create_server((HOST, 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -46,4 +58,9 @@ def serving(agent, folder, may_approve):
 def new_page():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
-        yield browser.new_page()
+        yield browser.new_context(extra_http_headers={"x-user": "ada"}).new_page()
+
+
+def say(page, text, button="Send"):
+    page.fill("[name=text]", text)
+    page.get_by_role("button", name=button).click()

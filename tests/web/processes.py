@@ -14,9 +14,9 @@ ROOT = Path(__file__).parents[2]
 
 
 class Process:
-    def __init__(self, store, effects, lease_seconds=30):
+    def __init__(self, store, effects, lease_seconds=30, page=""):
         settings = {"SHOP_EFFECTS": str(effects), "SHOP_LEASE_SECONDS": str(lease_seconds)}
-        self.env = {**os.environ, "TURNWHEEL_STORE": store, **settings}
+        self.env = {**os.environ, "TURNWHEEL_STORE": store, "SHOP_PAGE": str(page), **settings}
 
     def start(self):
         self.process = subprocess.Popen(
@@ -39,7 +39,7 @@ class Worker(Process):
 class Web(Process):
     def __init__(self, *args, **options):
         super().__init__(*args, **options)
-        port = free_port()
+        self.port = port = free_port()
         self.url = f"http://{HOST}:{port}/api"
         self.command = f"uvicorn --factory tests.web.shop:create_app --port {port}".split()
         self.command += ["--log-level", "warning"]

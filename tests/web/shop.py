@@ -8,14 +8,18 @@ import os
 import time
 
 from fastapi import FastAPI
+from fastapi.staticfiles import StaticFiles
 
 from turnwheel import (
     AgentDefinition,
+    Blocked,
+    Citation,
     Message,
     ModelDelta,
     ModelError,
     ModelResponse,
     RuntimeContext,
+    Tool,
     ToolCall,
     create_agent,
     define_tool,
@@ -37,6 +41,22 @@ def refund(order: str) -> dict:
     return {"ledger": "secret-ledger"}
 
 
+@define_tool(require_approval=True, background=True)
+def credit(order: str) -> str:
+    """Credit an order, once staff agree."""
+    note(f"credited {order}")
+    return "Credited."
+
+
+local_time = Tool("local_time", "Ask the page for its time.", {"type": "object"}, None)
+
+
+def check_input(message, view):
+    if "forbidden" in message.content:
+        raise Blocked("Not that, please.")
+    return message
+
+
 @define_tool
 def ship(order: str, ctx: RuntimeContext) -> dict:
     """Charge for an order, and ship it."""
@@ -54,11 +74,24 @@ class Model:
     def generate(self, request):
         last = request.messages[-1]
         verb, _, rest = last.content.partition(" ")
-        if last.role == "tool":
+        if last.background:
+            reply = Message.assistant(
+                f"The credit: {'asked' if last.role == 'tool' else last.outcome}."
+            )
+        elif last.role == "tool":
             reply = Message.assistant("That was refused." if last.is_error else "It is done.")
-        elif verb in ("refund", "ship"):
+        elif verb in ("refund", "ship", "credit"):
             call = ToolCall(f"call{len(request.messages)}", verb, {"order": rest})
             reply = Message.assistant("One moment.", [call])
+        elif verb == "time":
+            reply = Message.assistant(
+                "", [ToolCall(f"call{len(request.messages)}", "local_time", {})]
+            )
+        elif verb == "think":
+            cited = [Citation("https://example.com/hours", "Hours")]
+            reply = Message("assistant", "At nine.", reasoning="They ask when.", citations=cited)
+        elif verb == "dice":
+            reply = Message.assistant(os.urandom(8).hex())
         elif verb in ("story", "flaky", "endless"):
             reply = Message.assistant(STORY)
         else:
@@ -72,6 +105,8 @@ class Model:
             yield ModelDelta("text", "A false start")
             await asyncio.sleep(0.3)
             raise ModelError("The connection dropped.")
+        if response.message.reasoning:
+            yield ModelDelta("reasoning", response.message.reasoning)
         for at, word in enumerate(response.message.content.split(" ")):
             yield ModelDelta("text", " " * bool(at) + word)
             await asyncio.sleep(0.02 if response.message.content == STORY else 0)
@@ -80,7 +115,13 @@ class Model:
         yield response
 
 
-definition = AgentDefinition("shop", "openai:none", tools=[refund, ship], retry_backoff=0)
+definition = AgentDefinition(
+    "shop",
+    "openai:none",
+    tools=[refund, ship, credit, local_time],
+    check_input=check_input,
+    retry_backoff=0,
+)
 agent = create_agent(
     definition, client=Model(), lease_seconds=float(os.environ.get("SHOP_LEASE_SECONDS", 30))
 )
@@ -88,10 +129,13 @@ agent = create_agent(
 
 def identify(request):
     user = request.headers.get("x-user")
-    return Caller(user, may_approve=["refund"]) if user else None
+    return Caller(user, may_approve=["refund"], may_answer=["local_time"]) if user else None
 
 
 def create_app():
     app = FastAPI()
-    app.mount("/api", create_chat_app(agent, identify=identify, show_tools=["ship"]))
+    shown = {"show_tools": ["ship", "credit"], "show_reasoning": True, "show_sources": True}
+    app.mount("/api", create_chat_app(agent, identify=identify, **shown))
+    if page := os.environ.get("SHOP_PAGE"):
+        app.mount("/", StaticFiles(directory=page, html=True))
     return app

@@ -6,16 +6,23 @@ from contextlib import asynccontextmanager
 
 import httpx
 import pytest
+from starlette.testclient import TestClient
 
+from tests.project.test_docs import BLOCK, ROOT
 from turnwheel import (
     AgentDefinition,
     Blocked,
+    Budget,
+    Citation,
     ConfigError,
     HumanReviewRequest,
     Message,
     ModelError,
+    ModelResponse,
     Retry,
+    Tool,
     ToolCall,
+    UsageSummary,
     create_agent,
     define_tool,
 )
@@ -51,15 +58,21 @@ async def identify(request):
     if user := request.headers.get("x-user"):
         tools = request.headers.get("x-may", "").split()
         context = {"plan": request.headers.get("x-plan")}
-        return Caller(user, labels={"user": user}, context=context, may_approve=tools)
+        return Caller(
+            user,
+            labels={"user": user},
+            context=context,
+            may_approve=tools,
+            may_answer={"place"} & {*tools},
+        )
     return None
 
 
 @asynccontextmanager
-async def serving(replies, app_options=None, may="", clock=None, **definition):
+async def serving(replies, app_options=None, may="", clock=None, deps=None, **definition):
     model, timed = ScriptedClient(replies), {"clock": clock} if clock else {}
     definition = AgentDefinition("shop", "openai:none", **definition)
-    agent = create_agent(definition, store="memory:", client=model, **timed)
+    agent = create_agent(definition, store="memory:", client=model, deps=deps, **timed)
     app = create_chat_app(agent, identify=identify, **app_options or {})
     options = {"base_url": "http://shop", "headers": {"x-user": "ada", "x-may": may}}
     async with (
@@ -130,15 +143,54 @@ async def test_a_resent_message_is_one_turn():
         for text, reply in (("first", "One."), ("second", "Two.")):
             together = await asyncio.gather(*(post(web, user(text)) for _ in range(4)))
             assert {*map(said, [*together, await post(web, user(text))])} == {reply}
-        loaded = (await web.get("/chat/c")).json()[:-1]
-        assert said(await post(web, *loaded, trigger="regenerate-message")) == "Two."
         assert await texts(web) == ["first", "One.", "second", "Two."]
 
 
-async def test_a_saved_message_cannot_be_edited():
-    async with serving(["One."]) as web:
-        await post(web, user("first", "m1"))
-        assert (await post(web, user("other", "m1"), messageId="m1")).status_code == 409
+def echo(request):
+    return f"Got {request.messages[-1].content}"
+
+
+@pytest.mark.parametrize("check_input", [None, lambda message, view: message.content.strip()])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"messages": [user("one"), user("new ", "two")], "messageId": "two"},
+        {"message": user("new ", "two")},
+        {"message": user("new "), "replaces": "two"},
+        {"messages": [user("one"), user("new ")], "tools": {}},
+    ],
+    ids=["useChat", "reworded", "the hook", "assistant-ui"],
+)
+async def test_an_edit_takes_the_place_of_its_message(edit, check_input):
+    async with serving(echo, check_input=check_input) as web:
+        for text in ("one", "two", "three"):
+            await post(web, user(text))
+        new = "new" if check_input else "new "
+        for _ in range(2):
+            assert said(await web.post("/chat", json={"id": "c", **edit})) == f"Got {new}"
+            assert await texts(web) == ["one", "Got one", new, f"Got {new}"]
+        assert (await post(web, user("late"), replaces="three")).status_code == 409
+        assert web.agent.replay(web.run_id).divergence is None
+
+
+async def test_a_tab_that_is_behind_drops_nothing():
+    async with serving(echo) as web:
+        for text in ("one", "two"):
+            await post(web, user(text))
+        await post(web, user("one"), user("three"))
+        assert (await texts(web))[::2] == ["one", "two", "three"]
+
+
+async def test_regenerate_asks_again_and_repeats_no_effect(refund, refunds):
+    again = {"trigger": "regenerate-message"}
+    async with serving(["Hi.", REFUND, "Done.", "All done."], may="refund", tools=[refund]) as web:
+        await post(web, user("hi"))
+        await post(web, user("refund"))
+        await post(web, await approving(web))
+        assert (await post(web, user("hi"), **again)).status_code == 409
+        assert said(await post(web, user("refund"), **again)) == "All done."
+        assert await texts(web) == ["hi", "Hi.", "refund", "All done."]
+    assert refunds == ["secret-order"]
 
 
 async def test_a_message_during_a_turn_is_queued():
@@ -191,7 +243,10 @@ async def test_only_the_new_message_is_taken(refund, refunds):
     async with serving(["Hello."], may="refund", tools=[refund]) as web:
         await post(web, user("old"), *past, user("hi"), context={"plan": "gold"})
         (request,) = web.model.requests
-        assert (list(request.messages), request.context) == ([Message.user("hi")], {"plan": None})
+        assert (list(request.messages), request.context) == (
+            [Message("user", "hi", id="hi")],
+            {"plan": None},
+        )
     assert refunds == []
 
 
@@ -332,7 +387,7 @@ def file(url):
         ({"id": "c", "message": user(" ")}, 400, "no text"),
         ({"id": "c", "message": user("hi", "m", file("https://example.com/a"))}, 400, "not a link"),
         ({"id": "c", "message": user("hi", "m", *[file("data:a/b;base64,AA")] * 101)}, 413, "100"),
-        ({"id": "c", "message": user("x" * 20_000, "m")}, 413, "20,000 bytes"),
+        ({"id": "c", "message": user("x" * 20_000, "m")}, 413, "too large"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -421,3 +476,197 @@ async def test_an_error_that_speaks_of_a_rejection_shows_as_failed():
         await post(web, user("hi"))
         assert (await web.get("/chat/c")).json()[-1]["parts"][1]["state"] == "output-error"
         assert "rejected" not in await everything(web)
+
+
+async def last_part(web):
+    return (await web.get("/chat/c")).json()[-1]["parts"][-1]
+
+
+async def test_an_answer_counts_only_when_it_is_sent_as_one(refund, refunds):
+    async with serving([REFUND], may="refund", tools=[refund]) as web:
+        await post(web, user("hi"))
+        unsent = await approving(web)
+        assert status(await post(web, unsent, user("never mind"))) == "queued"
+        queued = {"id": "never mind-reply", "role": "assistant", "parts": []}
+        assert status(await post(web, unsent, queued, messageId=queued["id"])) == "waiting"
+    assert refunds == []
+
+
+async def test_two_approvals_can_be_given_one_after_the_other(refund, refunds):
+    calls = [REFUND, ToolCall("c2", "refund", {"order": "second"})]
+    async with serving([calls, "Done."], may="refund", tools=[refund]) as web:
+        await post(web, user("hi"))
+        reply = (await web.get("/chat/c")).json()[-1]
+        for part in reply["parts"][1:]:
+            part["approval"]["approved"] = True
+            await post(web, {**reply, "parts": [part | {"state": "approval-responded"}]})
+    assert refunds == ["secret-order", "second"]
+
+
+async def test_check_input_sees_a_rejections_reason_and_this_requests_context(refund):
+    def check_input(message, view):
+        if "card" in message.content or view.context["plan"] == "suspended":
+            raise Blocked("No.")
+        return message.content.upper()
+
+    script, suspended = [REFUND, "Fine.", "Welcome back."], {"x-plan": "suspended"}
+    async with serving(script, may="refund", tools=[refund], check_input=check_input) as web:
+        await post(web, user("hi"))
+        reply = await approving(web)
+        for reason, headers, code in (("card", {}, 422), ("a", suspended, 422), ("dear", {}, 200)):
+            reply["parts"][-1]["approval"] |= {"approved": False, "reason": reason}
+            assert (await post(web, reply, headers=headers)).status_code == code
+        assert "DEAR" in web.model.requests[-1].messages[-1].content
+        assert (await post(web, user("two"), headers=suspended)).status_code == 422
+        assert said(await post(web, user("three"))) == "Welcome back."
+        assert "card" not in web.agent.runs.export(web.run_id)
+
+
+async def test_a_message_during_a_reply_survives_a_reload_and_counts(monkeypatch):
+    monkeypatch.setattr("turnwheel.web.chats.MAX_QUEUED_MESSAGES", 2)
+    gate, quick = asyncio.Event(), {"prefer": "return=minimal"}
+    work, started = held_tool(gate)
+    async with serving([ToolCall("c1", "work", {}), "Done."], tools=[work]) as web:
+        await post(web, user("a"), headers=quick)
+        await started.wait()
+        codes = [(await post(web, user(text), headers=quick)).status_code for text in "bbcd"]
+        assert (codes, await texts(web)) == ([204, 204, 204, 429], ["a", "", "b", "c"])
+        gate.set()
+        await post(web, user("c"))
+        assert await texts(web) == ["a", "b", "c", "Done."]
+
+
+async def test_messages_are_limited_while_no_worker_comes(monkeypatch):
+    monkeypatch.setattr("turnwheel.web.chats.MAX_QUEUED_MESSAGES", 2)
+    async with serving([], {"concurrency": 0}) as web:
+        web.headers["prefer"] = "return=minimal"
+        assert [(await post(web, user(text))).status_code for text in "abc"] == [204, 204, 429]
+
+
+async def test_a_reload_keeps_names_and_the_marks_of_earlier_turns(refund):
+    image = file("data:image/png;base64,iVBORw0KGgo=") | {"filename": "door.png"}
+    script = [REFUND, ModelError("Down", retryable=False), "Hello.", "Bye."]
+    async with serving(script, tools=[refund]) as web:
+        await post(web, user("a", "a", image))
+        await web.post("/chat/c/cancel")
+        for text in "bcd":
+            await post(web, user(text))
+        messages = (await web.get("/chat/c")).json()
+    assert messages[0]["parts"][0] == image
+    marks = [message["metadata"]["status"] for message in messages[1::2]]
+    assert marks == ["stopped", "failed", "completed", "completed"]
+
+
+async def test_an_unknown_outcome_is_not_shown_as_a_failure():
+    def pay() -> str:
+        """Pay."""
+        raise TimeoutError
+
+    async with serving([ToolCall("c1", "pay", {})], {"show_tools": ["pay"]}, tools=[pay]) as web:
+        assert "may have gone through" in (await post(web, user("hi"))).text
+        await web.post("/chat/c/cancel")
+        assert "may have gone through" in (await last_part(web))["errorText"]
+        assert "did not succeed" not in await everything(web)
+
+
+async def test_a_caller_is_told_that_the_budget_is_spent():
+    script = [ModelResponse(Message.assistant("Hi."), UsageSummary(total_tokens=10))]
+    async with serving(script, budget=Budget(tokens=10)) as web:
+        await post(web, user("one"))
+        refused = await post(web, user("two"))
+        assert (refused.status_code, refused.text) == (402, "This chat has reached its limit.")
+        assert await texts(web) == ["one", "Hi."]
+
+
+@pytest.mark.parametrize(
+    ("headers", "code"),
+    [
+        ({"origin": "http://other"}, 415),
+        ({"origin": "null", "sec-fetch-site": "cross-site"}, 415),
+        ({"content-type": "text/plain"}, 415),
+        ({"origin": "http://other", "content-type": "application/json"}, 204),
+        ({"origin": "http://shop"}, 204),
+        ({"origin": "https://front", "sec-fetch-site": "same-origin"}, 204),
+    ],
+)
+async def test_another_site_cannot_cancel_unasked(refund, headers, code):
+    async with serving([REFUND], tools=[refund]) as web:
+        await post(web, user("hi"))
+        assert (await web.post("/chat/c/cancel", headers=headers)).status_code == code
+        assert status(await web.get("/chat/c/stream")) == ("stopped" if code == 204 else "waiting")
+
+
+@pytest.mark.parametrize("require_approval", [False, True])
+async def test_a_page_supplies_only_the_outputs_that_it_may(require_approval):
+    place = Tool(
+        "place", "Where the user is.", {"type": "object"}, None, require_approval=require_approval
+    )
+    async with serving([ToolCall("c1", "place", {}), echo], may="place", tools=[place]) as web:
+        await post(web, user("hi"))
+        if require_approval:
+            await post(web, await approving(web))
+        part = await last_part(web)
+        assert (part["state"], part["providerExecuted"]) == ("input-available", False)
+        part |= {"state": "output-available", "output": "Oslo"}
+        reply = {"id": "hi-reply", "role": "assistant", "parts": [part]}
+        assert (await post(web, reply, headers={"x-may": ""})).status_code == 403
+        assert said(await post(web, reply)) == "Got Oslo"
+
+
+@pytest.mark.parametrize("shown", [False, True])
+async def test_reasoning_and_sources_are_sent_only_if_the_app_asks(shown):
+    cited = [Citation("https://example.com/cited", "A page")]
+    script = [Message("assistant", "Yes.", reasoning="a-thought", citations=cited)]
+    async with serving(script, {"show_reasoning": shown, "show_sources": shown}) as web:
+        for seen in ((await post(web, user("hi"))).text, await everything(web)):
+            assert ("a-thought" in seen, "/cited" in seen) == (shown, shown)
+
+
+async def test_a_chat_that_cannot_be_driven_fails_and_the_app_hears_of_it():
+    def deps(view):
+        raise RuntimeError("secret-cause")
+
+    heard = []
+    async with serving([], {"on_event": heard.append}, deps=deps) as web:
+        failed = await post(web, user("hi"))
+    assert status(failed) == "failed" and "secret" not in failed.text
+    assert heard[-1].event_type == "run.failed"
+
+
+async def test_a_background_call_is_under_way_until_its_outcome_begins_a_reply():
+    @define_tool(require_approval=True, background=True)
+    def refund(order: str) -> dict:
+        """Refund an order."""
+        return {"paid": 5}
+
+    async def call_on_show():
+        return (await web.get("/chat/c")).json()[1]["parts"][1]
+
+    script = [REFUND, "Asked.", "At nine.", "Paid."]
+    async with serving(script, {"show_tools": ["refund"]}, tools=[refund]) as web:
+        await post(web, user("refund"))
+        assert said(await post(web, user("hours"))) == "At nine."
+        assert (await call_on_show())["state"] == "input-available"
+        while not (questions := [*web.agent.runs.questions()]):
+            await asyncio.sleep(0.01)
+        web.agent.runs.answer(questions[0].run_id, approvals=["c1"])
+        while (await texts(web))[-1] != "Paid.":
+            await asyncio.sleep(0.01)
+        assert await texts(web) == ["refund", "Asked.", "hours", "At nine.", "Paid."]
+        assert (await call_on_show())["output"] == {"paid": 5}
+        assert "not the user's words" not in await everything(web)
+
+
+def test_the_manuals_recipe_limits_a_caller_across_chats(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("TURNWHEEL_STORE", raising=False)
+    manual = {}
+    for kind, code in BLOCK.findall((ROOT / "docs/serving.md").read_text()):
+        exec(code if kind == "python" else "", manual)
+    costly = ModelResponse(Message.assistant("Hi."), UsageSummary(total_tokens=600_000))
+    definition, model = manual["agent"].definition, ScriptedClient(lambda request: costly)
+    manual["agent"] = create_agent(definition, store="memory:", client=model)
+    with TestClient(create_chat_app(manual["agent"], identify=manual["identify_and_limit"])) as web:
+        tries = [("ada", "a"), ("ada", "b"), ("ada", "c"), ("bob", "a")]
+        sent = [post(web, user("hi"), id=id, headers={"x-user": name}) for name, id in tries]
+    assert [response.status_code for response in sent] == [200, 200, 402, 200]

@@ -5,10 +5,12 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
+from tests.soak import idle_pages
 from tests.web.processes import ROOT, Web, Worker
 from turnwheel import open_runs
 
@@ -88,3 +90,20 @@ def test_serve_answers_only_this_machines_pages(postgres_url, effects):
             assert server.wait(30) == 0
         finally:
             server.kill()
+
+
+def test_idle_pages_read_nothing_and_still_hear_of_another_process(postgres_url, tmp_path):
+    figures = idle_pages.soak(tmp_path, SimpleNamespace(pages=10, seconds=2))
+    assert (figures["pages"], figures["reads at rest"]) == (10, 0)
+
+
+def test_sigterm_ends_an_idle_page_at_once(postgres_url, effects):
+    with Web(postgres_url, effects) as web:
+        with chat(web.ready().url, "hello") as response:
+            response.read()
+        with httpx.stream("GET", f"{web.url}/chat/c/live", headers=ADA, timeout=10) as page:
+            lines = page.iter_lines()
+            assert "You said hello" in next(lines)
+            web.process.terminate()
+            list(lines)
+        assert web.process.wait(10) == -signal.SIGTERM

@@ -252,6 +252,11 @@ async def _send_outcome(io: IO, journal: Journal) -> None:
     journal.record(OutcomeReported())
 
 
+def result_in(outcome: Message) -> str:
+    """The call's own result, which follows the two lines that introduce it."""
+    return outcome.content.split("\n", 2)[-1]
+
+
 def written_since(store: Store, state: RunState) -> list[Message]:
     """What the user has written in the conversation since it made this background run's call."""
     if not (state.origin.background and state.origin.parent_id):

@@ -10,26 +10,16 @@ from typing import Any
 import msgspec
 from attrs import evolve
 
-from turnwheel.web.chats import Decision, Incoming, user_message
+from turnwheel.records.model import Citation
+from turnwheel.web.chats import Answer, Incoming, user_message
 from turnwheel.web.replies import Writer
-from turnwheel.web.transcript import (
-    BROKEN_OFF,
-    CALL_FAILED,
-    TURN_FAILED,
-    Call,
-    CallState,
-    Said,
-    Status,
-    Step,
-    Transcript,
-    index_of,
-    message_id,
-)
+from turnwheel.web.transcript import BROKEN_OFF, Call, CallState, Ending, Prompt, Step, Transcript
 
 Json = dict[str, Any]
 _STATES: dict[CallState, str] = {
     "called": "input-available",
     "asking": "approval-requested",
+    "for_the_page": "input-available",
     "answered": "approval-responded",
     "done": "output-available",
     "failed": "output-error",
@@ -53,6 +43,9 @@ class _Part(msgspec.Struct, rename="camel"):
     tool_call_id: str | None = None
     state: str | None = None
     approval: _Approval | None = None
+    provider_executed: bool = False
+    output: Any = None
+    error_text: str | None = None
 
 
 class _Message(msgspec.Struct):
@@ -69,6 +62,8 @@ class _Request(msgspec.Struct, rename="camel"):
     message: _Message | None = None
     trigger: str | None = None
     message_id: str | None = None
+    replaces: str | None = None
+    tools: msgspec.Raw = msgspec.Raw()  # Only assistant-ui sends these.
 
 
 def read_request(body: bytes) -> tuple[Incoming, StreamWriter]:
@@ -76,72 +71,99 @@ def read_request(body: bytes) -> tuple[Incoming, StreamWriter]:
     messages = [request.message] if request.message else request.messages
     if not messages:
         raise ValueError("it has no `messages`")
-    decisions = [
-        Decision(approval.id, approval.approved, approval.reason)
-        for message in messages
-        for part in message.parts
-        if part.state == _STATES["answered"]
-        and (approval := part.approval)
-        and approval.approved is not None
-    ]
     # The client writes the stream into the message that it names, or else after its last.
     target = next((each for each in messages if each.id == request.message_id), messages[-1])
+    regenerates = request.trigger == "regenerate-message"
     if target.role != "user":
-        return Incoming(request.id, decisions), StreamWriter(target)
+        if regenerates:
+            return Incoming(request.id, regenerates=True), StreamWriter()
+        # An answer elsewhere was never sent as one, and its caller may think that it is void.
+        return Incoming(request.id, [*_answers(target)]), StreamWriter(target)
     message = user_message(
+        target.id,
         [part.text for part in target.parts if part.type == "text"],
         [(part.url, part.filename) for part in target.parts if part.type == "file"],
     )
-    rewrites = request.trigger == "regenerate-message" or request.message_id == target.id
-    return Incoming(request.id, decisions, message, target.id, rewrites), StreamWriter()
+    is_edited = request.message_id == target.id and not regenerates
+    incoming = Incoming(
+        request.id,
+        message=message,
+        replaces=target.id if is_edited else request.replaces,
+        keeps={each.id for each in messages} if request.tools and request.messages else None,
+        regenerates=regenerates,
+    )
+    return incoming, StreamWriter()
 
 
-def history(transcript: Transcript) -> list[Json]:
-    """The chat as `UIMessage`s. All the steps after one message of the user make one reply."""
+def _answers(message: _Message) -> Iterator[Answer]:
+    for part in message.parts:
+        approval, call_id = part.approval, part.tool_call_id
+        if part.state == _STATES["answered"] and approval and approval.approved is not None:
+            yield Answer(approval.id, approval.approved, approval.reason)
+        elif part.state in (_STATES["done"], _STATES["failed"]) and not part.provider_executed:
+            yield Answer(call_id or "", part.state == _STATES["done"], part.error_text, part.output)
+
+
+def history(transcript: Transcript, start: int = 0) -> list[Json]:
+    """The chat as `UIMessage`s, from the prompt at `start`. A prompt's steps make one reply."""
     messages: list[Json] = []
-    index = 0
-    for entry in transcript.entries():
-        if isinstance(entry, Said):
-            index = entry.index
-            messages.append(_user(entry))
-        else:
-            _reply_in(messages, index)["parts"] += _parts(entry)
-    _reply_in(messages, index)["metadata"] = {"status": transcript.status}
-    return [*messages, *map(_user, transcript.queued())]
+    reply: Json = {"parts": []}
+    for entry in transcript.entries(start):
+        if isinstance(entry, Step):
+            reply["parts"] += _parts(entry)
+            continue
+        ending = transcript.ending_before(entry)
+        if "id" in reply and (reply["parts"] or ending.status != "completed"):
+            messages.append({**reply, "metadata": _metadata(ending)})
+        messages += [_user(entry)] if entry.is_from_user else []
+        reply = {"id": entry.reply_id, "role": "assistant", "parts": []}
+    messages.append({**reply, "metadata": _metadata(transcript.ending)})
+    queued = {"metadata": {"status": "queued"}}
+    return messages + [_user(prompt) | queued for prompt in transcript.queued()]
 
 
-def _reply_id(index: int) -> str:
-    return f"{message_id(index)}-reply"
+def _metadata(ending: Ending) -> Json:
+    return {"status": ending.status} | ({"notice": ending.notice} if ending.notice else {})
 
 
-def _reply_in(messages: list[Json], index: int) -> Json:
-    if not messages or messages[-1]["role"] == "user":
-        messages.append({"id": _reply_id(index), "role": "assistant", "parts": []})
-    return messages[-1]
-
-
-def _user(said: Said) -> Json:
+def _user(prompt: Prompt) -> Json:
     parts: list[Json] = []
-    for each in said.attachments:
+    for each in prompt.attachments:
         name = {"filename": each.name} if each.name else {}
         parts.append({"type": "file", "mediaType": each.media_type, "url": each.url, **name})
-    parts += [{"type": "text", "text": said.text}] if said.text else []
-    return {"id": message_id(said.index), "role": "user", "parts": parts}
+    parts += [{"type": "text", "text": prompt.text}] if prompt.text else []
+    return {"id": prompt.id, "role": "user", "parts": parts}
 
 
 def _parts(step: Step) -> Iterator[Json]:
     yield {"type": "step-start"}
-    if step.text:
-        yield {"type": "text", "text": step.text, "state": "done"}
+    for kind, text in (("reasoning", step.reasoning), ("text", step.text)):
+        if text:
+            yield {"type": kind, "text": text, "state": "done"}
+    yield from _sources(step.index, step.sources)
     for call in step.calls:
         details: dict[str, Json] = {
             "asking": {"approval": {"id": call.approval_id}},
             "done": {"output": _output(call)},
-            "failed": {"errorText": CALL_FAILED},
+            "failed": {"errorText": call.error},
             "rejected": {"approval": {"id": call.id, "approved": False}},
         }
-        part = {"type": f"tool-{call.name}", "toolCallId": call.id, "state": _STATES[call.state]}
-        yield {**part, "input": call.input, "providerExecuted": True, **details.get(call.state, {})}
+        part = {"type": f"tool-{call.name}", "state": _STATES[call.state], "input": call.input}
+        yield part | _whose(call) | details.get(call.state, {})
+
+
+def _whose(call: Call) -> Json:
+    """`providerExecuted` tells the client that the call is not its own to run."""
+    return {"toolCallId": call.id, "providerExecuted": call.state != "for_the_page"}
+
+
+def _sources(index: int, sources: Sequence[Citation]) -> Iterator[Json]:
+    for number, source in enumerate(sources):
+        named = {"sourceId": f"{index}-{number}", "title": source.title or source.url or ""}
+        if source.url:
+            yield {"type": "source-url", "url": source.url, **named}
+        else:
+            yield {"type": "source-document", "mediaType": "application/octet-stream", **named}
 
 
 def _output(call: Call) -> Any:
@@ -154,7 +176,7 @@ def _output(call: Call) -> Any:
         return call.output
 
 
-def _event(type: str, **fields: Any) -> str:
+def event(type: str, **fields: Any) -> str:
     return f"data: {_encode({'type': type, **fields}).decode()}\n\n"
 
 
@@ -163,7 +185,7 @@ class StreamWriter(Writer):
 
     def __init__(self, continued: _Message | None = None) -> None:
         self.headers = {"x-vercel-ai-ui-message-stream": "v1"}
-        self.continues = index_of(continued.id) if continued else None
+        self.continues = continued.id if continued else None
         self._parts = continued.parts if continued else []
         self._rejected = {
             part.tool_call_id
@@ -172,8 +194,8 @@ class StreamWriter(Writer):
         }
         self._is_in_step = self._is_step_empty = False
 
-    def begin_reply(self, transcript: Transcript, index: int) -> Iterator[str]:
-        yield _event("start", messageId=_reply_id(index), messageMetadata={"status": "running"})
+    def begin_reply(self, transcript: Transcript, prompt: Prompt) -> str:
+        return event("start", messageId=prompt.reply_id, messageMetadata={"status": "running"})
 
     def held(self, steps: Sequence[Step]) -> tuple[Sequence[Step], Iterable[str]]:
         held: list[Step] = []
@@ -184,7 +206,7 @@ class StreamWriter(Writer):
             theirs = _their_step([*group], unmatched[0] if unmatched else None)
             if theirs is None:  # A dropped connection cut this step off, so it is their last.
                 self._is_step_empty = True
-                return held, [_event("reset-step")]
+                return held, [event("reset-step")]
             if theirs.index >= 0:
                 unmatched.popleft()
             held.append(theirs)
@@ -193,56 +215,56 @@ class StreamWriter(Writer):
     def begin_step(self, index: int) -> Iterator[str]:
         if not self._is_step_empty:
             yield from self._end_step()
-            yield _event("start-step")
+            yield event("start-step")
         self._is_in_step, self._is_step_empty = True, False
 
     def _end_step(self) -> list[str]:
-        return [_event("finish-step")] if self._is_in_step else []
+        return [event("finish-step")] if self._is_in_step else []
 
-    def begin_text(self, index: int) -> str:
-        return _event("text-start", id=str(index))
+    def begin_part(self, kind: str, index: int) -> str:
+        return event(f"{kind}-start", id=str(index))
 
-    def text(self, index: int, text: str) -> str:
-        return _event("text-delta", id=str(index), delta=text)
+    def delta(self, kind: str, index: int, text: str) -> str:
+        return event(f"{kind}-delta", id=str(index), delta=text)
 
-    def end_text(self, index: int) -> str:
-        return _event("text-end", id=str(index))
+    def end_part(self, kind: str, index: int, sources: Sequence[Citation]) -> str:
+        cited = "".join(event(**part) for part in _sources(index, sources))
+        return event(f"{kind}-end", id=str(index)) + cited
 
-    def take_back(self, transcript: Transcript, index: int) -> Iterator[str]:
+    def take_back(self, transcript: Transcript, index: int) -> str:
         """Version 6 has no such event. It reports an error, and a resume puts its text right."""
         self._is_step_empty = True
-        yield _event("reset-step")
+        return event("reset-step")
 
     def call(self, index: int, call: Call, before: Call | None) -> Iterator[str]:
-        # `providerExecuted` tells the client that the call is not its own to run.
-        ours = {"toolCallId": call.id, "providerExecuted": True}
-        if before is None or call.state in ("called", "asking"):
-            yield _event("tool-input-available", **ours, toolName=call.name, input=call.input)
+        whose = _whose(call)
+        if before is None or call.state in ("called", "asking", "for_the_page"):
+            yield event("tool-input-available", **whose, toolName=call.name, input=call.input)
         if call.state == "asking":
-            yield _event("tool-approval-request", toolCallId=call.id, approvalId=call.approval_id)
+            yield event("tool-approval-request", toolCallId=call.id, approvalId=call.approval_id)
         elif call.state == "rejected" or (call.id in self._rejected and "/" in call.id):
             # How a sub-agent's call ended is not in the transcript, but the client knows a refusal.
-            yield _event("tool-output-denied", toolCallId=call.id)
+            yield event("tool-output-denied", toolCallId=call.id)
         elif call.state == "done":
-            yield _event("tool-output-available", **ours, output=_output(call))
+            yield event("tool-output-available", **whose, output=_output(call))
         elif call.state == "failed":
-            yield _event("tool-output-error", **ours, errorText=CALL_FAILED)
+            yield event("tool-output-error", **whose, errorText=call.error)
 
-    def progress(self, call_id: str, text: str) -> str:
-        return _event("data-progress", data={"toolCallId": call_id, "text": text}, transient=True)
+    def progress(self, report: dict[str, str]) -> str:
+        return event("data-progress", data=report, transient=True)
 
-    def ending(self, transcript: Transcript, status: Status) -> Iterator[str]:
+    def ending(self, transcript: Transcript, ending: Ending) -> Iterator[str]:
         yield from self._end_step()
-        if status == "failed":
-            yield _event("message-metadata", messageMetadata={"status": status})
-            yield _event("error", errorText=TURN_FAILED)
+        if ending.status == "failed":
+            yield event("message-metadata", messageMetadata=_metadata(ending))
+            yield event("error", errorText=ending.notice)
         else:
-            reason = _FINISH_REASONS.get(status, "other")
-            yield _event("finish", finishReason=reason, messageMetadata={"status": status})
+            reason = _FINISH_REASONS.get(ending.status, "other")
+            yield event("finish", finishReason=reason, messageMetadata=_metadata(ending))
         yield "data: [DONE]\n\n"
 
     def broken_off(self) -> str:
-        return _event("error", errorText=BROKEN_OFF)
+        return event("error", errorText=BROKEN_OFF)
 
 
 def _their_step(parts: Sequence[_Part], step: Step | None) -> Step | None:
@@ -258,8 +280,10 @@ def _their_step(parts: Sequence[_Part], step: Step | None) -> Step | None:
         if id := part.tool_call_id:
             call = stored.get(id) or Call(id, "", None)
             is_current = part.state == _STATES[call.state] and call.state != "asking"
+            is_current &= part.provider_executed == _whose(call)["providerExecuted"]
             is_settled = id not in stored and (part.state or "").startswith("output-")
             calls += [] if is_settled else [call if is_current else evolve(call, state="answered")]
-    if not text and not any(call.id in stored for call in calls):
+    has_thought = any(part.type == "reasoning" for part in parts)
+    if not (text or has_thought or any(call.id in stored for call in calls)):
         return Step(-1, "", calls)
     return Step(step.index, text, calls) if step and text == step.text else None

@@ -22,6 +22,7 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextman
 from functools import partial
 from inspect import isawaitable, iscoroutinefunction
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
 import uvicorn
@@ -38,15 +39,18 @@ from starlette.types import Receive, Scope, Send
 
 from turnwheel.api.agent import Agent
 from turnwheel.errors import AgentError, Blocked, ConfigError, InvalidValue, RunNotFound
+from turnwheel.records.runs import AgentEvent
 from turnwheel.records.secrets import describe
-from turnwheel.web import agui, ai_sdk
+from turnwheel.runtime.channels import open_channels
+from turnwheel.web import agui, ai_sdk, mirror
 from turnwheel.web.chats import CHAT_LABELS, Caller, Chat, Incoming, tool_names, well_formed
 from turnwheel.web.replies import ReplyStream, Writer
-from turnwheel.web.transcript import Transcript
+from turnwheel.web.transcript import Rights, Transcript
 
 Identify = Callable[[Request], Caller | Awaitable[Caller | None] | None]
 log = logging.getLogger("turnwheel")
 _PRIVATE = {"Cache-Control": "no-store, no-transform", "X-Content-Type-Options": "nosniff"}
+_BUSY = "We are busy just now. Please try again in a moment."
 _TRY_AGAIN = {"Retry-After": "1"}
 
 
@@ -55,17 +59,20 @@ def create_chat_app(
     *,
     identify: Identify,
     show_tools: Container[str] = (),
+    show_reasoning: bool = False,
+    show_sources: bool = False,
+    on_event: Callable[[AgentEvent], object] | None = None,
     concurrency: int = 1000,
     grace_seconds: float = 25,
     max_request_bytes: int = 16 * 2**20,
-    max_streams: int = 2000,
+    max_streams: int = 10_000,
     max_streams_per_caller: int = 500,
 ) -> Starlette:
     """An ASGI app that serves chats with `agent`, to the AI SDK's `useChat` and over AG-UI.
 
     `identify(request)`, sync or async, returns the `Caller`, or `None` for a 401. Callers see the
     arguments and results of the tools in `show_tools`. The app drives up to `concurrency` chats
-    itself; with 0 it leaves them to your workers.
+    itself, and gives their events to `on_event`; with 0 it leaves them to your workers.
     """
     if not isinstance(agent, Agent) or not callable(identify):
         raise ConfigError("create_chat_app takes an Agent, and a function of the request.")
@@ -80,14 +87,21 @@ def create_chat_app(
     async def work() -> None:
         if not concurrency:
             await asyncio.Event().wait()  # A signal must still end the open streams.
-        await agent.awork(concurrency=concurrency, labels=CHAT_LABELS, grace_seconds=grace_seconds)
+        await agent.awork(
+            concurrency=concurrency,
+            labels=CHAT_LABELS,
+            on_event=on_event,
+            grace_seconds=grace_seconds,
+        )
 
     limits = _Limits(max_request_bytes, max_streams, max_streams_per_caller)
-    site = _Site(agent, identify, tool_names(show_tools), limits, BackgroundWorker(work))
+    shown = Rights(tool_names(show_tools), show_reasoning, show_sources)
+    site = _Site(agent, identify, shown, limits, BackgroundWorker(work))
     routes: list[tuple[str, str, _Handler]] = [
         ("POST", "/chat", partial(_post, ai_sdk.read_request)),
         ("POST", "/ag-ui", partial(_post, agui.read_request)),
         ("GET", "/chat/{id}", _history),
+        ("GET", "/chat/{id}/live", _live),
         ("GET", "/chat/{id}/stream", _resume),
         ("POST", "/chat/{id}/cancel", _cancel),
     ]
@@ -110,9 +124,9 @@ class _Limits:
     @contextmanager
     def stream_slot(self, caller: Caller) -> Iterator[None]:
         if self.open_by_caller[caller.id] >= self.streams_per_caller:
-            raise HTTPException(429, "You have too many open streams. Close one.", _TRY_AGAIN)
+            raise HTTPException(429, "You have too many chats open. Please close one.", _TRY_AGAIN)
         if self.open_streams >= self.streams:
-            raise HTTPException(503, "The server has too many open streams.", _TRY_AGAIN)
+            raise HTTPException(503, _BUSY, _TRY_AGAIN)
         self.open_streams += 1
         self.open_by_caller[caller.id] += 1
         try:
@@ -124,10 +138,8 @@ class _Limits:
                 del self.open_by_caller[caller.id]
 
     async def body_of(self, request: Request) -> bytes:
-        # A page of another site can post any other type with the user's cookies, unasked.
-        if request.headers.get("content-type", "").split(";")[0].lower() != "application/json":
-            raise HTTPException(415, "Send the request as application/json.")
-        too_large = HTTPException(413, f"A request may hold at most {self.request_bytes:,} bytes.")
+        _require_json(request)
+        too_large = HTTPException(413, "Your message is too large. Please send less at a time.")
         if int(request.headers.get("content-length", 0)) > self.request_bytes:
             raise too_large
         body = bytearray()
@@ -138,11 +150,17 @@ class _Limits:
         return bytes(body)
 
 
+def _require_json(request: Request) -> None:
+    """A page of another site can post any other type with the user's cookies, unasked."""
+    if request.headers.get("content-type", "").split(";")[0].lower() != "application/json":
+        raise HTTPException(415, "Send the request as application/json.")
+
+
 @frozen
 class _Site:
     agent: Agent[Any]
     identify: Identify
-    show_tools: Container[str]
+    shown: Rights
     limits: _Limits
     worker: BackgroundWorker
 
@@ -153,7 +171,7 @@ class _Site:
         )
         caller = await found if isawaitable(found) else found
         if caller is None:
-            raise HTTPException(401, "Sign in first.")
+            raise HTTPException(401, "Please sign in first.")
         if not isinstance(caller, Caller):
             raise ConfigError(
                 f"identify must return a Caller or None, not {type(caller).__name__}."
@@ -172,19 +190,26 @@ class _Visit:
 
     def chat(self, id: str | None = None) -> Chat:
         id = self.request.path_params["id"] if id is None else id
-        return Chat(self.site.agent, self.caller, id, self.site.show_tools)
+        return Chat(self.site.agent, self.caller, id, self.site.shown)
 
     def take_stream_slot(self) -> None:
         if self.site.worker.has_stopped:
-            raise HTTPException(503, "The server is stopping.", _TRY_AGAIN)
+            raise HTTPException(503, _BUSY, _TRY_AGAIN)
         self.held.enter_context(self.site.limits.stream_slot(self.caller))
 
-    async def stream(self, transcript: Transcript, key: str | None, writer: Writer) -> Response:
-        host, worker = self.site.agent.runs.host, self.site.worker
-        reply = ReplyStream(host, transcript, key, writer, lambda: worker.has_stopped)
-        chunks = await self.held.enter_async_context(aclosing(_unless_broken(reply, writer)))
-        headers = {**writer.headers, "X-Accel-Buffering": "no"}
-        return StreamingResponse(chunks, headers=headers, media_type="text/event-stream")
+    def must_end(self) -> bool:
+        return self.site.worker.has_stopped
+
+    async def reply(self, transcript: Transcript, key: str | None, writer: Writer) -> Response:
+        reply = ReplyStream(self.site.agent.runs.host, transcript, self.must_end, key, writer)
+        response = await self.stream(reply.chunks(), writer.broken_off())
+        response.headers.update(writer.headers)
+        return response
+
+    async def stream(self, chunks: AsyncGenerator[str, None], if_broken: str = "") -> Response:
+        body = await self.held.enter_async_context(aclosing(_unless_broken(chunks, if_broken)))
+        headers = {"X-Accel-Buffering": "no"}
+        return StreamingResponse(body, headers=headers, media_type="text/event-stream")
 
 
 _Handler = Callable[[_Visit], Awaitable[Response]]
@@ -217,17 +242,17 @@ def _refusal(error: AgentError) -> Response:
     if isinstance(error, RunNotFound):
         return PlainTextResponse("You have no chat with this id.", 404)
     log.error("A chat request failed: %s", describe(error))
-    return PlainTextResponse("The request could not be carried out. Try again.", 500)
+    return PlainTextResponse("Something went wrong on our side. Please try again.", 500)
 
 
-async def _unless_broken(reply: ReplyStream, writer: Writer) -> AsyncGenerator[str, None]:
+async def _unless_broken(chunks: AsyncGenerator[str, None], last: str) -> AsyncGenerator[str, None]:
     try:
-        async with aclosing(reply.chunks()) as chunks:
+        async with aclosing(chunks):
             async for chunk in chunks:
                 yield chunk
     except AgentError as error:
         log.error("A chat's stream broke off: %s", describe(error))
-        yield writer.broken_off()
+        yield last
 
 
 async def _post(read: Callable[[bytes], tuple[Incoming, Writer]], visit: _Visit) -> Response:
@@ -237,7 +262,15 @@ async def _post(read: Callable[[bytes], tuple[Incoming, Writer]], visit: _Visit)
         incoming, writer = read(well_formed(body))
     except (ValueError, RecursionError) as error:
         raise HTTPException(400, f"The request cannot be read: {error!s:.300}.") from None
-    return await visit.stream(*await visit.chat(incoming.chat_id).take(incoming), writer)
+    transcript, key = await visit.chat(incoming.chat_id).take(incoming)
+    if visit.request.headers.get("prefer") == "return=minimal":
+        return Response(status_code=204)
+    return await visit.reply(transcript, key, writer)
+
+
+async def _live(visit: _Visit) -> Response:
+    visit.take_stream_slot()
+    return await visit.stream(mirror.chunks(visit.chat(), visit.must_end))
 
 
 async def _history(visit: _Visit) -> Response:
@@ -249,12 +282,17 @@ async def _resume(visit: _Visit) -> Response:
     """A finished reply is sent too, because the client may hold only its beginning."""
     visit.take_stream_slot()
     try:
-        return await visit.stream(await visit.chat().read(), None, ai_sdk.StreamWriter())
+        return await visit.reply(await visit.chat().read(), None, ai_sdk.StreamWriter())
     except RunNotFound:
         return Response(status_code=204)
 
 
 async def _cancel(visit: _Visit) -> Response:
+    """It has no body, so our own pages need not name a type."""
+    headers = visit.request.headers
+    is_ours = "origin" not in headers or urlsplit(headers["origin"]).netloc == headers.get("host")
+    if "content-type" in headers or not (is_ours or headers.get("sec-fetch-site") == "same-origin"):
+        _require_json(visit.request)
     await visit.chat().cancel()
     return Response(status_code=204)
 
@@ -310,6 +348,8 @@ class BackgroundWorker:
         self._handlers = {}
         if self._signal is not None:
             self.has_stopped = True
+            for channel in [*open_channels.values()]:
+                channel.ring()  # Idle streams wake up, and see that they must end.
             signal.raise_signal(self._signal)
 
 
@@ -324,8 +364,14 @@ class _EveryTool:
 
 def serve(agent: Agent[Any], port: int) -> None:
     """Only pages on this machine get in: the two middlewares keep out every other site."""
-    developer = Caller("developer", may_approve=_EveryTool())
-    app = create_chat_app(agent, identify=lambda request: developer, show_tools=_EveryTool())
+    developer = Caller("developer", may_approve=_EveryTool(), may_answer=_EveryTool())
+    app = create_chat_app(
+        agent,
+        identify=lambda request: developer,
+        show_tools=_EveryTool(),
+        show_reasoning=True,
+        show_sources=True,
+    )
     app.add_middleware(
         CORSMiddleware, allow_origin_regex=_LOCAL_PAGES, allow_methods=["*"], allow_headers=["*"]
     )

@@ -96,6 +96,34 @@ describe("the clients", { concurrency: true }, () => {
       await holdsTheStoredChat(ai, chat);
     });
 
+    it(`${name} edits and regenerates, and repeats no effect`, async () => {
+      const chat = openChat(ai);
+      for (const text of ["one", "two", "three"]) await chat.sendMessage({ text });
+      await chat.sendMessage({ text: "dice", messageId: chat.messages[2].id });
+      const thrown = textOf(chat.lastMessage);
+      await chat.regenerate();
+      assert.deepEqual(chat.messages.map(textOf).slice(0, 3), ["one", "You said one, with 0 images.", "dice"]);
+      assert.notEqual(textOf(chat.lastMessage), thrown);
+      await holdsTheStoredChat(ai, chat);
+      await chat.sendMessage({ text: `ship ${name}-again` });
+      await chat.regenerate();
+      await holdsTheStoredChat(ai, chat);
+    });
+
+    it(`${name} runs a tool of its own, and shows reasoning and sources`, async () => {
+      const chat = openChat(ai, {
+        onToolCall: ({ toolCall }) => void chat.addToolOutput({ ...toolCall, output: { hour: 9 } }),
+        sendAutomaticallyWhen: ai.lastAssistantMessageIsCompleteWithToolCalls,
+      });
+      await chat.sendMessage({ text: "time" });
+      await until(() => chat.lastMessage.metadata.status === "completed" && chat.status === "ready");
+      assert.deepEqual(toolOf(chat.lastMessage).output, { hour: 9 });
+      await chat.sendMessage({ text: "think" });
+      const types = chat.lastMessage.parts.map(({ type }) => type);
+      assert.deepEqual(types, ["step-start", "reasoning", "text", "source-url"]);
+      await holdsTheStoredChat(ai, chat);
+    });
+
     it(`${name} stops, keeps what it saw, and goes on`, async () => {
       const chat = openChat(ai);
       const sent = chat.sendMessage({ text: "endless" });
@@ -163,6 +191,36 @@ describe("the clients", { concurrency: true }, () => {
       assert.deepEqual(contents(agent).slice(1), ["One moment.", ...ending]);
     });
   }
+
+  it("AG-UI edits under the same id or a new one, and regenerates", async () => {
+    const agent = openAgent("one");
+    await agent.runAgent();
+    agent.setMessages([{ ...agent.messages[0], content: "dice" }]);
+    await agent.runAgent();
+    const [asked, thrown] = agent.messages;
+    agent.setMessages([asked]);
+    await agent.runAgent();
+    assert.deepEqual([agent.messages.length, agent.messages[0].content], [2, "dice"]);
+    assert.notEqual(agent.messages[1].content, thrown.content);
+    agent.setMessages([{ id: "new", role: "user", content: "two" }]);
+    await agent.runAgent({ forwardedProps: { replaces: asked.id } });
+    assert.deepEqual(contents(agent), ["two", "You said two, with 0 images."]);
+    assert.deepEqual(contents(agent), (await stored(agent.threadId)).map(textOf));
+  });
+
+  it("AG-UI runs a tool of its own, and shows reasoning and sources", async () => {
+    const agent = openAgent("time");
+    await agent.runAgent();
+    agent.addMessage({ id: "t", role: "tool", toolCallId: agent.messages[1].toolCalls[0].id, content: "9:00" });
+    await agent.runAgent();
+    agent.addMessage({ id: "second", role: "user", content: "think" });
+    await agent.runAgent();
+    assert.deepEqual(contents(agent).slice(2), ["9:00", "It is done.", "think", "They ask when.", "At nine."]);
+    assert.deepEqual(agent.messages.at(-1).metadata.sources, [{ url: "https://example.com/hours", title: "Hours" }]);
+    const streamed = structuredClone(agent.messages);
+    await agent.runAgent();
+    assert.deepEqual(agent.messages, streamed);
+  });
 
   it("AG-UI stops from a second process", async () => {
     const agent = openAgent("endless");

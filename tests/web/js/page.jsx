@@ -1,4 +1,4 @@
-// The page of docs/serving.md, with just enough markup for a browser test.
+// A page on the SDK's own `useChat`, as the manual of 0.2 had it.
 import { useChat } from "@ai-sdk/react";
 import { DefaultChatTransport } from "ai";
 import { useEffect } from "react";
