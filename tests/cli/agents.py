@@ -11,8 +11,10 @@ from turnwheel import (
     HumanReviewRequest,
     ModelError,
     OutcomeUnknown,
+    Steps,
     Tool,
     create_agent,
+    define_program,
     define_tool,
 )
 from turnwheel_clients import ScriptedClient
@@ -109,4 +111,20 @@ hostile = agent(
 )
 bound = create_agent(
     AgentDefinition("bound", "no/such-model"), store="memory:", client=ScriptedClient(last_script)
+)
+
+
+@define_program(tools=[lookup, define_tool(pay, require_approval=True)])
+async def batch(size: int, steps: Steps) -> str:
+    """Look up some orders, and pay for them."""
+    for number in range(size):
+        await steps.call(lookup, order_id=str(number))
+    return await steps.call(pay, amount=size)
+
+
+batcher = agent("batcher", after(call("batch", size=25)), batch)
+patient = agent(
+    "patient",
+    after(call("pay", amount=5)),
+    define_tool(pay, require_approval=True, background=True),
 )

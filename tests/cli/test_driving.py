@@ -1,3 +1,4 @@
+import re
 import shlex
 
 import pytest
@@ -163,3 +164,33 @@ def test_the_demo_takes_a_model_and_a_store(cli):
     assert run["output"].startswith("Heard: My kettle")
     assert cli("runs --json --store sqlite:///d.db").data[0]["id"] == run["run"]["id"]
     assert "OPENAI_API_KEY" in cli("demo --model openai:gpt-5-nano", code=1).stderr
+
+
+def test_a_program_shows_who_asks_and_lists_its_calls(cli, paid):
+    assert "Asked by batch, with\n    size: 25" in cli("run @batcher hi --id a", code=3).stderr
+    shown = cli("show a").stdout
+    assert re.search(r"batch c1\n +↳ +6 earlier calls", shown), shown
+    assert re.search(r'↳ +pay \{"amount": 25\} · open', shown)
+    assert cli("show a --full").stdout.count("↳") == 26
+    cli("approve a c1/call_26 --agent @batcher")
+    assert cli("show a --json").data["programs"]["c1"][-1]["outcome"] == "ok" and paid() == ["25"]
+
+
+def test_a_background_call_is_answered_on_its_own_run(cli, paid):
+    started = cli("run @patient hi --id a").stderr
+    assert "turnwheel recover tests.cli.agents:patient" in started
+    (run_id,) = re.findall(r"in the background: (\w+)", started)
+    cli("recover @patient", code=3)
+    assert f"turnwheel approve {run_id} c1" in cli("show", run_id).stdout
+    cli(f"approve {run_id} c1 --agent @patient")
+    assert "pay has ended in the background: ok" in cli("show a").stdout and paid() == ["5"]
+
+
+def test_a_message_is_edited_and_an_answer_regenerated(cli):
+    cli("run @parrot one --id a")
+    cli("follow-up @parrot a two")
+    assert "2 user\n  two" in cli("show a --messages").stdout
+    assert cli("follow-up @parrot a deux --replacing 2").stdout == "Heard: deux\n"
+    assert len(cli("regenerate @parrot a --json").data["messages"]) == 4
+    cli("send a un --replacing 0")
+    assert cli("continue @parrot a").stdout == "Heard: un\n"

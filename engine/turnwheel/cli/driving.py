@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from functools import partial
 from typing import Any
 
 import click
@@ -14,6 +15,12 @@ from turnwheel.cli.options import EXIT_CODES, agent_in, parsed, runs_in, with_bu
 from turnwheel.cli.screen import Screen
 from turnwheel.records.runs import ACTIVE, FINISHED
 
+_replacing = click.option(
+    "--replacing",
+    type=int,
+    metavar="INDEX",
+    help="Put it in place of the user's message that has this number in `show --messages`.",
+)
 _input = click.argument("input", callback=parsed(options.text_or_stdin))
 
 
@@ -70,12 +77,26 @@ def continue_(screen: Screen, store: str, target: str, run: str, **given: Any) -
 @options.run
 @_input
 @click.option("--key", help="Make the command safe to repeat: one key gives one turn.")
+@_replacing
 @options.overrides
 @options.common
 def follow_up(screen: Screen, store: str, target: str, run: str, input: str, **given: Any) -> int:
     """Give a finished run its next user turn."""
     agent = agent_in(store, target)
     return live.drive(screen, agent, input, run=agent.runs.resolve(run), **with_budget(given))
+
+
+@click.command()
+@options.agent
+@options.run
+@options.overrides
+@options.common
+def regenerate(screen: Screen, store: str, target: str, run: str, **given: Any) -> int:
+    """Ask again for the latest answer. Calls that had an effect are kept."""
+    agent = agent_in(store, target)
+    return live.narrate(
+        screen, agent, partial(agent.regenerate, agent.runs.resolve(run), **with_budget(given))
+    )
 
 
 @click.command()
@@ -123,13 +144,13 @@ def fork(screen: Screen, store: str, target: str, run: str, **given: Any) -> int
     The original is untouched. The fork asks before every tool that is not read-only, unless
     --live names it.
     """
-    agent, narrator = agent_in(store, target), live.Narrator(screen)
-    origin, on_event = agent.runs.resolve(run), narrator if screen.is_live else None
-    result = narrator.saved(lambda: agent.fork(origin, on_event=on_event, **with_budget(given)))
-    return live.conclude(narrator, agent, result)
+    agent = agent_in(store, target)
+    return live.narrate(
+        screen, agent, partial(agent.fork, agent.runs.resolve(run), **with_budget(given))
+    )
 
 
-DRIVING = [run, continue_, follow_up, recover, fork]
+DRIVING = [run, continue_, follow_up, regenerate, recover, fork]
 
 _answers = options.together(
     options.pause,
@@ -214,19 +235,18 @@ def answer(**given: Any) -> int:
 @options.run
 @click.argument("text", callback=parsed(options.text_or_stdin))
 @click.option("--key", help="Make the command safe to repeat: one key gives one message.")
+@_replacing
 @click.option(
     "--agent", "target", metavar="AGENT", help="The run's agent. Needed if it has a check_input."
 )
 @options.common
-def send(
-    screen: Screen, store: str, run: str, text: str, key: str | None, target: str | None
-) -> int:
+def send(screen: Screen, store: str, run: str, text: str, target: str | None, **given: Any) -> int:
     """Add a user message to a run.
 
     The model reads it with the run's next request. A TEXT of - is read from standard input.
     """
     runs = agent_in(store, target).runs if target else runs_in(store)
-    return _report(screen, runs.send(runs.resolve(run), text, key=key))
+    return _report(screen, runs.send(runs.resolve(run), text, **given))
 
 
 @click.command()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import click
@@ -90,12 +91,19 @@ class Narrator:
 
 def drive(screen: Screen, agent: Agent[Any], *input: Any, **options: Any) -> int:
     """Start, continue or follow up a run, given as for `Agent.stream`. Returns the exit code."""
-    narrator = Narrator(screen)
     if screen.is_live:
+        narrator = Narrator(screen)
         return conclude(narrator, agent, narrator.stream(agent, *input, **options))
     run = [options.pop("run")] if "run" in options else []
     method: Any = agent.run if not run else agent.follow_up if input else agent.continue_run
-    return conclude(narrator, agent, narrator.saved(lambda: method(*run, *input, **options)))
+    return narrate(screen, agent, partial(method, *run, *input, **options))
+
+
+def narrate(screen: Screen, agent: Agent[Any], method: Callable[..., Result]) -> int:
+    """`drive` with no streaming, for any of an agent's methods that takes `on_event`."""
+    narrator = Narrator(screen)
+    on_event = narrator if screen.is_live else None
+    return conclude(narrator, agent, narrator.saved(partial(method, on_event=on_event)))
 
 
 def conclude(narrator: Narrator, agent: Agent[Any], result: Result) -> int:

@@ -17,6 +17,7 @@ from turnwheel.cli import options, views
 from turnwheel.cli.options import DIFFERENT, agent_in, runs_in
 from turnwheel.cli.screen import Screen, Span
 from turnwheel.cli.upkeep import export_in, is_file
+from turnwheel.history.story import calls_of_programs
 from turnwheel.kernel.machine import CALL_TABLE, RUN_TABLE, Table
 from turnwheel.records.wording import brief, count, dollars, duration, moment, percent, plain
 from turnwheel.runtime.plugins import CLIENTS, STORES, installed
@@ -71,8 +72,8 @@ def _notes(digest: Digest) -> Iterator[str]:
         yield f"due {moment(run.wake_at_ms)}"
     if digest.is_fork:
         yield "fork"
-    if run.parent_id:
-        yield "sub-agent"
+    if digest.kind != "root":
+        yield digest.kind.replace("_", "-")
 
 
 def _as_json(digest: Digest) -> dict[str, Any]:
@@ -224,7 +225,7 @@ def show(
     """Show a run's timeline, with tokens, cost and durations.
 
     Snapshots and steps count from 0. Times are local. The JSON is the RunResult, with its
-    `history` and `timeline` added.
+    `history`, its `timeline` and the calls of its `programs` added.
     """
     runs, run_id = _open(store, run)
     if step is not None:
@@ -233,21 +234,24 @@ def show(
     result = runs.get(run_id, seq)
     transitions = runs.history(run_id)
     history, intervals = transitions[: result.seq + 1], runs.timeline(run_id, result.seq)
+    is_current = history == transitions
+    programs = calls_of_programs(runs.store, run_id) if is_current else {}
     if screen.as_json:
         whole = {
             **msgspec.to_builtins(result, enc_hook=list),
             "history": history,
             "timeline": intervals,
+            "programs": programs,
         }
         return screen.json(whole)
-    views.facts(screen, result.run, runs.list(parent_id=run_id))
+    views.facts(screen, result.run, runs.digests(parent_id=run_id))
     screen.line()
     if messages:
         views.messages(screen, result.messages)
     else:
-        views.timeline(screen, history, intervals, full)
+        views.timeline(screen, history, intervals, programs, full)
     screen.line()
-    views.standing(screen, result, is_current=history == transitions and not is_file(run))
+    views.standing(screen, result, is_current=is_current and not is_file(run))
     return None if result.output is None else screen.block(plain(result.output, 2))
 
 

@@ -22,6 +22,7 @@ from turnwheel import (
     scrub,
 )
 from turnwheel.cli.screen import Screen, Span
+from turnwheel.history.story import ERRORS, Call, Digest, is_background
 from turnwheel.kernel.codec import converter
 from turnwheel.kernel.results import wait_of
 from turnwheel.kernel.waits import REVIEW, Wait
@@ -31,6 +32,7 @@ from turnwheel.records.wording import brief, count, dollars, duration, joined, m
 
 _COLOURS = {RunStatus.COMPLETED: "green", RunStatus.FAILED: "red", RunStatus.PAUSED: "yellow"}
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
+_INNER_CALLS = 20
 RUN_COLUMNS = ("run", "agent", "status", ">steps", ">tokens", ">cost", "updated", "labels")
 
 
@@ -73,7 +75,9 @@ def standing(
         warnings(screen, run.pause)
         for each in waits_in(result):
             wait(screen, each)
-    if is_current and not run.parent_id:
+    for run_id in result.background:
+        screen.line("  A call goes on in the background: ", (run_id, "bold"))
+    if is_current and (not run.parent_id or is_background(run)):
         for command in _next_commands(result):
             screen.line(("  $ ", "dim"), command)
 
@@ -106,6 +110,10 @@ def wait(screen: Screen, wait: Wait) -> None:
         _body(screen, wait.reply)
     elif call:
         screen.block(plain(call.input, 2))
+    if wait.made_by:
+        input = wait.made_by.input
+        screen.line((f"  Asked by {wait.made_by.name}, with", "dim"))
+        screen.block("\n".join(f"{name}: {plain(input[name])}" for name in input), "dim", 4)
     if wait.payload is not None:
         screen.block(plain(wait.payload, 2), "dim")
     if wait.due_at_ms is not None:
@@ -128,7 +136,9 @@ def _next_commands(result: RunResult[Any]) -> Iterator[str]:
         verb, *flags = name.split()
         return shlex.join(["turnwheel", verb, *arguments, *flags, *options])
 
-    if run.status in ACTIVE:
+    if result.background:
+        yield command("recover", target or "AGENT")
+    elif run.status in ACTIVE:
         yield command("recover", target or "AGENT", run.id)
     if not run.pause:
         return
@@ -150,7 +160,7 @@ def run_row(run: RunSummary) -> Sequence[Span]:
     return run.id, run.agent_id, status(run.status), *spent, updated, labels(run.labels)
 
 
-def facts(screen: Screen, run: RunRecord, children: Sequence[RunSummary]) -> None:
+def facts(screen: Screen, run: RunRecord, children: Iterable[Digest]) -> None:
     origin = run.forked_from
     rows = [
         ("agent", f"{run.agent_id} {run.version or ''}".strip()),
@@ -159,17 +169,29 @@ def facts(screen: Screen, run: RunRecord, children: Sequence[RunSummary]) -> Non
         ("labels", labels(run.labels)),
         ("parent", run.parent_id),
         ("fork of", origin and f"{origin.run_id}@{origin.seq}"),
-        *(("sub-agent", f"{child.id} {child.status}") for child in children),
+        *((each.kind.replace("_", "-"), f"{each.run.id} {each.run.status}") for each in children),
     ]
     screen.table(("", ""), [((name, "dim"), value) for name, value in rows if value])
 
 
 def timeline(
-    screen: Screen, history: Sequence[Transition], intervals: Sequence[Interval], full: bool = False
+    screen: Screen,
+    history: Sequence[Transition],
+    intervals: Sequence[Interval],
+    programs: Mapping[str, Sequence[Call]] | None = None,
+    full: bool = False,
 ) -> None:
-    """A row for each snapshot. Time, tokens and cost stand where a request, call or wait began."""
+    """A row for each snapshot. Time, tokens and cost stand where a request, call or wait began.
+
+    A program's calls stand under its latest start.
+    """
     begun = {interval.seq: interval for interval in intervals}
-    rows = (_row(each, begun.get(each.seq), full) for each in history)
+    latest = {interval.call_id: interval for interval in intervals}
+    rows: list[Sequence[Span]] = []
+    for each in history:
+        rows.append(_row(each, began := begun.get(each.seq), full))
+        if programs and began and began.call_id and latest[began.call_id] is began:
+            rows += _inner_rows(programs, began.call_id, full)
     screen.table((">seq", ">step", "event", ">took", ">tokens", ">cost", "detail"), rows)
     for each in history if full else ():
         if traceback := each.details.get("traceback"):
@@ -178,10 +200,33 @@ def timeline(
             screen.block(traceback, "red")
 
 
+def _inner_rows(
+    programs: Mapping[str, Sequence[Call]], id: str, full: bool
+) -> Iterator[Sequence[Span]]:
+    calls, mark = programs.get(id, ()), ("  " * id.count("/") + "  ↳", "dim")
+    skipped = 0 if full else max(len(calls) - _INNER_CALLS, 0)
+    if skipped:
+        yield (
+            "",
+            "",
+            mark,
+            "",
+            "",
+            "",
+            (f"{count(skipped, 'earlier call')}; --full lists them", "dim"),
+        )
+    for call in calls[skipped:]:
+        detail = joined(f"{call.name} {plain(call.input)}", call.outcome, call.result)
+        took = "" if call.took_ms is None else duration(call.took_ms)
+        style = "red" if call.outcome in ERRORS else ""
+        yield "", "", mark, took, "", "", (detail if full else brief(detail), style)
+        yield from _inner_rows(programs, f"{id}/{call.id}", full)
+
+
 def _row(transition: Transition, began: Interval | None, full: bool) -> Sequence[Span]:
     detail, step, took, usage = transition.line(), "", "", NO_USAGE
     if began:
-        # A refused call's line names its tool already.
+        # The line of a refusal, or of a background call's outcome, names its tool already.
         name = "" if began.end_seq == began.seq else began.name
         detail = joined(f"{name} {detail}".strip(), name and began.is_error and "failed")
         step, usage = str(began.step) if began.kind == "model" else "", began.usage or usage
@@ -200,9 +245,10 @@ def moved(screen: Screen, transition: Transition) -> None:
 
 
 def messages(screen: Screen, conversation: Iterable[Message]) -> None:
-    for message in conversation:
+    for index, message in enumerate(conversation):
         about = (message.name, message.tool_call_id, message.is_error and message.outcome)
-        screen.line((message.role, "bold cyan"), *((f" {each}", "dim") for each in about if each))
+        notes = ((f" {each}", "dim") for each in about if each)
+        screen.line((f"{index} ", "dim"), (message.role, "bold cyan"), *notes)
         _body(screen, message)
 
 

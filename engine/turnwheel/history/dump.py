@@ -59,6 +59,7 @@ _PARTS = {
         **_columns(int, "step took_ms waited_ms"),
     },
 }
+_OWN_FIGURES = ("total_tokens", "cost", "tool_errors", "rejections", "waited_ms")
 _SEARCHED = {"messages": ["content", "narration"], "calls": ["input"]}
 
 
@@ -178,6 +179,7 @@ def _write(db: Database, run: RunSummary, snapshots: Sequence[bytes]) -> None:
 
 def _run_row(digest: Digest, state: RunState) -> Row:
     run, output = digest.run, state.output if state.status is COMPLETED else None
+    (own,) = stats_of([digest])
     return {
         **{name: getattr(run, name) for name in _RUNS.keys() & fields_dict(RunSummary).keys()},
         **{name: getattr(digest, name) for name in ("version", "stop_reason", "request")},
@@ -186,12 +188,8 @@ def _run_row(digest: Digest, state: RunState) -> Row:
         "created": _time(run.created_at_ms),
         "updated": _time(run.updated_at_ms),
         "steps": run.step_count,
-        # A summary's totals include sub-agents, which have rows of their own.
-        "total_tokens": sum(each.usage.get("total_tokens", 0) for each in digest.requests),
-        "cost": stats_of([digest])[0].cost,
-        "tool_errors": len(digest.tool_errors),
-        "rejections": len(digest.rejections),
-        "waited_ms": 0 if run.parent_id else digest.waited_ms,
+        # A summary's totals include children, which have rows of their own.
+        **{name: getattr(own, name) for name in _OWN_FIGURES},
         "labels": _json(run.labels),
         "context": _json(state.context),
     }
@@ -224,7 +222,7 @@ def _part_rows(digest: Digest, state: RunState) -> dict[str, list[Row]]:
             for name in ("step", "outcome", "result", "took_ms", "waited_ms")
         }
         | {"call_id": each.id, "tool": each.name, "input": _json(each.input)}
-        for each in digest.calls
+        for each in digest.own_calls
     ]
     return {"steps": steps, "messages": messages, "calls": calls}
 

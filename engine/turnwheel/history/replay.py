@@ -21,6 +21,7 @@ from turnwheel.errors import (
     RunNotFound,
     StoreError,
 )
+from turnwheel.features.background import BackgroundStarted
 from turnwheel.features.context_edits import with_context_updates
 from turnwheel.features.forks import check_live_tools
 from turnwheel.features.programs import CHANGED, Execution, Program, what_it_does
@@ -30,7 +31,7 @@ from turnwheel.history import differences
 from turnwheel.history.differences import Difference, check_kinds
 from turnwheel.history.exports import read_export, read_file, reader_of, write_export
 from turnwheel.history.search import find
-from turnwheel.history.story import Transition, transitions
+from turnwheel.history.story import Transition, is_background, transitions
 from turnwheel.history.text import PROMPTS_KEPT, REDACTED, diff
 from turnwheel.kernel.calls import returned, screen
 from turnwheel.kernel.changes import (
@@ -150,6 +151,8 @@ class Replay(Iterator[Transition]):
 
     def _deps(self) -> Any:
         agent, parent = self._agent, self._parent
+        if parent and agent is parent._agent:  # A background call has its conversation's.
+            return parent._facts.deps
         if not parent and self._options.deps is not None:
             return self._options.deps
         if agent.deps is None:
@@ -265,7 +268,8 @@ class Replay(Iterator[Transition]):
         state, (kind, summary, was, now, _) = self._state, difference
         step = state.conversation.step_count - (state.status is AWAITING_TOOLS)
         if self._parent:
-            summary = f"in {state.origin.agent_id}, {summary}"
+            where = "the background" if state.origin.background else state.origin.agent_id
+            summary = f"in {where}, {summary}"
         found = Divergence(
             state.id, seq, step, kind, diff(was, now, ("recorded", "today")), summary
         )
@@ -301,7 +305,9 @@ class Replay(Iterator[Transition]):
                 found += differences.in_decision(state, recorded, behind)
         elif found and _has_a_fresh_default(recorded, today, self._decided):
             found = []
-        if isinstance(recorded, CallStarted) and recorded.child:
+        if isinstance(recorded, BackgroundStarted):
+            self._replay_background(recorded.call_id)
+        elif isinstance(recorded, CallStarted) and recorded.child:
             self._replay_child(recorded.call_id)
         return today, found
 
@@ -325,6 +331,13 @@ class Replay(Iterator[Transition]):
             self._checked += child.to_the_end()._checked
             if child._function:
                 child._function.close()
+
+    def _replay_background(self, call_id: str) -> None:
+        if not self._state.calls[call_id].tries:
+            run_id = self._state.child_id(call_id, "bg")
+            with suppress(RunNotFound):  # The run stopped before that one was made.
+                child = type(self)(self._agent, run_id, self._read, self._options, self)
+                self._checked += child.to_the_end()._checked
 
     def _program_reply(self, recorded: Replied) -> Finding:
         if not self._function or (today := self._function.next_reply()) == recorded:
@@ -351,7 +364,7 @@ class Replay(Iterator[Transition]):
         call = state.calls[recorded.result.tool_call_id or ""]
         if call.phase in UNDECIDED and not call.child:
             # The core itself answers a call for more of a clipped result. Redaction has
-            # replaced the id that such a call names.
+            # changed the places at which it is cut.
             return _NOTHING if REDACTED in state.origin.labels else self._decision(recorded)
         is_live = call.name in self._options.live_tools
         if not is_live or call.child or call.phase is Phase.RECONCILING:
@@ -449,6 +462,8 @@ def replay_stored(
     def reports() -> Iterator[tuple[str, Replay | AgentError]]:
         for run, _, read, _ in find(host, filters, with_readers=True):
             assert read
+            if is_background(run):  # It is replayed with its conversation.
+                continue
             try:
                 yield run.id, Replay(agent, run.id, read, options).to_the_end()
             except (StoreError, ConfigError) as error:

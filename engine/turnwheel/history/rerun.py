@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 import time
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -26,12 +27,12 @@ from attrs import Factory, define, evolve, field, frozen
 from turnwheel.definition.agent import AgentDefinition, Toolbox, Tools, check_model
 from turnwheel.definition.tools import Delegate, Tool
 from turnwheel.errors import ConfigError, RunConflict, RunNotFound
+from turnwheel.features.background import CANCEL
 from turnwheel.features.budgets import cost_unknown
 from turnwheel.features.compaction import READ_RESULT
 from turnwheel.features.context_edits import apply_edits
 from turnwheel.features.forks import Forked, check_live_tools
 from turnwheel.features.reviews import sent_back
-from turnwheel.features.sub_agents import ChildReported
 from turnwheel.features.timers import CallSlept, Woken, wake
 from turnwheel.features.unknown_outcomes import CallLost
 from turnwheel.history.replay import Replay, ReplayOptions, run_live
@@ -42,20 +43,28 @@ from turnwheel.kernel.changes import (
     CallHeld,
     CallRefused,
     CallStarted,
+    CancelReceived,
     Change,
     Created,
     Driven,
     FollowedUp,
     Received,
     Replied,
-    Requested,
     Stopped,
 )
 from turnwheel.kernel.codec import follow
 from turnwheel.kernel.decide import cancellation, next_turn
 from turnwheel.kernel.plan import Facts
 from turnwheel.kernel.results import result_of
-from turnwheel.kernel.state import ContextEdit, OpenCall, Overrides, RunState, Spending, Stop
+from turnwheel.kernel.state import (
+    ContextEdit,
+    GoingBack,
+    OpenCall,
+    Overrides,
+    RunState,
+    Spending,
+    Stop,
+)
 from turnwheel.records.model import Message, ToolCall
 from turnwheel.records.runs import COMPLETED, FINISHED, PAUSED, RunResult, ToolDecision
 from turnwheel.records.secrets import describe
@@ -64,10 +73,10 @@ from turnwheel.records.values import MAX_NAME_CHARS, hashable, to_text
 from turnwheel.runtime.commands import create, open_run
 from turnwheel.runtime.driver import Driver
 from turnwheel.runtime.io import BLOCKING, UserCall, finish, resolved
-from turnwheel.runtime.journal import Host, Journal
+from turnwheel.runtime.journal import Host, Journal, SignalBody
 from turnwheel.runtime.parts import AgentParts, Audience, Inputs
 from turnwheel.runtime.plugins import open_store
-from turnwheel.runtime.reading import on_store, read
+from turnwheel.runtime.reading import load, on_store, read
 
 if TYPE_CHECKING:
     from turnwheel.api.inputs import RerunOptions
@@ -80,17 +89,31 @@ class Turn:
     `after_steps` is set if it was sent while the run was at work, that many steps after the
     message before it. `reviews` has what ended each review: an answer, or its deadline.
     `cancelled_after` is set if a cancel ended the turn, that many steps after this message.
+
+    An edit `replaces` the user's message of that number, and a regenerate has no message.
     """
 
-    message: Message
+    message: Message | None
     first_step: int
     after_steps: int | None = None
     context: dict[str, Any] = Factory(dict)
     reviews: list[Answered | Woken] = Factory(list)
     cancelled_after: int | None = None
+    replaces: int | None = None
 
     def is_cancelled_by(self, steps: int) -> bool:
         return self.cancelled_after is not None and steps >= self.cancelled_after
+
+
+@frozen
+class Delivery:
+    """A background call's outcome. It came `steps` into a `turn`, or with `None` after its end."""
+
+    call_id: str
+    message: Message
+    context: dict[str, Any]
+    turn: int
+    steps: int | None
 
 
 @define
@@ -116,13 +139,14 @@ class RecordedCall:
 
 
 class Script:
-    """`state` is the run as far as it has been read. `spending` leaves out its sub-agents."""
+    """`state` is the run as far as it has been read. `spending` leaves out its children."""
 
     def __init__(self, run_id: str, snapshots: Sequence[bytes] = ()) -> None:
         self.state = RunState(run_id)
         self.created: Created
         self.turns: list[Turn] = []
         self.calls: dict[str, RecordedCall] = {}
+        self.deliveries: list[Delivery] = []
         self.answers: list[Any] = []
         self.spending = Spending()
         self.read_on(snapshots)
@@ -135,7 +159,7 @@ class Script:
                 self.turns[-1].reviews.append(change)
             self._take_message(change, was_finished=status in FINISHED)
             self._take_calls(change)
-            if not isinstance(change, ChildReported):
+            if not getattr(change, "spending", None):
                 self.spending += state.spending - spent
             if state.status is COMPLETED and status is not COMPLETED:
                 self.answers.append(state.output)
@@ -147,6 +171,17 @@ class Script:
             case Created():
                 self.created = change
                 self.turns.append(Turn(change.message, step))
+            case FollowedUp() | Received() if change.spending:
+                steps = None if was_finished else step - self.turns[-1].first_step
+                id, keys = change.message.tool_call_id or "", self._keys_set_by(change.edits)
+                self.deliveries.append(Delivery(id, change.message, keys, len(self.turns), steps))
+            case CancelReceived(going_back=GoingBack(message=edit, replacing=index)):
+                after_steps = None if was_finished else step - self.turns[-1].first_step
+                turn = Turn(edit, step, after_steps, self._keys_set_by(change.edits))
+                turn.replaces = (
+                    bisect_left(_written_by_the_user(self.state), index) if edit else None
+                )
+                self.turns.append(turn)
             case FollowedUp() | Received() | Forked() if change.message:
                 is_next_turn = was_finished or isinstance(change, FollowedUp)
                 after_steps = None if is_next_turn else step - self.turns[-1].first_step
@@ -154,7 +189,7 @@ class Script:
                 self.turns[-1].context |= self._keys_set_by(getattr(change, "edits", ()))
             case Stopped() if change.stop.kind == "cancelled" and not change.next_turn:
                 self.turns[-1].cancelled_after = step - self.turns[-1].first_step
-            case Requested():  # A fork may go on with a turn that was cancelled.
+            case Forked():  # A fork may go on with a turn that was cancelled.
                 self.turns[-1].cancelled_after = None
             case Driven():
                 self.turns[-1].context |= self._keys_set_by(change.edits)
@@ -167,7 +202,7 @@ class Script:
                     calls[asked.id] = RecordedCall(
                         asked.id, asked.name, len(self.turns) - 1, [asked.input]
                     )
-                    if asked.name == READ_RESULT.id:
+                    if asked.name in (READ_RESULT.id, CANCEL.id):
                         calls[asked.id].inputs.append(self._without_call_id(asked.input))
             case CallHeld():
                 call = calls[change.pending.call.id]
@@ -192,7 +227,7 @@ class Script:
                 calls[result.tool_call_id].result = result
 
     def _without_call_id(self, input: Any) -> Any:
-        """A model makes up new ids each time, so a clipped result is known by its call's place."""
+        """A model makes up new ids each time, so a call that is named is known by its place."""
         ids = [*self.calls]
         if isinstance(input, dict) and input.get("tool_call_id") in ids:
             return {**input, "tool_call_id": ids.index(input["tool_call_id"])}
@@ -200,6 +235,11 @@ class Script:
 
     def _keys_set_by(self, edits: Sequence[ContextEdit]) -> dict[str, Any]:
         return {edit.path[0]: self.state.context[edit.path[0]] for edit in edits}
+
+
+def _written_by_the_user(state: RunState) -> list[int]:
+    messages = enumerate(state.conversation.messages)
+    return [index for index, each in messages if each.role == "user" and not each.hidden]
 
 
 class Matcher:
@@ -320,6 +360,8 @@ class Player:
         store, new, created = self.host.store, self.new, self.old.created
         try:
             new.read_on(on_store(store.read, new.state.id, new.state.seq + 1, None))
+            for begun in new.state.background.values():  # Its outcome will come from the record.
+                on_store(store.delete, begun.run_id)
             return finish(open_run(BLOCKING, self.host, new.state.id))
         except RunNotFound:
             overrides = created.overrides
@@ -350,27 +392,51 @@ class Player:
             return context if may_retry else None
         if state.stop and (state.stop.text or "").startswith((OFF_THE_RECORD, END_OF_RECORD)):
             return None
-        if state.status in FINISHED:
-            if not upcoming:
-                return None
-            journal.record(next_turn(state, upcoming[0].message))
-            _repeat_cancel(journal, upcoming[0], steps=0)
-            return upcoming[0].context
         steps = state.conversation.step_count - (
             self.new.turns[-1].first_step if self.new.turns else 0
         )
+        for outcome in self._due_outcomes(state, steps) if state.background else ():
+            body = SignalBody(outcome.message, context=outcome.context, spending=Spending())
+            journal.record(body.delivery(state))
+        if state.status in FINISHED:
+            if not upcoming:
+                return None
+            _begin(journal, upcoming[0])
+            _repeat_cancel(journal, upcoming[0], steps=0)
+            return upcoming[0].context
         for turn in upcoming:
             if turn.after_steps is None or turn.after_steps > steps:
                 break
-            journal.record(Received(turn.message))
+            _begin(journal, turn)
             context, steps, played = context | turn.context, 0, played + 1
         turn = self.old.turns[played - 1]
         if state.review:
             self._answer_review(journal, turn.is_cancelled_by(steps))
         elif state.status is PAUSED:
             context |= self._answer_calls(journal)
-        _repeat_cancel(journal, turn, steps)
+        # A background call's outcome may have set the run going again since that cancel.
+        if len(self.new.turns) < played or self.new.turns[-1].cancelled_after is None:
+            _repeat_cancel(journal, turn, steps)
         return context
+
+    def _due_outcomes(self, state: RunState, steps: int) -> list[Delivery]:
+        """The outcomes that had come by now in the record, under the ids of the rerun's calls."""
+        toolbox = resolved(Facts(self.agent.definition, state, self.deps).toolbox(state))
+        matches, turn = self._matcher.catch_up(self.new, toolbox), len(self.new.turns)
+        ids = {old.id: id for id in state.background if (old := matches.get(id))}
+        is_finished, due = state.status in FINISHED, list[Delivery]()
+        for each in self.old.deliveries:
+            is_next = is_finished and not due
+            has_come = (
+                each.turn < turn or is_next or (each.steps is not None and each.steps <= steps)
+            )
+            if each.call_id in ids and each.turn <= turn and has_come:
+                id = ids[each.call_id]
+                text = each.message.content.replace(f'"{each.call_id}"', f'"{id}"', 1)
+                due.append(
+                    evolve(each, message=evolve(each.message, tool_call_id=id, content=text))
+                )
+        return due
 
     def _answer_review(self, journal: Journal, is_cancelled: bool) -> None:
         """A message that was sent while the run was at work shares the reviews of its turn."""
@@ -403,7 +469,8 @@ class Player:
             needs_approval = call.questions[0].kind == "approval"
             if match and not match.result:
                 return _stop(journal, END_OF_RECORD)
-            if match and (match.was_asked or not needs_approval):
+            is_fit = match and match.result and not match.result.background
+            if match and is_fit and (match.was_asked or not needs_approval):
                 answer = _from_record(call, match, needs_approval)
             elif tool and not needs_approval and self._may_run(tool):
                 answer = self._live(state, facts, tool, call, context)
@@ -446,6 +513,19 @@ def _from_record(call: OpenCall, match: RecordedCall, needs_approval: bool) -> _
         approval and evolve(approval, tool_call_id=call.id),
         match.rejection and evolve(match.rejection, tool_call_id=call.id),
     )
+
+
+def _begin(journal: Journal, turn: Turn) -> None:
+    """Send a turn's message, or go back as its user did. No call of a rerun is ever in flight."""
+    state = journal.state
+    if turn.message and turn.replaces is None:
+        is_over = state.status in FINISHED
+        journal.record(next_turn(state, turn.message) if is_over else Received(turn.message))
+        return
+    places = _written_by_the_user(state)
+    index = places[min(turn.replaces, len(places) - 1)] if turn.replaces is not None else 0
+    journal.record(CancelReceived(GoingBack(turn.message, index)))
+    journal.record(cancellation(state))
 
 
 def _repeat_cancel(journal: Journal, turn: Turn, steps: int) -> None:
@@ -521,6 +601,11 @@ def rerun_all(
     host = Host(store, source.clock, _LEASE_SECONDS, source.new_id)
     actor = disarmed(agent)
 
+    def conversation_of(run_id: str) -> str:
+        """A background call asks no model, so the conversation that made it is rerun."""
+        origin = load(source.store, run_id, 0).origin
+        return origin.parent_id if origin.parent_id and run_id.startswith("bg_") else run_id
+
     def play(run_id: str, rerun_id: str) -> Rerun:
         old, new = Script(run_id, read(source.store, run_id)), Script(rerun_id)
         deps = finish(agent.deps_for(BLOCKING, old.state, options.get("deps")))
@@ -532,7 +617,10 @@ def rerun_all(
         return Rerun(*_compare(old, new, is_over), *sides)
 
     with closing(store) if store is not into else nullcontext():
-        ids = {id: _rerun_id(agent, source.store, id, live, options) for id in run_ids}
+        ids = {
+            id: _rerun_id(agent, source.store, id, live, options)
+            for id in map(conversation_of, run_ids)
+        }
         for run_id, rerun_id in ids.items():
             with suppress(RunNotFound):
                 read(store, run_id, 0)

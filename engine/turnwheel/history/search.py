@@ -341,18 +341,18 @@ class _Group:
             self.sums["unpriced"] += 1
 
     def add_run(self, digest: Digest, counts_sub_agents: bool) -> None:
-        """A sub-agent's run and its waits are part of its parent's, and are not counted again."""
+        """A child's run is part of its parent's. So are its waits, but not in the background."""
         run, longest_calls = digest.run, dict[int, int]()  # The calls of one step may overlap.
         for attempt in digest.requests:
             self.add_usage(attempt)
-        for call in digest.calls:
+        for call in digest.own_calls:
             self.add_call(call)
             longest_calls[call.step] = max(longest_calls.get(call.step, 0), call.took_ms or 0)
-        if run.parent_id is None or counts_sub_agents:
+        if digest.kind == "root" or (counts_sub_agents and digest.kind != "background"):
             took_ms = sum(each.took_ms for each in digest.requests) + sum(longest_calls.values())
             self.add_one(run.status is FAILED, took_ms if run.status in FINISHED else None)
             self.statuses[run.status.value] += 1
-        if run.parent_id is None:
+        if digest.kind in ("root", "background"):
             self.sums["waited_ms"] += digest.waited_ms
 
     def percentile(self, percent: int) -> int | None:
@@ -394,7 +394,7 @@ class Tally:
         if self._key_of:
             self._groups[self._key_of(digest)].add_run(digest, self._by == "agent")
         elif self._by == "tool":
-            for call in digest.calls:
+            for call in digest.own_calls:
                 group = self._groups[call.name]
                 group.add_one(call.outcome in ERRORS, call.took_ms)
                 group.add_call(call)

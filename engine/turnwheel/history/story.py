@@ -7,6 +7,7 @@ works on plain JSON, because folding a run through the kernel takes several time
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple, Self
 
 from attrs import Factory, define, evolve, field, frozen
@@ -14,7 +15,7 @@ from attrs import Factory, define, evolve, field, frozen
 from turnwheel.errors import RunNotFound, StoreError
 from turnwheel.kernel import results
 from turnwheel.kernel.codec import STATUSES, change_of, converter, fold, parse
-from turnwheel.kernel.state import RunState, Spending, Stop
+from turnwheel.kernel.state import Origin, RunState, Spending, Stop
 from turnwheel.kernel.waits import (
     EXTERNAL_OUTPUT,
     INPUT,
@@ -25,11 +26,12 @@ from turnwheel.kernel.waits import (
     WaitKind,
 )
 from turnwheel.records.model import ModelRequest, UsageSummary
-from turnwheel.records.runs import RunStatus, ToolDecision
+from turnwheel.records.runs import RunRecord, RunStatus, ToolDecision
 from turnwheel.records.store import RunSummary, Store
-from turnwheel.runtime.reading import load, on_store
+from turnwheel.runtime.reading import load, on_store, read
 
 Snapshot = dict[str, Any]
+RunKind = Literal["root", "sub_agent", "program", "background"]
 RERUN_OF = "rerun_of"  # This label of a rerun holds the id of the run that it plays again.
 ERRORS = frozenset({"error", "refused", "unknown"})  # A person's rejection is no failure.
 _SNAPSHOTS_PER_READ = 100
@@ -103,7 +105,8 @@ class Call:
     """A tool call, asked for in snapshot `seq`. Its `outcome` is its result's, or `open`.
 
     `took_ms` is `None` unless the tool ran and came back. A call `is_delegated` if it has a run of
-    its own, and `is_inherited` if it ended before this run was forked.
+    its own, and `is_inherited` if it ended before this run was forked. One that
+    `is_in_background` stays open until its outcome arrives, and counts in its own run.
     """
 
     id: str
@@ -119,6 +122,7 @@ class Call:
     has_started: bool = False
     is_delegated: bool = False
     is_inherited: bool = False
+    is_in_background: bool = False
     decision: ToolDecision | None = None
     traceback: str | None = None
     wakes_at_ms: int | None = None
@@ -173,12 +177,18 @@ class Digest:
     waited_ms: int = 0
     calls: list[Call] = Factory(list)
     requests: list[Attempt] = Factory(list)
+    kind: RunKind = "root"
     hit: Hit | None = None
     cursor: str | None = field(default=None, eq=False, repr=False)
 
     @property
     def is_fork(self) -> bool:
         return self.run.forked_from is not None
+
+    @property
+    def own_calls(self) -> list[Call]:
+        """The calls to count. One in the background is counted in its own run."""
+        return [call for call in self.calls if not call.is_in_background]
 
     @property
     def tool_errors(self) -> list[str]:
@@ -196,15 +206,19 @@ class Story:
 
     `request` is its first message, and `request_seq` the snapshot of its latest model request.
     `summaries` are keyed by the number of messages that they stand for, and the last is in force.
-    `attempts` and `waited_ms` leave out what a fork inherited.
+    `went_back` has, by the number of messages kept, the snapshot and whether it was an edit.
+    `attempts` and `waited_ms` leave out what a fork inherited. A program asks no model, so its
+    story has no requests.
     """
 
     def __init__(self, run_id: str) -> None:
         self.run_id, self.seq, self.request = run_id, -1, ""
+        self.kind: RunKind = "root"
         self.calls: dict[str, Call] = {}
         self.intervals: list[Interval] = []
         self.attempts: list[Attempt] = []
         self.summaries: dict[int, str] = {}
+        self.went_back: dict[int, tuple[int, bool]] = {}
         self.request_seq: int | None = None
         self.version: str | None = None
         self.stop_reason: str | None = None
@@ -226,11 +240,14 @@ class Story:
         story, now = cls(state.id), state.updated_at_ms
         story.seq, story._status, story._now = state.seq, state.status, now
         story._model, story._step = state.request.options.model, state.conversation.step_count
+        story.kind = _kind_of(state.origin)
         for question in state.questions:
             story._ask(converter.unstructure(question))
         if state.review:
             story._questions[_REVIEW] = REVIEW, now
         story._under_way[None] = Interval("model", state.request.model, story._step, state.seq, now)
+        for id, begun in state.background.items():
+            story.calls[id] = Call(id, begun.name, begun.input, story._step - 1)
         for call in state.calls.values():
             known = story.calls[call.id] = Call(call.id, call.name, call.asked, story._step - 1)
             known.has_started, known.decision = call.tries > 0, call.decision
@@ -238,6 +255,9 @@ class Story:
                 story._approved[call.id] = WAITS[call.approval.question.kind]
             if call.child:
                 known.is_delegated, story._spent[call.id] = True, call.child.spending
+        for id in state.background:
+            known = story.calls[id]
+            known.has_started = known.is_delegated = known.is_in_background = True
         return story
 
     def read(self, snapshots: Iterable[bytes]) -> Self:
@@ -253,9 +273,8 @@ class Story:
 
     def digest(self, run: RunSummary) -> Digest:
         own = [call for call in self.calls.values() if not call.is_inherited]
-        return Digest(
-            run, self.request, self.stop_reason, self.version, self.waited_ms, own, self.attempts
-        )
+        figures = self.waited_ms, own, self.attempts
+        return Digest(run, self.request, self.stop_reason, self.version, *figures, self.kind)
 
     def _take(self, data: Snapshot) -> None:
         self._now, self._trigger, status = data["at"], data["trigger"], data["status"]
@@ -276,7 +295,7 @@ class Story:
             self.failure = Failure(self.seq, data.get("traceback"))
         else:
             self.stop_reason = self.failure = None
-        if status == "awaiting_model":
+        if status == "awaiting_model" and self.kind != "program":
             self.request_seq, self._asked_at = self.seq, self._now
             asking = self._begin("model", data.get("model", self._model), self._step)
             asking.is_summary = "through" in data
@@ -301,6 +320,8 @@ class Story:
 
     def _create(self, data: Snapshot) -> None:
         self.request = data["message"].get("content", "")
+        if "parent_id" in data:
+            self.kind = "program" if data.get("is_program") else "sub_agent"
 
     def _drive(self, data: Snapshot) -> None:
         self.version = data.get("version")
@@ -328,7 +349,19 @@ class Story:
         for id, kind in self._approved.items():
             self._questions.setdefault(id, (kind, self._now))
 
+    def _follow_up(self, data: Snapshot) -> None:
+        self._abandon_turn(data)
+        self._receive(data)
+
+    def _go_back(self, data: Snapshot) -> None:
+        self._abandon_turn(data)
+        if max(self.summaries, default=0) > data["keep"]:
+            self.summaries = {}
+        self.went_back = {at: each for at, each in self.went_back.items() if at < data["keep"]}
+        self.went_back[data["keep"]] = self.seq, "message" in data
+
     def _fork(self, data: Snapshot) -> None:
+        self.kind = "root" if self.kind == "sub_agent" else self.kind
         for call in self.calls.values():
             call.is_inherited, call.waited_ms = call.end_seq is not None, 0
         self.attempts, self.waited_ms, self._waiting_since, self._spent = [], 0, None, {}
@@ -367,7 +400,10 @@ class Story:
             self.summaries[data["through"]] = data["text"]
 
     def _reply(self, data: Snapshot) -> None:
-        self._attempt(data)
+        if self.kind != "program":
+            self._attempt(data)
+        elif "error" in data:
+            self.stop_reason = data["error"]["kind"]
         for asked in () if "error" in data else data["response"]["message"].get("tool_calls", ()):
             id = asked["id"]
             self.calls[id] = Call(id, asked["name"], asked["input"], self._step, self.seq)
@@ -445,10 +481,36 @@ class Story:
     def _close(self, result: Snapshot) -> None:
         # A fork may replace the result of a call from before the stretch that is being read.
         if call := self.calls.get(result["tool_call_id"]):
-            call.outcome, call.result = result["outcome"], result.get("content", "")
+            if not result.get("background"):  # That result only says that the call has begun.
+                call.outcome, call.result = result["outcome"], result.get("content", "")
             call.end_seq = self.seq
             self._approved.pop(call.id, None)
             self._settle(call.id)
+
+    # Background calls.
+
+    def _start_background(self, data: Snapshot) -> None:
+        self._start_call(data)
+        self.calls[data["call_id"]].is_in_background = True
+
+    def _assign(self, data: Snapshot) -> None:
+        asked, self.kind, self._step = data["call"], "background", 1
+        self.calls[asked["id"]] = Call(asked["id"], asked["name"], asked["input"], 0, self.seq)
+
+    def _receive(self, data: Snapshot) -> None:
+        """A message that comes with spending is the outcome of a background call."""
+        if "spending" not in data:
+            return
+        message = data["message"]
+        call = self.calls[message["tool_call_id"]]
+        call.outcome, call.result, call.end_seq = message["outcome"], message["content"], self.seq
+        usage = converter.structure(data["spending"], Spending).usage
+        ending = Interval("tool", call.name, self._step - 1, self.seq, self._now, self._now)
+        ending.outcome, ending.end_seq = self._trigger, self.seq
+        ending.usage, ending.call_id = usage, call.id
+        if call.outcome in ERRORS:
+            ending.fail(message["content"])
+        self.intervals.append(ending)
 
     # Waits.
 
@@ -494,6 +556,17 @@ class Story:
             self._waiting_since = None
 
 
+def _kind_of(origin: Origin) -> RunKind:
+    if origin.background or origin.is_program:
+        return "background" if origin.background else "program"
+    return "sub_agent" if origin.parent_id else "root"
+
+
+def is_background(run: RunSummary | RunRecord) -> bool:
+    """Whether a run holds a background call, as far as its index fields tell."""
+    return run.parent_id is not None and run.id.startswith("bg_")
+
+
 def _is_a_decision(kind: WaitKind) -> bool:
     """Time counts as spent on people only if one must decide. An output may come from code."""
     return "approve" in kind.answers or kind is INPUT
@@ -507,13 +580,17 @@ _READERS: dict[str, Callable[[Story, Snapshot], None]] = {
     "suspend": Story._let_go,
     "load": Story._load,
     "stop": Story._stop,
-    "follow_up": Story._abandon_turn,
+    "follow_up": Story._follow_up,
+    "receive": Story._receive,
+    "go_back": Story._go_back,
     "fork": Story._fork,
     "request": Story._request,
     **dict.fromkeys(("retry", "fall_back", "give_up", "overflow"), Story._attempt),
     "compact": Story._compact,
     "reply": Story._reply,
     "start_call": Story._start_call,
+    "start_background": Story._start_background,
+    "assign": Story._assign,
     "reconcile_call": Story._start_call,
     "withdraw_call": Story._end_try,
     "rule_out_call": Story._end_try,
@@ -548,6 +625,22 @@ def stretch(store: Store, run_id: str, start: int, stop: int, last: int | None =
         story.read(on_store(store.read, run_id, more, until))
     story.intervals = begun
     return story
+
+
+def calls_of_programs(store: Store, run_id: str) -> dict[str, list[Call]]:
+    """The calls that each of a run's programs made, by the id of the program's own call.
+
+    Those of a program within a program stand under both ids, as in `c1/call_2`.
+    """
+    state, found = load(store, run_id), {}
+    for call in story_of(run_id, read(store, run_id)).calls.values():
+        child_id = state.child_id(call.id)
+        with suppress(RunNotFound):  # It has not been made yet, or belongs to a fork's origin.
+            if call.is_delegated and load(store, child_id, 0).origin.is_program:
+                found[call.id] = [*story_of(child_id, read(store, child_id)).calls.values()]
+                within = calls_of_programs(store, child_id).items()
+                found |= {f"{call.id}/{id}": calls for id, calls in within}
+    return found
 
 
 def request_at(run_id: str, snapshots: Sequence[bytes], step: int | None) -> ModelRequest:

@@ -18,9 +18,11 @@ from attrs import frozen
 from turnwheel.definition.agent import AgentDefinition
 from turnwheel.definition.tools import is_portable_name
 from turnwheel.errors import ConfigError
+from turnwheel.features.background import CANCEL
 from turnwheel.features.compaction import READ_RESULT
 from turnwheel.features.context_edits import in_the_same_order
 from turnwheel.features.sub_agents import SubAgent
+from turnwheel.history.story import story_of
 from turnwheel.kernel.codec import converter, parse
 from turnwheel.records.runs import RunResult
 from turnwheel.records.values import MAX_NAME_CHARS, clean_text
@@ -33,7 +35,7 @@ _STRUCTURE = {
         *("trigger", "status", "agent_id", "nonce", "model", "version", "parent_id"),
         *("live_tools", "call_id", "pause_id", "settled", "ended"),
     },
-    **dict.fromkeys(("message", "result", "results", "history", "feedback"), _MESSAGE),
+    **dict.fromkeys(("message", "result", "results", "history", "feedback", "note"), _MESSAGE),
     **dict.fromkeys(("error", "outage"), _ERROR),
     **dict.fromkeys(("tool_calls", "call", "made_by"), {"id", "name"}),  # noqa: RUF024
     **dict.fromkeys(("approvals", "rejections", "tool_outputs", "inputs"), {"tool_call_id"}),  # noqa: RUF024
@@ -47,7 +49,7 @@ _STRUCTURE = {
     "stop": {"kind"},
     "tools": {"id"},
 }
-USER_JSON = {"input", "context", "payload", "output", "value", "extra", "labels"}
+USER_JSON = {"input", "context", "payload", "output", "value", "extra", "labels", "memo"}
 _SCHEMAS = {"parameters", "output_schema"}
 _KEYED_BY_ID = {"forwarded", "unpriced", "prices"}
 _OPAQUE = {"images", "provider_data", "trace"}
@@ -170,9 +172,10 @@ def stand_ins(keep: Collection[str] = ()) -> Redact:
 def fixed_texts(definition: AgentDefinition[Any]) -> set[str]:
     """The prompts that stand in the code of an agent and its sub-agents, so hold no user's data."""
     tools = [*definition.toolbox.values()] if definition.toolbox else []
+    specs = READ_RESULT, CANCEL, *(tool.spec for tool in tools)
     prompt = {
         "instructions": definition.instructions if isinstance(definition.instructions, str) else "",
-        "tools": [converter.unstructure(spec) for spec in (READ_RESULT, *(t.spec for t in tools))],
+        "tools": [converter.unstructure(spec) for spec in specs],
         "output_schema": definition.output_shape.schema if definition.output_shape else {},
     }
     children = (t.execute.parts.definition for t in tools if isinstance(t.execute, SubAgent))
@@ -187,6 +190,8 @@ def redacted(histories: dict[str, Any], redact: Redact) -> dict[str, list[bytes]
     requests = [data for run in runs.values() for data in run if data["trigger"] == "request"]
     # The tools' own words must stay, or no call that uses one would be valid any more.
     choices = {word for data in requests for word in _choices(_prompt(data))}
+    # So must the ids of calls, by which the model cancels one or reads more of its result.
+    choices.update(id for run_id, run in histories.items() for id in story_of(run_id, run).calls)
 
     @cache
     def replace(text: str) -> str:

@@ -87,6 +87,8 @@ def joined(*parts: object) -> str:
 
 
 def said(message: Message | None) -> str:
+    if message and message.background and message.outcome:
+        return f"{message.name} has ended in the background: {message.outcome}"
     return f"user: {message.content}" if message else ""
 
 
