@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 from tests.support import kit
 from tests.support.kit import ANY_OBJECT, by_step, call, recorder, reply, results, tool
 from turnwheel import File, HumanReviewRequest, Image, Message, OutcomeUnknown, Tool
+from turnwheel.toolkits import code_tool
 from turnwheel.ui import pages
 
 pytestmark = pytest.mark.slow
@@ -166,6 +167,35 @@ def test_on_a_phone_the_last_words_and_the_whole_outcome_are_in_sight(visit, age
     is_cut = "it => it.scrollHeight > it.clientHeight + 1 || it.scrollWidth > it.clientWidth + 1"
     for part in page.locator(".question, .since blockquote, .outcome, .outcome span").all():
         assert not part.evaluate(is_cut)
+
+
+def test_a_background_refund_is_approved_in_sight_of_later_words(visit, make, refunds):
+    refund = recorder("refund", refunds, require_approval=True, background=True)
+    agent = make([call("refund", amount=49), "Asked.", "Noted.", "Refunded."], refund)
+    agent.run("Refund me.", run_id="r1")
+    agent.recover()
+    page = visit(agent.runs, "/inbox", agent=agent)
+    agent.follow_up("r1", "To my new card, please.")
+    expect(page.locator(".since")).to_contain_text("To my new card")
+    button(page, "Approve").click()
+    expect(page.locator(".outcome")).to_contain_text("refund ran")
+    page.get_by_role("link", name="r1", exact=True).click()
+    expect(page.locator(".message").last).to_contain_text("Outcome of the background call")
+    assert refunds == [{"amount": 49}]
+
+
+def test_the_approver_sees_the_code_behind_a_call(visit, make, refunds):
+    code = "for amount in (1, 2):\n    refund(amount=amount * 10)"
+    tools = code_tool([recorder("refund", refunds, require_approval=True)])
+    agent = make([call("run_code", code=code), "Done."], tools)
+    agent.run("Go.", run_id="r1")
+    page = visit(agent.runs, "/run?id=r1", agent=agent)
+    for amount in (10, 20):
+        asked = page.locator(".question", has_text=f'"amount": {amount}')
+        assert asked.locator("pre").last.text_content() == code
+        button(asked, "Approve").click()
+        expect(asked.get_by_role("status")).to_contain_text("Approved by inspector. refund ran.")
+    expect(page.locator(".inner .badge")).to_have_text(["ok", "ok"])
 
 
 def test_the_keyboard_cannot_approve_past_an_edit(visit, agent):

@@ -362,7 +362,7 @@ def test_a_result_is_made_readable(result, shown):
     assert site.readable(result) == shown
 
 
-def test_the_demo_serves_a_temporary_store_with_one_run_waiting(tmp_path):
+def test_the_demo_serves_a_temporary_store_with_questions_waiting(tmp_path):
     command = [sys.executable, "-m", "turnwheel", "demo", "--ui"]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=tmp_path, **pipes) as server:
@@ -371,7 +371,7 @@ def test_the_demo_serves_a_temporary_store_with_one_run_waiting(tmp_path):
             page = httpx.get(url.replace("/?", "/inbox?"), trust_env=False, timeout=30).text
         finally:
             server.send_signal(signal.SIGINT)
-    assert "1 question waits for you" in page
+    assert "3 questions wait for you" in page
     assert server.returncode == 0 and not any(tmp_path.iterdir())
 
 
@@ -481,3 +481,35 @@ def test_the_request_is_shown_unaltered_and_one_summary_is_in_force(connect):
     assert got.startswith('{"error"') and got in unescape(client.get("/run?id=r1&tab=request").text)
     *earlier, last = re.findall("Compaction: (.*?) summary", client.get("/run?id=r1").text)
     assert set(earlier) == {"an earlier"} and last == "the model now reads a"
+
+
+def test_a_programs_calls_are_listed_under_it_without_tokens(connect, demo):
+    client = connect(demo.runs)
+    page = client.get("/run?id=recalled-batch").text
+    inner = words(re.search('<ul class="inner">(.*?)</ul>', page, re.DOTALL)[1])
+    assert re.findall(r"(\w+) {.*?} (\w+)", inner) == [
+        *[("lookup_order", "ok"), ("refund", "ok"), ("lookup_order", "ok"), ("refund", "open")]
+    ]
+    assert re.search(r'"amount": 118.0.* Called by the program recall , .*"A-1077"', words(page))
+    (program,) = demo.runs.list(parent_id="recalled-batch")
+    page = words(client.get(f"/run?id={program.id}&tab=timeline").text)
+    assert "lookup_order" in page and "Model" not in page and "$" not in page
+
+
+def test_a_background_call_and_an_edit_are_shown(connect, demo):
+    client = connect(demo.runs)
+    page = client.get("/run?id=chat-with-an-edit").text
+    assert "Began in the background: refund" in words(page) and "Saturday?" not in page
+    assert re.search("The user edited the next message .* User Are you open on Sunday", words(page))
+    assert "On Saturday we open" in follow(client, page, "see what was dropped")
+    card = words(follow(client, page, "Open the background run"))
+    assert "The user has since written Are you open on Sunday?" in card
+    assert "background call" in client.get("/?parent_id=chat-with-an-edit").text
+
+
+def test_every_snapshot_of_the_demos_named_runs_is_drawn(connect, demo):
+    client = connect(demo.runs)
+    for run in demo.runs.scan():
+        for seq in range(run.seq + 1) if not run.id.startswith("run_") else ():
+            tab = ("conversation", "timeline", "request")[seq % 3]
+            assert client.get(f"/run?id={run.id}&seq={seq}&tab={tab}").is_success

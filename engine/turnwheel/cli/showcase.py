@@ -7,6 +7,8 @@ from datetime import timedelta
 from random import Random
 from typing import Any
 
+from attrs import evolve
+
 from turnwheel import (
     Agent,
     AgentDefinition,
@@ -18,12 +20,14 @@ from turnwheel import (
     ModelRequest,
     ModelResponse,
     Sleep,
+    Steps,
     Store,
     ToolCall,
     ToolDecision,
     ToolOutput,
     UsageSummary,
     create_agent,
+    define_program,
     define_tool,
 )
 from turnwheel.cli import shop
@@ -75,6 +79,9 @@ def fill(store: Store) -> None:
         for _ in range(random.randint(1, 5)):
             _refund(stage, support)
     _parcel(stage)
+    stage.now_ms = now_ms() - 3 * 3_600_000
+    _recall(stage)
+    _chat(stage)
 
     stage.now_ms = now_ms() - 600_000
     origin = support.run(_REQUESTS[-1], run_id="wrong-order-number", labels={"channel": "chat"})
@@ -143,3 +150,45 @@ def _parcel(stage: _Stage) -> None:
     returns.run(Message.user("My parcel came like this.", [photo]), run_id="damaged-parcel")
     stage.now_ms += 20 * 3_600_000
     returns.continue_run("damaged-parcel")
+
+
+@define_program(tools=[shop.lookup_order, shop.refund])
+async def recall(order_ids: list[str], steps: Steps) -> str:
+    """Refund each order of a recalled batch in full."""
+    for order_id in order_ids:
+        order = await steps.call(shop.lookup_order, order_id=order_id)
+        await steps.call(shop.refund, order_id=order_id, amount=order["total"])
+    return "All were refunded."
+
+
+def _recall(stage: _Stage) -> None:
+    """A program that has made one refund, and waits for the approval of the next."""
+
+    def script(request: ModelRequest) -> Message:
+        if request.messages[-1].role == "tool":
+            return Message.assistant("The recall is done.")
+        call = ToolCall("c1", "recall", {"order_ids": ["A-1077", "A-1103"]})
+        return Message.assistant("Two orders are from that batch.", [call])
+
+    agent = stage.agent(AgentDefinition("recalls", "demo", tools=[recall]), script)
+    paused = agent.run("Batch 7 is recalled. Refund its orders.", run_id="recalled-batch")
+    stage.now_ms += 240_000
+    agent.continue_run(paused, approvals=["c1/call_2"])
+
+
+def _chat(stage: _Stage) -> None:
+    """A conversation that goes on, with an edit, while its refund waits in the background."""
+    say = Message.assistant
+    refund = ToolCall("c1", "refund", {"order_id": "A-1103", "amount": 118.0})
+    replies = [
+        say("", [refund]),
+        say("I have asked our staff to approve the refund."),
+        say("On Saturday we open at ten."),
+        say("On Sunday we are closed."),
+    ]
+    tools = [evolve(shop.refund, background=True)]
+    agent = stage.agent(AgentDefinition("chat", "demo", tools=tools), lambda _: replies.pop(0))
+    chat = agent.run(_REQUESTS[2], run_id="chat-with-an-edit", labels={"channel": "chat"})
+    agent.recover()
+    agent.follow_up(chat, "Are you open on Saturday?")
+    agent.follow_up(chat.run.id, "Are you open on Sunday?", replacing=len(chat.messages))

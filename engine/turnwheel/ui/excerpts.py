@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
 from attrs import Factory, define, evolve
 
-from turnwheel import Interval, Message, ModelRequest, RunNotFound, Store, ToolCall
+from turnwheel import Interval, Message, ModelRequest, RunNotFound, RunSummary, Store, ToolCall
 from turnwheel.history.search import Phrase
 from turnwheel.history.story import Call, Story, story_of, stretch
 from turnwheel.kernel.results import request_of
@@ -19,6 +19,7 @@ from turnwheel.runtime.reading import load, on_store
 
 ROWS_PER_PAGE = 30
 MOST_ROWS = 300
+INNER_CALLS_SHOWN = 12
 SNAPSHOTS_PER_PAGE = 100
 
 
@@ -53,10 +54,26 @@ def latest_request(store: Store, state: RunState) -> ModelRequest | None:
     return None
 
 
-def first_message(store: Store, run_id: str) -> str:
-    with suppress(RunNotFound):  # It was deleted after it was listed.
-        return story_of(run_id, on_store(store.read, run_id, 0, 1)).request
-    return ""
+class Opening(NamedTuple):
+    """What a run is, unless it is a plain root, and what it was first asked."""
+
+    kind: str
+    request: str
+
+
+def opening_of(store: Store, run: RunSummary) -> Opening:
+    try:
+        if run.parent_id is None:
+            request = story_of(run.id, on_store(store.read, run.id, 0, 1)).request
+            return Opening("fork" if run.forked_from else "", request)
+        state = load(store, run.id, min(run.seq, 1))  # A background run gets its call second.
+    except RunNotFound:  # It was deleted after it was listed.
+        return Opening("", "")
+    if state.origin.background:
+        (call,) = state.calls.values()
+        return Opening("background call", f"{call.name} {plain(call.asked)}")
+    kind = "program" if state.origin.is_program else "sub-agent"
+    return Opening(kind, state.conversation.messages[0].content)
 
 
 class Place(NamedTuple):
@@ -66,11 +83,18 @@ class Place(NamedTuple):
     words: tuple[str, str, str] | None = None
 
 
+class Child(NamedTuple):
+    """The run behind a call. A program's comes with its latest calls."""
+
+    state: RunState
+    calls: Sequence[Call] = ()
+
+
 @define
 class Excerpt:
     """The messages in `rows` of one of a run's lists, which `source` names.
 
-    The `story` adds tracebacks, timers and summaries. `sub_agents` are keyed by their calls' ids.
+    The `story` adds tracebacks, timers, summaries and edits. `children` are keyed by call id.
     """
 
     state: RunState
@@ -78,7 +102,7 @@ class Excerpt:
     every: Sequence[Message]
     rows: range
     story: Story = Factory(lambda: Story(""))
-    sub_agents: dict[str, RunState] = Factory(dict)
+    children: dict[str, Child] = Factory(dict)
     found: Place | None = None
     has_links: bool = True  # A run from another store has no page here.
 
@@ -121,16 +145,24 @@ def annotated(store: Store, state: RunState, latest: RunState, rows: range) -> E
     story = next(
         story
         for before, story in looking_back(store, state)
-        if len(before.conversation.messages) <= rows.start
+        if before.seq < 0 or len(before.conversation.messages) < rows.start
     )
     page = Excerpt(state, "conversation", state.conversation.messages, rows, story)
     shown = {call.id for call in page.calls}
     delegated = {call.id for call in story.calls.values() if call.is_delegated} & shown
     for parent in _lineage(store, latest) if delegated else ():
-        for call_id in delegated - page.sub_agents.keys():
+        for call_id, prefix in product(delegated - page.children.keys(), ("sub", "bg")):
             with suppress(RunNotFound):
-                page.sub_agents[call_id] = load(store, parent.child_id(call_id), 0)
+                page.children[call_id] = _child(store, parent.child_id(call_id, prefix))
     return page
+
+
+def _child(store: Store, run_id: str) -> Child:
+    state = load(store, run_id)
+    if not state.origin.is_program:
+        return Child(state)
+    _, story = next(looking_back(store, state))
+    return Child(state, [*story.calls.values()][-INNER_CALLS_SHOWN:])
 
 
 def _lineage(store: Store, state: RunState) -> Iterator[RunState]:

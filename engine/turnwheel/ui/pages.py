@@ -41,10 +41,10 @@ from turnwheel.ui.excerpts import (
     Excerpt,
     annotated,
     bars,
-    first_message,
     latest_request,
     looking_back,
     messages_in,
+    opening_of,
     page_of,
     row_of,
 )
@@ -101,7 +101,7 @@ class Lists:
             request,
             "list",
             400 if problem else 200,
-            rows=[(each, first_message(site.runs.store, each.run.id)) for each in rows],
+            rows=[(each, opening_of(site.runs.store, each.run)) for each in rows],
             abandoned={run.id for run in under_way if site.is_unattended(run.id)},
             next_cursor=rows[-1].cursor if len(found) > len(rows) else None,
             problem=problem,
@@ -178,6 +178,7 @@ class RunPages:
         now_ms, is_abandoned = self.runs.host.clock(), is_unattended and is_mid_step(latest)
         # No time passes in an earlier snapshot, or for work that nobody does.
         until_ms = now_ms if state is latest and not is_abandoned else state.updated_at_ms
+        asks_a_model = not (latest.origin.is_program or latest.origin.background)
         children = self.runs.list(parent_id=latest.id, limit=RELATIVES_SHOWN)
         forks = self.runs.list(forked_from=latest.id, limit=RELATIVES_SHOWN)
         return self.site.show(
@@ -193,10 +194,11 @@ class RunPages:
             is_abandoned=is_abandoned,
             failure=next(looking_back(self.store, latest))[1].failure if latest.stop else None,
             waits=waits_of(latest),
-            tabs=_TABS,
+            tabs={key: label for key, label in _TABS.items() if key != "request" or asks_a_model},
+            asks_a_model=asks_a_model,
             tab=tab,
             children=children,
-            tasks={child.id: first_message(self.store, child.id) for child in children},
+            openings={child.id: opening_of(self.store, child) for child in children},
             forks=forks,
             has_agent=self.site.agent_for(latest) is not None,
             fork_name="fork_" + digest(latest.origin.nonce, [fork.id for fork in forks])[:12],

@@ -12,11 +12,12 @@ import msgspec
 from attrs import frozen
 
 from turnwheel import InvalidValue, Message, Question, RunNotFound, RunStatus, Store
+from turnwheel.features.background import written_since
 from turnwheel.history.story import Call
 from turnwheel.kernel.changes import Answered, Change
 from turnwheel.kernel.codec import follow
 from turnwheel.kernel.results import MAY_ASK, waits_of
-from turnwheel.kernel.state import OpenCall, RunState
+from turnwheel.kernel.state import RunState
 from turnwheel.kernel.waits import Wait, pause_seq
 from turnwheel.records.wording import brief
 from turnwheel.runtime.reading import load, on_store
@@ -66,40 +67,40 @@ def open_waits(state: RunState, now_ms: int) -> dict[Address, Wait]:
     """What can be answered on this run. A sub-agent's questions are answered on its root."""
     if state.status not in MAY_ASK or state.origin.is_sub_agent or state.is_cancelling:
         return {}
-    waits = _waits_by_address(state).items()
-    return {address: wait for address, wait in waits if (wait.due_at_ms or inf) > now_ms}
+    answered = {call_id for answers in state.held_answers for call_id in answers.call_ids}
+    return {
+        address: wait
+        for address, wait in _waits_by_address(state).items()
+        if (wait.due_at_ms or inf) > now_ms and address.call_id not in answered
+    }
 
 
-def _askers(store: Store, state: RunState, call_id: str) -> Iterator[tuple[str, RunState]]:
-    """The calls that a question has come up through, from the root down, each with its run."""
+def _askers(store: Store, state: RunState, call_id: str) -> Iterator[RunState]:
+    """The runs that a question has come up through, from the root's child down."""
     with suppress(RunNotFound):
         for parent_call in call_id.split("/")[:-1]:
             state = load(store, state.child_id(parent_call))
-            yield parent_call, state
+            yield state
 
 
 @frozen
 class Card:
-    """An open question. It came up `through` these calls, each with the run behind it."""
+    """An open question. It came up `through` the runs of these sub-agents and programs."""
 
     address: Address
     state: RunState
     wait: Wait
-    through: list[tuple[OpenCall, RunState]]
+    through: list[RunState]
     requests: Sequence[Message]
     written_since: Sequence[Message]
 
 
 def _card(store: Store, address: Address, state: RunState, wait: Wait) -> Card:
-    through, parent = [], state
-    for call_id, child in _askers(store, state, address.call_id):
-        if call := parent.calls.get(call_id):
-            through.append((call, child))
-        parent = child
     conversation = state.conversation
     written = (conversation.messages[index] for index in conversation.turn.requests)
     requests = [message for message in written if not message.hidden]
-    return Card(address, state, wait, through, requests, conversation.waiting_from_user)
+    since = [*conversation.waiting_from_user, *written_since(store, state)]
+    return Card(address, state, wait, [*_askers(store, state, address.call_id)], requests, since)
 
 
 @frozen
@@ -142,8 +143,10 @@ def fate_of(site: Site, address: Address) -> Fate:
         verdict = _decision(wait, ending)
     elif is_due:
         verdict = "Expired" if wait.kind.is_for_a_person else "Woke"
+    elif ending or latest.is_cancelling:
+        verdict = "Cancelled"
     else:
-        verdict = "Cancelled" if ending or latest.is_cancelling else "On hold"
+        verdict = "On hold" if latest.has_stopped else "Answered, and waiting for other calls"
     of_call, has_gone_wrong = _of_call(store, latest, wait, ending)
     has_failed = latest.has_stopped and not latest.is_cancelled
     return Fate(
@@ -193,7 +196,7 @@ def _of_call(store: Store, root: RunState, wait: Wait, ending: Change | None) ->
         if again.call and again.call.id == wait.call.id:
             what = f"{name} {again.kind.phrase}{' again' if again.kind is wait.kind else ''}."
             return (what if again.kind.may_have_run else f"Nothing ran: {what}"), True
-    asker = [root, *(run for _, run in _askers(store, root, wait.call.id))][-1]
+    asker = [root, *_askers(store, root, wait.call.id)][-1]
     call_id = wait.call.id.rpartition("/")[2]
     if call := asker.calls.get(call_id):
         if call in asker.calls_in_flight:
