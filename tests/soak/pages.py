@@ -176,7 +176,9 @@ class History:
         self.until(line, lambda: line in self.effects.read_text().splitlines())
 
     def refund_on_show(self):
-        """The order whose refund this tab offers to approve, if any is open."""
+        """The order whose refund this tab offers to approve. It asks for one if need be."""
+        if not self.questions("refund"):
+            self.send("refund")
         for question in self.questions("refund"):
             order = question.call.input["order"]
             asking = self.tab.locator("aside", has_text=f'"{order}"').get_by_text("Approve")
@@ -205,6 +207,8 @@ class History:
 
     def offline(self):
         """Nothing that is pressed meanwhile may count, even with the next message."""
+        if self.random.random() < 0.5:
+            self.refund_on_show()
         self.network.cut()
         self.figures["approvals while offline"] += self.press("Approve")
         self.send()
@@ -217,7 +221,7 @@ class History:
         def lose():
             self.network.loses_responses = True
 
-        if self.approve(then=lose) is False:
+        if self.random.random() < 0.5 or self.approve(then=lose) is False:
             lose()
             self.send()
             self.tab.wait_for_timeout(200)

@@ -13,8 +13,8 @@ export function useStoredChat({ id, api = "/api/chat", headers, onToolCall, onDa
   const kept = useRef();
   const ran = useRef(new Set());
 
-  // Resolves to whether the server confirmed it. Nothing is ever sent again unasked.
-  async function post(to, body) {
+  // Resolves to whether the server confirmed it. What a person pressed is never sent again unasked.
+  async function post(to, body, insists) {
     setFailure();
     setRequests((count) => count + 1);
     const response = await fetch(to, {
@@ -24,9 +24,11 @@ export function useStoredChat({ id, api = "/api/chat", headers, onToolCall, onDa
     }).catch(() => new Response(OFFLINE, { status: 503 }));
     setRequests((count) => count - 1);
     if (!response.ok) setFailure({ id, body, error: new Error(await response.text()) });
-    return response.ok;
+    if (!insists || response.status < 500) return response.ok;
+    await new Promise((resolve) => setTimeout(resolve, 2000));
+    return post(to, body, insists);
   }
-  const answer = (part) => post(api, { message: { id: "answer", role: "assistant", parts: [part] } });
+  const answer = (part, insists) => post(api, { message: { id: "answer", role: "assistant", parts: [part] } }, insists);
   const hasArrived = messages.some((each) => each.id === failure?.body?.message?.id);
   const failed = failure?.id === id && (failure.body?.trigger || !hasArrived) ? failure : undefined;
 
@@ -63,7 +65,7 @@ export function useStoredChat({ id, api = "/api/chat", headers, onToolCall, onDa
     },
     stop: () => post(`${url}/cancel`),
     addToolApprovalResponse: (approval) => answer({ type: "tool", state: "approval-responded", approval }),
-    addToolOutput: (result) => answer({ type: "tool", state: "output-available", ...result }),
+    addToolOutput: (result) => answer({ type: "tool", state: "output-available", ...result }, true),
     // assistant-ui edits by dropping messages just before it sends. That says where to go back to.
     setMessages(update) {
       kept.current = typeof update === "function" ? update(messages) : update;
