@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import threading
 from collections import Counter, deque
 from typing import Annotated
 
@@ -26,6 +27,7 @@ HOUR, LIMIT = 3600, 100
 TOOLS = (
     *("read", "write", "pay", "charge", "wire", "hang", "raise", "note", "nap"),
     *("ship", "sign", "helper", "missing"),
+    *("slow", "lag", "order", "errand"),
 )
 TROUBLES = ("lost reply", "lost request", "refused")
 REPLIES = {
@@ -44,7 +46,7 @@ _intents = itertools.count()
 
 def ask(name):
     """A call. Its `intent` stands for the one effect that the model wants of it."""
-    if name == "helper":
+    if name in ("helper", "errand"):
         return call(name, input="Go.")
     number = next(_intents)
     return call(name, intent=number, **{"cents": 5} if name == "pay" and number % 2 else {})
@@ -75,7 +77,7 @@ class Total:
 
 @frozen
 class Features:
-    parallel: int
+    parallel: int | None
     windowed: bool
     per_turn: bool
     typed: bool
@@ -94,13 +96,20 @@ class World:
         self.effects = Counter()  # These are counted by run and intent.
         self.keys, self.applied, self.payments = {}, set(), []
         self.clock = kit.Clock()
+        self.late_tries = []  # Each has timed out, and takes its effect when it is let go.
+
+    def land_late_tries(self):
+        while self.late_tries:
+            may_land, has_landed = self.late_tries.pop()
+            may_land.set()
+            assert has_landed.wait(30)
 
     def agent(self, store):
         """The agent of one process, which does nothing more once its `Mortal` store is dead."""
         features = self.features
         leaf = self._make(store, "leaf", self._tools(store), budget=Budget(tokens=12))
         helper = self._make(store, "helper", [*self._tools(store), leaf.as_tool("helper")])
-        tools = [*self._tools(store), helper.as_tool()]
+        tools = [*self._tools(store), helper.as_tool(), leaf.as_tool("errand", background=True)]
         options = {
             "shape_messages": window(3) if features.windowed else None,
             "output_type": Total if features.typed else None,
@@ -155,13 +164,24 @@ class World:
                 self.keys.setdefault(call, set()).add(ctx.idempotency_key)
                 if name == "raise":
                     raise ValueError("No.")
-                if name not in ("read", "nap") and trouble not in ("lost request", "refused"):
+                if name == "slow":
+                    self.clock.advance(2 * HOUR)
+                elif name not in ("read", "nap") and trouble not in ("lost request", "refused"):
                     self._take_effect(name, input, ctx)
             if trouble or name == "hang":
                 raise ConnectionRefusedError if trouble == "refused" else TimeoutError
             if name == "note":
                 ctx.update_context(steps=lambda steps: [*(steps or []), ctx.step_index])
             return Sleep(HOUR, "rested") if name == "nap" else "ok"
+
+        async def read(input, ctx):
+            return execute(input, ctx)
+
+        def lag(input, ctx):
+            self.late_tries.append(events := (threading.Event(), threading.Event()))
+            events[0].wait()
+            self._take_effect("lag", input, ctx)
+            events[1].set()
 
         def find(input, ctx):
             with store.lock:
@@ -175,7 +195,10 @@ class World:
 
         plain = ("write", "hang", "raise", "note")
         return [
-            *(kit.tool(name, execute, read_only=True) for name in ("read", "nap")),
+            kit.tool("read", read, read_only=True),
+            *(kit.tool(name, execute, read_only=True) for name in ("nap", "slow")),
+            kit.tool("lag", lag, reconcile=find, timeout=0.02),
+            kit.tool("order", execute, require_approval=True, expires_after=HOUR, background=True),
             *(kit.tool(name, execute) for name in plain),
             kit.tool("charge", execute, idempotent=True),
             kit.tool("wire", execute, reconcile=find),

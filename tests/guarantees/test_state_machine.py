@@ -2,9 +2,10 @@
 
 import itertools
 import os
+import re
 import tomllib
 from collections import Counter, deque
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from importlib.resources import files
 
 from hypothesis import HealthCheck, settings
@@ -20,12 +21,16 @@ from turnwheel import (
     InvalidAnswer,
     ModelError,
     RunConflict,
+    RunNotFound,
     RunResult,
     ToolDecision,
     ToolOutput,
+    UsageSummary,
     open_store,
 )
 from turnwheel.history.story import story_of, stretch
+from turnwheel.kernel.results import waits_of
+from turnwheel.runtime.reading import load
 
 SPEC = tomllib.loads((files("turnwheel_specs") / "machine.toml").read_text())
 DECLARED = {
@@ -36,7 +41,9 @@ DECLARED = {
 
 numbers = st.integers(0, 50)
 calls = st.lists(
-    st.sampled_from((*TOOLS, "helper", "helper", "pay", "charge")), min_size=1, max_size=3
+    st.sampled_from((*TOOLS, "helper", "helper", "pay", "charge", "read", "order")),
+    min_size=1,
+    max_size=3,
 )
 verdicts = st.lists(st.sampled_from(["yes", "yes", "edit", "no", "output", "later"]), min_size=1)
 # How one request goes: the replies, the tools' troubles, when it crashes, and whether it is async.
@@ -46,7 +53,9 @@ conditions = st.tuples(
     st.none() | st.integers(0, 12),
     st.booleans(),
 )
-features = st.builds(Features, parallel=st.sampled_from([1, 3]), tokens=st.sampled_from([None, 15]))
+features = st.builds(
+    Features, parallel=st.sampled_from([None, 1, 3]), tokens=st.sampled_from([None, 15])
+)
 
 
 class Crash(BaseException):
@@ -76,6 +85,15 @@ def answers_to(pause, verdicts):
             edit = {**pending.call.input, **change} if verdict == "edit" else None
             answers["approvals"].append(ToolDecision(id, input=edit))
     return answers
+
+
+def effects_in(messages):
+    """The intents of the calls that the messages show to have had their effect, or maybe so."""
+    done = {m.tool_call_id for m in messages if m.role == "tool" and m.outcome in ("ok", "unknown")}
+    calls = (call for m in messages for call in m.tool_calls if call.id in done)
+    return {
+        call.input["intent"] for call in calls if call.name in ("write", "pay", "wire", "order")
+    }
 
 
 class Runs(RuleBasedStateMachine):
@@ -171,6 +189,61 @@ class Runs(RuleBasedStateMachine):
     def send(self, how, key):
         self.cancelled.pop(self.id, None)  # A message after a cancel begins a new turn.
         self.attempt(how, lambda agent: agent.runs.send(self.id, f"Note {key}.", key=key))
+
+    @rule(how=conditions, verdicts=verdicts, which=numbers, is_cancelled=st.booleans())
+    def serve_a_background_call(self, how, verdicts, which, is_cancelled):
+        if open_runs := self.runs.get(self.id).background:
+            self.cancelled.pop(self.id, None)  # The call outlives a cancel, and begins a turn.
+            with self.turned_to(open_runs[which % len(open_runs)]):
+                self.recover(how)
+                if is_cancelled:
+                    self.attempt(how, lambda agent: agent.runs.cancel(self.id))
+                elif self.runs.get(self.id).run.pause:
+                    self.move_on(how, verdicts, True)
+
+    @contextmanager
+    def turned_to(self, run_id):
+        conversation, self.id = self.id, run_id
+        answered = len(self.earlier_answers)
+        yield
+        self.id = conversation
+        del self.earlier_answers[answered:]
+
+    @rule(how=conditions, which=numbers, drive=st.booleans())
+    def edit(self, how, which, drive):
+        messages = self.runs.get(self.id).messages
+        own = [at for at, each in enumerate(messages) if each.role == "user" and not each.hidden]
+        index = own[which % len(own)]
+
+        def request(agent):
+            return (agent.follow_up if drive else agent.runs.send)(self.id, "No.", replacing=index)
+
+        self.go_back(how, request)
+
+    @rule(how=conditions)
+    def regenerate(self, how):
+        kept = effects_in(self.runs.get(self.id).messages)
+        self.go_back(how, lambda agent: agent.regenerate(self.id))
+        # An edit that a crash left waiting goes back further.
+        if not any(each.details.get("message") for each in self.gone_back):
+            assert kept <= effects_in(self.runs.get(self.id).messages), "an effect was dropped"
+
+    def go_back(self, how, request):
+        before = self.runs.get(self.id)
+        self.cancelled.pop(self.id, None)
+        self.attempt(how, request)
+        self.gone_back = [
+            t for t in self.runs.history(self.id, before.seq + 1) if t.trigger == "go_back"
+        ]
+        after = self.runs.get(self.id).messages
+        notes = "".join(each.content for each in after if each.background)
+        for intent in effects_in(before.messages) - effects_in(after):
+            assert re.search(rf'"intent": {intent}\b', notes), "the model is not told of an effect"
+
+    @rule()
+    def land_late_tries(self):
+        self.cancelled.clear()  # Nothing can call back a request that is on its way.
+        self.world.land_late_tries()
 
     @rule(how=conditions)
     def cancel(self, how):
@@ -268,15 +341,40 @@ class Runs(RuleBasedStateMachine):
             (a, b.trigger, b.status) for a, b in zip(sources, history, strict=False)
         } <= DECLARED
         assert (summary.status, summary.seq) == (result.run.status, result.seq)
-        assert result.usage.total_tokens == sum(step.usage.total_tokens for step in result.steps)
-        assert (result.usage.cost or 0) == sum(step.usage.cost or 0 for step in result.steps)
+        outcomes = [
+            each.details
+            for each in history
+            if "message" in each.details and "spending" in each.details
+        ]
+        used = [step.usage for step in result.steps]
+        used += [UsageSummary(**each["spending"].get("reported", {})) for each in outcomes]
+        assert result.usage.total_tokens == sum(usage.total_tokens for usage in used)
+        assert (result.usage.cost or 0) == sum(usage.cost or 0 for usage in used)
+        assert len({each["key"] for each in outcomes}) == len(outcomes), "an outcome came twice"
+        for run_id in result.background:
+            with suppress(RunNotFound):  # A crash came before it was made.
+                assert self.runs.get(run_id).run.status != "completed", "an outcome was lost"
+        self.check_deadlines(summary, history)
         said = Counter(m.content for m in result.messages if m.role == "user")
         assert all(said[once] <= 1 for once in ("Turn a.", "Turn b.", "Note c.", "Note d."))
         if result.run.status == "paused":
             assert result.run.pause.kind == "human_review" or result.run.pause.pending_tool_calls
-        if summary.parent_id is None:
+        if not summary.id.startswith("sub_"):
             assert self.agent.replay(summary.id).divergence is None
         self.check_story(summary, result)
+
+    def check_deadlines(self, summary, history):
+        """Whatever expires was open to an answer, in a pause of the root, for its whole time."""
+        if summary.id.startswith("sub_"):
+            return
+        for woken in (each for each in history if each.trigger == "wake"):
+            for wait in waits_of(load(self.store, summary.id, woken.seq - 1)):
+                if (
+                    wait.kind.is_for_a_person
+                    and wait.call
+                    and wait.call.id in woken.details["ended"]
+                ):
+                    assert woken.at_ms >= wait.asked.at_ms + HOUR * 1000
 
     def check_story(self, summary, result):
         """The story is read from plain JSON, and must tell what the kernel makes of the run."""
@@ -300,12 +398,21 @@ class Runs(RuleBasedStateMachine):
             return
         self.world.replies.clear()
         self.world.troubles.clear()
+        self.world.land_late_tries()
+        for _ in range(20):
+            if not (open_runs := self.bring_to_the_end(self.id).background):
+                return self.world.land_late_tries()
+            for run_id in open_runs:
+                self.bring_to_the_end(run_id)
+        raise AssertionError("A background call never ended.")
+
+    def bring_to_the_end(self, run_id):
         roomy = {"budget": Budget(tokens=10_000), "max_steps": 100}
         for _ in range(40):
-            self.agent.recover(self.id)  # A question whose deadline has passed takes no answer.
-            result = self.runs.get(self.id)
+            self.agent.recover(run_id)  # A question whose deadline has passed takes no answer.
+            result = self.runs.get(run_id)
             if result.run.status == "completed":
-                return
+                return result
             with suppress(ModelError):
                 if result.run.stop_reason == "cancelled":
                     self.agent.follow_up(result, "Go on.", **roomy)
