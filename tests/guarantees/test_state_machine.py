@@ -21,7 +21,6 @@ from turnwheel import (
     InvalidAnswer,
     ModelError,
     RunConflict,
-    RunNotFound,
     RunResult,
     ToolDecision,
     ToolOutput,
@@ -352,8 +351,7 @@ class Runs(RuleBasedStateMachine):
         assert (result.usage.cost or 0) == sum(usage.cost or 0 for usage in used)
         assert len({each["key"] for each in outcomes}) == len(outcomes), "an outcome came twice"
         for run_id in result.background:
-            with suppress(RunNotFound):  # A crash came before it was made.
-                assert self.runs.get(run_id).run.status != "completed", "an outcome was lost"
+            assert self.runs.get(run_id).run.status != "completed", "an outcome was lost"
         self.check_deadlines(summary, history)
         said = Counter(m.content for m in result.messages if m.role == "user")
         assert all(said[once] <= 1 for once in ("Turn a.", "Turn b.", "Note c.", "Note d."))
@@ -401,7 +399,8 @@ class Runs(RuleBasedStateMachine):
         self.world.land_late_tries()
         for _ in range(20):
             if not (open_runs := self.bring_to_the_end(self.id).background):
-                return self.world.land_late_tries()
+                self.world.land_late_tries()
+                return
             for run_id in open_runs:
                 self.bring_to_the_end(run_id)
         raise AssertionError("A background call never ended.")

@@ -118,7 +118,7 @@ class Agent(Generic[Output]):
         journal = await self._create(io, input, options, None, start_at_ms=start_ms)
         # A start that counts from now, or that has passed, is another moment at each resend.
         is_fixed = isinstance(start_at, datetime) and (start_ms or 0) > host.clock()
-        return self._result(await commands.submit(io, journal, is_fixed))
+        return await self._result(io, await commands.submit(io, journal, is_fixed))
 
     async def _continue_run(
         self, io: IO, /, run: RunRef, **options: Unpack[ContinueOptions]
@@ -145,13 +145,13 @@ class Agent(Generic[Output]):
                     return await self._drive(
                         io, await self._open(io, run), inputs._replace(answers=()), options
                     )
-                return self._result(saved)
+                return await self._result(io, saved)
             await commands.check_answers(io, journal, answers)  # This spares `deps` a bad request.
         elif state.is_cancelled:
             raise RunConflict(f"Run {state.id!r} was cancelled. Follow it up, or fork it.")
         elif not (state.is_due(now_ms) or state.has_stopped or has_news):
             _check_nothing_is_dropped(state, inputs)
-            return self._result(state)
+            return await self._result(io, state)
         return await self._drive(io, journal, inputs, options)
 
     async def _follow_up(
@@ -186,7 +186,7 @@ class Agent(Generic[Output]):
         inputs = _inputs(state, options, options.get("context"))
         if key is not None and check_name(key, "A key") in state.conversation.keys:
             if not state.has_work:
-                return self._result(state)
+                return await self._result(io, state)
             inputs = inputs._replace(context=None)  # The first request set it.
         elif isinstance(run, RunResult) and run.seq != state.seq:
             raise RunConflict(f"Run {state.id!r} has moved on since this RunResult. Read it again.")
@@ -261,7 +261,7 @@ class Agent(Generic[Output]):
                 "Fork from an earlier snapshot, or add a message."
             )
         await journal.release(io)
-        return self._result(journal.state)
+        return await self._result(io, journal.state)
 
     run, arun = blocking(_run), awaitable(_run)
     submit, asubmit = blocking(_submit), awaitable(_submit)
@@ -481,7 +481,7 @@ class Agent(Generic[Output]):
     ) -> RunResult[Output]:
         driver = Driver(self._parts, journal, Audience(io, options.get("on_event")))
         await driver.run(inputs)
-        result = self._result(journal.state)
+        result = await self._result(io, journal.state)
         if not (error := result.run.error):
             return result
         failure = AgentError(error.message)
@@ -490,7 +490,11 @@ class Agent(Generic[Output]):
         failure.result = result
         raise failure from driver.safe_cause()
 
-    def _result(self, state: RunState) -> RunResult[Output]:
+    async def _result(self, io: IO, state: RunState) -> RunResult[Output]:
+        if (
+            state.origin.background
+        ):  # Showing it reads its conversation, and its output has no type.
+            return await io.offload(self.runs._shown, state)
         return result_of(state, self._typed)
 
     def _typed(self, output: Any) -> Any:

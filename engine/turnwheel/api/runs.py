@@ -14,6 +14,7 @@ from turnwheel.api.inputs import AnswerOptions, answers_of, check_keywords, user
 from turnwheel.errors import ConfigError, InvalidAnswer, InvalidValue, RunNotFound
 from turnwheel.kernel.codec import fold
 from turnwheel.kernel.results import result_of, summary_of
+from turnwheel.kernel.state import RunState
 from turnwheel.records.model import Message, ModelRequest
 from turnwheel.records.runs import FINISHED, AgentEvent, RunResult
 from turnwheel.records.store import Page, RunSummary, Store
@@ -138,8 +139,13 @@ class Runs:
 
     def get(self, run: RunRef, seq: int | None = None) -> RunResult[Any]:
         """The whole run as of snapshot `seq`, by default the latest."""
-        result = result_of(state := load(self.store, id_of(run), seq))
-        if not (state.origin.background and result.run.pause and seq is None):
+        state = load(self.store, id_of(run), seq)
+        return result_of(state) if seq is not None else self._shown(state)
+
+    def _shown(self, state: RunState) -> RunResult[Any]:
+        """A background run's pause also shows what the user has written since its call."""
+        result = result_of(state)
+        if not (state.origin.background and result.run.pause):
             return result
         from turnwheel.features.background import written_since
 
@@ -186,7 +192,7 @@ class Runs:
 
             state = finish(commands.open_root(BLOCKING, self.host, id_of(run))).state
             answers = finish(check_answers_of_user(BLOCKING, self._agent, state, answers))
-        return result_of(finish(commands.answer(BLOCKING, self.host, id_of(run), answers)))
+        return self._shown(finish(commands.answer(BLOCKING, self.host, id_of(run), answers)))
 
     def send(
         self,

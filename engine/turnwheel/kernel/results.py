@@ -221,7 +221,7 @@ def result_of(state: RunState, typed: Callable[[Any], Any] = copy_json) -> RunRe
         usage=state.spending.usage,
         seq=state.seq,
         waiting_messages=conversation.waiting_from_user,
-        background=[call.run_id for call in state.background.values()],
+        background=[each.run_id for id, each in state.background.items() if id not in state.calls],
     )
 
 

@@ -221,7 +221,9 @@ async def _go_back(io: IO, host: Host, run_id: str, body: SignalBody) -> RunStat
 
     state = await io.offload(leave_signal, host, run_id, body)
     await io.offload(cancel_children, host, state)
-    await end_dropped_runs(io, host, state)
+    if state.dropped_runs:
+        await end_dropped_runs(io, host, state)
+        state = await io.offload(load, host.store, run_id)  # Their outcomes may have come.
     return await announce(io, host, state)
 
 
