@@ -377,8 +377,15 @@ class Runs(RuleBasedStateMachine):
     def check_story(self, summary, result):
         """The story is read from plain JSON, and must tell what the kernel makes of the run."""
         story = story_of(summary.id, self.runs.store.read(summary.id))
-        outcomes = {m.tool_call_id: m.outcome for m in result.messages if m.role == "tool"}
-        assert {c.id: c.outcome for c in story.calls.values() if c.end_seq} == outcomes
+        # The story also keeps the calls that an edit or a regenerate dropped.
+        ended = (
+            m for m in result.messages if m.tool_call_id and (m.role == "tool") != m.background
+        )
+        outcomes = {m.tool_call_id: m.outcome for m in ended}
+        told = {c.id: c.outcome for c in story.calls.values() if c.end_seq}
+        assert outcomes.items() <= told.items()
+        dropped = {id for id in told if not story.calls[id].is_in_background} - outcomes.keys()
+        assert story.went_back or not dropped
         assert story.stop_reason == result.run.stop_reason
         spent = sum(each.usage.total_tokens for each in story.intervals if each.usage)
         assert spent == result.usage.total_tokens
