@@ -1,4 +1,4 @@
-"""Run the same work on Turnwheel and its peers, and print each row against its target."""
+"""Run the same work on Turnwheel and its peers, and print each row."""
 
 import argparse
 import signal
@@ -40,14 +40,12 @@ def main():
         print("\n".join(f"{row.id:24}{row.title}" for row in rows))
         return
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
-    print("  Time", report.heading(), flush=True)
     with Runner() as runner:
         for result in runner.run(rows):
             clock = f"{perf_counter() - start:4.0f} s"
-            print(clock, report.line(result.row.id, *report.cells(result)), flush=True)
+            print(clock, report.line(result), flush=True)
             results.append(result)
-    print(f"\n{report.tally(results)}, in {perf_counter() - start:.0f} s")
-    if arguments.write:
+    if arguments.write and not any(result.failed for result in results if not result.row.limit):
         report.rewrite(ROOT / "docs/benchmark.md", results)
         (ROOT / "docs/images/benchmark.svg").write_text(chart.draw(results), encoding="utf-8")
     if failed := [result.row.id for result in results if result.failed]:

@@ -4,7 +4,7 @@ from html import escape
 
 from tests.bench.report import quantity
 
-PANELS = ("memory-200", "sqlite-200", "postgres-200", "http-200")
+PANELS = ("sqlite-200", "postgres-200", "wait", "start-memory")
 PEERS_SHOWN = 3
 COLUMNS, MARGIN = 2, 20
 PANEL_WIDTH, PANEL_HEIGHT = 370, 138
@@ -22,9 +22,7 @@ rect { fill: var(--peer) }
 .title, .ours text { fill: var(--ink); font-weight: 600 }
 .ours rect { fill: var(--ours) }
 """
-CAPTION = (
-    "Time per step against the fastest peers. Shorter is better; each panel has its own scale."
-)
+CAPTION = "Time against the fastest peers. Shorter is better, and each panel has its own scale."
 
 
 def draw(results):
@@ -48,12 +46,7 @@ def draw(results):
 
 def panel(result):
     row = result.row
-    if result.judge()[1] == "FAILED":
-        yield f'<text class="title" y="13">{escape(row.title)}: a contender failed</text>'
-        return
-    ranked = result.ranked(row.others)
-    best_of_each = {figure.trial.setup.adapter: figure for figure in reversed(ranked)}
-    peers = [figure for figure in ranked if figure in best_of_each.values()]
+    peers = result.ranked(row.others)
     figures = sorted([row.ours, *peers[:PEERS_SHOWN]], key=result.values.get)
     longest = result.values[figures[-1]]
     yield f'<text class="title" y="13">{escape(row.title)}</text>'

@@ -1,4 +1,4 @@
-"""Many chats streaming at once over HTTP: `python -m tests.bench.chats`.
+"""Many chats streaming at once over HTTP.
 
 Each contender is one uvicorn process with a model inside it, which gives way to the event loop
 after every word. Turnwheel saves each chat in SQLite, and Pydantic AI's adapter saves nothing.
@@ -6,11 +6,9 @@ The figure is the `text-delta` events that clients received, over the time from 
 to the last byte. Every reply is checked afterwards.
 """
 
-import argparse
 import asyncio
 import json
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -101,8 +99,7 @@ async def timed_round(port, name, chats, words):
     return count / seconds
 
 
-def deltas_per_second(name, chats=500, words=200, rounds=3):
-    """The median of `rounds`, after a small one to warm up."""
+def deltas_per_second(name, chats, words=200):
     with tempfile.TemporaryDirectory() as folder:
         store = f"sqlite:///{folder}/runs.db"
         program = f"from tests.bench.chats import serve; serve({name!r}, {words}, {store!r})"
@@ -110,7 +107,7 @@ def deltas_per_second(name, chats=500, words=200, rounds=3):
             try:
                 port = int(server.stdout.readline())
                 asyncio.run(timed_round(port, "warm", 10, words))
-                rates = [asyncio.run(timed_round(port, n, chats, words)) for n in range(rounds)]
+                rate = asyncio.run(timed_round(port, "timed", chats, words))
             finally:
                 server.kill()
         if name == "Turnwheel":
@@ -118,16 +115,5 @@ def deltas_per_second(name, chats=500, words=200, rounds=3):
 
             with open_runs(store) as runs:
                 saved = len(runs.list(status="completed"))
-            require(saved == 10 + rounds * chats, f"only {saved} chats were saved")
-    return statistics.median(rates)
-
-
-if __name__ == "__main__":
-    options = argparse.ArgumentParser(description=__doc__)
-    for option, default in {"chats": 500, "words": 200, "rounds": 3}.items():
-        options.add_argument(f"--{option}", type=int, default=default)
-    sizes = vars(options.parse_args())
-    rates = {name: deltas_per_second(name, **sizes) for name in APPS}
-    for name, rate in rates.items():
-        print(f"{name:<14}{rate:>10,.0f} deltas/s")
-    print(f"{'ratio':<14}{rates['Turnwheel'] / rates['Pydantic AI']:>10.2f}")
+            require(saved == 10 + chats, f"only {saved} chats were saved")
+    return rate

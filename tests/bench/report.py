@@ -5,12 +5,11 @@ import platform
 import re
 import sqlite3
 import subprocess
-from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
 
 from tests.bench.rows import SECTIONS
-from tests.bench.table import UNITS, Lead, Over, Under
+from tests.bench.table import UNITS
 
 SCALES = {
     "seconds": ((1, " s"), (1e-3, " ms"), (1e-6, " µs")),
@@ -29,9 +28,11 @@ PACKAGES = (
     "openai",
     "openai-agents",
     "phaseo-agent-sdk",
+    "pydantic-ai-harness",
     "pydantic-ai-slim",
 )
-COLUMNS = ("Row", "Work", "Turnwheel", "Against", "Ratio", "Target", "Result")
+COLUMNS = ("Work", "Turnwheel", "Best peer", "Turnwheel is", "Other peers")
+LEVEL = 1.05  # A smaller ratio is within the noise.
 FIGURES = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- /figures -->)", re.DOTALL)
 
 
@@ -45,39 +46,34 @@ def quantity(value, kind):
     return digits(value / scale) + unit
 
 
-def target_text(result):
-    target = result.row.target
-    if target is None:
-        return "none"
-    if isinstance(target, Under | Over):
-        return f"{'≤' if isinstance(target, Under) else '≥'} {quantity(target.limit, result.kind)}"
-    return f"{'≥' if isinstance(target, Lead) else '≤'} {target.times:g}×"
+def verdict(result):
+    if not (lead := result.lead):
+        return "failed" if result.failed else ""
+    better, worse = ("smaller", "larger") if result.kind == "bytes" else ("faster", "slower")
+    ratio = max(lead, 1 / lead)
+    if ratio < LEVEL:
+        return "level"
+    return f"{ratio:.{0 if ratio >= 10 else 1}f}× {better if lead > 1 else worse}"
 
 
 def cells(result):
-    """Turnwheel's figure, the others from best to worst, the ratio, the target and the verdict."""
-    row, (ratio, verdict) = result.row, result.judge()
+    """Turnwheel's figure, the best other, and the rest from best to worst."""
+    row = result.row
     shown = {figure: quantity(value, result.kind) for figure, value in result.values.items()}
     ours = shown[row.ours] + UNITS[row.ours.key][1] if row.ours in shown else "failed"
-    others = [f"{figure.label} {shown[figure]}" for figure in result.ranked(row.others)]
+    others = [f"{figure.label} {shown[figure]}" for figure in result.ranked(row.others)] or ["none"]
     others += [f"({figure.label} {shown[figure]})" for figure in result.ranked(row.beside)]
     others += [f"{figure.label} failed" for figure in result.failed if figure != row.ours]
-    return ours, others, f"{digits(ratio)}×" if ratio else "", target_text(result), verdict
+    return ours, others[0], ", ".join(others[1:])
 
 
-def line(id, ours, others, ratio, target, verdict):
-    return f"{id:24}{ours:>18}{ratio:>8}  {target:9}{verdict:8}{'; '.join(others)}"
-
-
-def heading():
-    return line("Row", "Turnwheel", ["Against, best first"], "Ratio", "Target", "Result")
-
-
-def tally(results):
-    counts = Counter(result.judge()[1] for result in results)
-    return ", ".join(
-        f"{count} {verdict.lower() or 'with no target'}" for verdict, count in counts.most_common()
-    )
+def line(result):
+    """A race shows Turnwheel's lead, and a guard shows its growth against the limit."""
+    row, lead, (ours, best, rest) = result.row, result.lead, cells(result)
+    ratio = f"{digits(lead)}×" if lead else ""
+    if lead and row.limit:
+        ratio = f"{digits(1 / lead)}× {'>' if result.is_past_limit else '≤'} {row.limit:g}×"
+    return f"{row.id:22}{ours:>16}{ratio:>14}  {best}  {rest}"
 
 
 def rewrite(page, results):
@@ -91,20 +87,20 @@ def rewrite(page, results):
 def markdown(results):
     by_row = {result.row: result for result in results}
     packages = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
-    lines = [
+    lines = []
+    for title, rows in SECTIONS.items():
+        lines += ["", f"### {title}", "", _table_line(COLUMNS), _table_line(["---"] * len(COLUMNS))]
+        for row in rows:
+            ours, best, rest = cells(result := by_row[row])
+            lines.append(_table_line([row.title, ours, best, verdict(result), rest]))
+    lines += [
         "",
-        f"Of {len(results)} rows: {tally(results)}.",
+        "### The machine",
         "",
-        "- Command: `python -m tests.bench --write`",
         f"- Hardware: {hardware()}",
         f"- Software: {software()}",
         f"- Packages: {packages}",
     ]
-    for title, rows in SECTIONS.items():
-        lines += ["", f"### {title}", "", _table_line(COLUMNS), _table_line(["---"] * len(COLUMNS))]
-        for row in rows:
-            ours, others, *rest = cells(by_row[row])
-            lines.append(_table_line([f"`{row.id}`", row.title, ours, "<br>".join(others), *rest]))
     return "\n".join([*lines, "", ""])
 
 

@@ -17,9 +17,8 @@ from time import perf_counter
 from tests.bench.table import Result
 
 ROOT = Path(__file__).parents[2]
-TRIAL_SECONDS = 1.5  # a trial that has been sampled for this long gets no further round
+TRIAL_SECONDS = 3  # a trial that has been sampled for this long gets no further round
 REPLY_SECONDS = 180
-SOURCE_FOLDERS = "engine", "specs", "stores", "clients"
 
 # Nothing else is inherited, so no key, proxy or tracing endpoint reaches a contender.
 ENVIRONMENT = {
@@ -32,12 +31,11 @@ ENVIRONMENT = {
 
 
 @contextmanager
-def child(module, *args, **variables):
+def child(module, *args):
     """A process that answers in lines of JSON. On exit it is killed, with its own children."""
     command = [sys.executable, "-m", f"tests.bench.{module}", *args]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    environment = ENVIRONMENT | variables
-    with subprocess.Popen(command, cwd=ROOT, env=environment, process_group=0, **pipes) as process:
+    with subprocess.Popen(command, cwd=ROOT, env=ENVIRONMENT, process_group=0, **pipes) as process:
         try:
             yield process
         finally:
@@ -48,13 +46,6 @@ def reply(process):
     """The process's next answer, or `None` if it ended or hangs."""
     ready, _, _ = select([process.stdout], [], [], REPLY_SECONDS)
     return json.loads((ready and process.stdout.readline()) or "null")
-
-
-def search_path(revision, folder):
-    """Unpack Turnwheel as it was at `revision`, and return the PYTHONPATH that imports it."""
-    archive = subprocess.check_output(["git", "archive", revision, *SOURCE_FOLDERS], cwd=ROOT)
-    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
-    return os.pathsep.join(f"{folder}/{name}" for name in SOURCE_FOLDERS)
 
 
 class Runner(ExitStack):
@@ -115,9 +106,7 @@ class Runner(ExitStack):
             return samples
 
     def _start(self, trial, folder, stack):
-        job, revision = self._job(trial, folder, stack), trial.setup.revision
-        variables = {"PYTHONPATH": search_path(revision, mkdtemp(dir=folder))} if revision else {}
-        return stack.enter_context(child("worker", job, **variables))
+        return stack.enter_context(child("worker", self._job(trial, folder, stack)))
 
     def _job(self, trial, folder, stack):
         work, database, base_url = trial.work, f"{mkdtemp(dir=folder)}/runs.db", None

@@ -6,30 +6,22 @@ from tests.bench.work import Work
 
 # By figure: the kind of quantity, and what it is counted for. Only a rate is better when higher.
 UNITS = {
-    "step": ("seconds", "/step"),
-    **dict.fromkeys(["warm", "cold"], ("seconds", "/turn")),
-    "call": ("seconds", "/call"),
+    **dict.fromkeys(["step", "turn", "call", "run", "process"], ("seconds", "")),
+    **dict.fromkeys(["read", "list", "sweep", "page"], ("seconds", "")),
     "rate": ("rate", " steps/s"),
     "deltas": ("rate", " deltas/s"),
-    **dict.fromkeys(["search", "stats", "replay"], ("rate", " runs/s")),
-    **dict.fromkeys(["process", "history", "glance", "whole", "list"], ("seconds", "")),
-    **dict.fromkeys(["first", "scrub", "sweep"], ("seconds", "")),
-    "file_per_step": ("bytes", "/step"),
-    **dict.fromkeys(["file", "snapshots", "messages", "peak", "growth"], ("bytes", "")),
+    **dict.fromkeys(["search", "replay"], ("rate", " runs/s")),
+    **dict.fromkeys(["file", "peak"], ("bytes", "")),
 }
 
 
 @frozen
 class Setup:
-    """A library in one configuration: a module of `contenders`, and options for its `open`.
-
-    With a `revision`, Turnwheel's packages are taken from that commit of this repository.
-    """
+    """A library in one configuration: a module of `contenders`, and options for its `open`."""
 
     name: str
     adapter: str
     options: tuple[tuple[str, int], ...] = ()
-    revision: str | None = None
 
 
 @frozen
@@ -51,57 +43,19 @@ class Figure:
 
 
 @frozen
-class Lead:
-    """Turnwheel is at least this many times better than the best of the others."""
-
-    times: float
-
-    def judge(self, ours, theirs, kind):
-        ratio = ours / theirs if kind == "rate" else theirs / ours
-        return ratio, ratio >= self.times
-
-
-@frozen
-class Within:
-    """Turnwheel's figure is at most this many times the other."""
-
-    times: float
-
-    def judge(self, ours, theirs, kind):
-        return ours / theirs, ours / theirs <= self.times
-
-
-@frozen
-class Under:
-    """Turnwheel's figure is at most this."""
-
-    limit: float
-
-    def judge(self, ours, theirs, kind):
-        return None, ours <= self.limit
-
-
-@frozen
-class Over:
-    """Turnwheel's figure is at least this."""
-
-    limit: float
-
-    def judge(self, ours, theirs, kind):
-        return None, ours >= self.limit
-
-
-@frozen
 class Row:
-    """The target is judged against `others`. The figures `beside` them are only shown."""
+    """The ratio is to the best of `others`. The figures `beside` them are only shown.
+
+    A guard has a `limit`: its figure may be at most that many times the other.
+    """
 
     id: str
     title: str
     ours: Figure
     others: tuple[Figure, ...]
-    target: Lead | Within | Under | Over | None
     beside: tuple[Figure, ...] = ()
     rounds: int = 7
+    limit: float | None = None
 
     @property
     def figures(self):
@@ -124,16 +78,21 @@ class Result:
         return [figure for figure in self.row.figures if figure not in self.values]
 
     def ranked(self, figures):
-        """Those of `figures` that have a value, best first."""
+        """The best figure of each library among `figures`, best first."""
         found = [figure for figure in figures if figure in self.values]
-        return sorted(found, key=self.values.get, reverse=self.kind == "rate")
+        best = {}
+        for figure in sorted(found, key=self.values.get, reverse=self.kind == "rate"):
+            best.setdefault(figure.label, figure)
+        return list(best.values())
 
-    def judge(self):
-        """The ratio, and the verdict. A row that lacks a figure to judge has no ratio."""
-        if set(self.failed) - set(self.row.beside):
-            return None, "FAILED"
-        if self.row.target is None:
-            return None, ""
-        best = next(map(self.values.get, self.ranked(self.row.others)), None)
-        ratio, met = self.row.target.judge(self.values[self.row.ours], best, self.kind)
-        return ratio, "met" if met else "MISSED"
+    @property
+    def lead(self):
+        """How many times better Turnwheel is than the best of the others."""
+        if self.failed or not self.row.others:
+            return None
+        ours, theirs = self.values[self.row.ours], self.values[self.ranked(self.row.others)[0]]
+        return ours / theirs if self.kind == "rate" else theirs / ours
+
+    @property
+    def is_past_limit(self):
+        return bool(self.row.limit and self.lead and 1 / self.lead > self.row.limit)

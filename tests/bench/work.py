@@ -19,10 +19,7 @@ PREAMBLE = "Let me look that record up for you."
 ANSWER = "I have looked up all of the records."
 NO_STEP_LIMIT = 100_000
 
-ALPHABETS = {
-    "latin": "etaoinshrdlucmfwypvbgkqjxz" * 2 + "ETAO.,\n" + " " * 11,
-    "mixed": "абвгдежзαβγδεζمرحبانमसते日本語文字情報한국어🙂 \n",
-}
+_LETTERS = "etaoinshrdlucmfwypvbgkqjxz" * 2 + "ETAO.,\n" + " " * 11
 _OFFSETS = 65_521
 
 
@@ -57,17 +54,16 @@ class Work(NamedTuple):
     steps: int = 8  # model replies in each user turn
     turns: int = 1
     calls: int = 1  # in each reply
-    tools: int = 1  # on offer
     result_bytes: int = 1024
-    alphabet: str = "latin"
     context_records: int = 0  # of about 100 bytes each
     latency: float = 0  # seconds that the async model takes
+    lookup_latency: float = 0  # seconds that the async tool takes
     runs: int = 1  # at once, or in the store
     http: bool = False
     streamed: bool = False
     asynchronous: bool = False
-    encrypted: bool = False
     delegated: bool = False  # a sub-agent makes each call, in two steps of its own
+    program: str | None = None  # the model's "code", or a "function", makes a reply's calls
     gated: bool = False  # the last call waits for approval
     window: int = 0  # the model is shown only this many of the latest messages
 
@@ -83,13 +79,11 @@ class Work(NamedTuple):
     def total_calls(self):
         return (self.steps - 1) * self.calls * self.turns
 
-    @property
-    def tool_names(self):
-        return ["lookup", *(f"unused_{number}" for number in range(1, self.tools))]
-
     def warm_up(self):
         """The same code paths, in a short run."""
-        return self._replace(steps=min(self.steps, 8), turns=min(self.turns, 2))
+        return self._replace(
+            steps=min(self.steps, 8), turns=min(self.turns, 2), calls=min(self.calls, 8)
+        )
 
     def context(self):
         records = [
@@ -111,6 +105,11 @@ class Work(NamedTuple):
         first = (step - turn) * self.calls
         return PREAMBLE if self.streamed else "", range(first, first + self.calls)
 
+    def code(self, awaits=""):
+        """What the model writes in code mode. It gives the length of all the records."""
+        loop = f"for n in range({self.calls}):\n    total += len({awaits}lookup(n=n))"
+        return f"total = 0\n{loop}\ntotal"
+
     def needs_approval(self, n):
         return self.gated and n == self.total_calls - 1
 
@@ -118,15 +117,17 @@ class Work(NamedTuple):
         """The tool: a new string for each call. Given a context, it reads one record of it."""
         if context:
             n = context["records"][n]["id"]
-        text, length = _text(self.alphabet, self.result_bytes)
         start = n * 257 % _OFFSETS
-        return text[start : start + length]
+        return _text(self.result_bytes)[start : start + self.result_bytes]
 
     def check(self, transcript):
         steps, results, answer = transcript
         require(steps == self.total_steps, f"{steps} steps, not {self.total_steps}")
-        require(len(results) == self.total_calls, f"{len(results)} tool results")
-        require(all(text == self.lookup(n) for n, text in enumerate(results)), "a wrong result")
+        if self.program:
+            require(str(self.calls * self.result_bytes) in str(results), f"the result {results}")
+        else:
+            require(len(results) == self.total_calls, f"{len(results)} tool results")
+            require(all(text == self.lookup(n) for n, text in enumerate(results)), "a wrong result")
         require(answer == ANSWER, f"the answer {answer!r}")
 
     def check_stream(self, deltas):
@@ -142,8 +143,6 @@ def words(text):
 
 
 @cache
-def _text(alphabet, size):
-    """Random text to cut results from, and how many of its characters take `size` bytes."""
-    letters = (ALPHABETS[alphabet] * 256)[:256]
-    length = size * 256 // len(letters.encode())
-    return Random(0).randbytes(_OFFSETS + length).decode("latin-1").translate(letters), length
+def _text(size):
+    """Random text to cut results of `size` bytes from."""
+    return Random(0).randbytes(_OFFSETS + size).decode("latin-1").translate((_LETTERS * 256)[:256])

@@ -6,17 +6,17 @@ from importlib import import_module
 
 from tests.bench.work import Work
 
-KEY = bytes(range(32))
 POOL_SIZE = 10  # connections to PostgreSQL, as many as Turnwheel's default
 
 # Packages that a contender does not need, but would import because they are installed here.
-# httpx loads its command line if it finds click, and sqlite-utils loads NumPy's types.
+# httpx loads its command line if it finds click and Pygments, and sqlite-utils loads NumPy's types.
+# The price table comes with Pydantic AI, and is an extra for Turnwheel.
 HIDDEN = {
     "burr": ("langchain_core", "pydantic"),
     "langchain": ("click",),
     "langgraph": ("click",),
     "phaseo": ("click",),
-    "turnwheel": ("numpy", "pandas"),
+    "turnwheel": ("genai_prices", "numpy", "pandas", "pygments"),
 }
 
 
@@ -27,11 +27,7 @@ class Contender:
     use. Each takes a run's id and returns the library's own outcome:
 
     - `run`, `arun`, `stream` (which adds text deltas to `heard`) and `follow_up`;
-    - `pause`, which runs up to the gated call, and `approve`, which finishes;
-    - `saved`, which reads the run back from the store, at its end or at a snapshot.
-
-    The rows on stored runs also use `history`, `search`, `snapshots`, which names each of a run's
-    snapshots, and `glance`, which says whether the run had finished at one and gives its last text.
+    - `saved`, which reads the run back from the store. A library that saves nothing lacks it.
 
     Warming up swaps `work` for a shorter one, so adapters read it on each use.
     """
@@ -65,17 +61,24 @@ class Contender:
             self.heard.clear()
 
     async def wait_for_model(self):
-        if self.work.latency:
-            import asyncio
+        await _sleep(self.work.latency)
 
-            await asyncio.sleep(self.work.latency)
+    async def alookup(self, n, context=None):
+        await _sleep(self.work.lookup_latency)
+        return self.work.lookup(n, context)
 
-    def trimmed(self, messages):
-        """What a peer keeps of its messages, in a row with a window."""
-        return messages[-self.work.window :] if self.work.window else messages
+    def forget(self):
+        """Drop whatever is kept in memory between the turns of a conversation."""
 
     def close(self):
         """Close the store."""
+
+
+async def _sleep(seconds):
+    if seconds:
+        import asyncio
+
+        await asyncio.sleep(seconds)
 
 
 def open_contender(job):

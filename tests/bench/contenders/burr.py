@@ -1,11 +1,9 @@
 """Burr: a model action and a tool action over plain dicts, in a graph that is built once."""
 
-from burr.core import ApplicationBuilder, GraphBuilder, State, action, default, when
-from burr.core.action import streaming_action
+from burr.core import ApplicationBuilder, GraphBuilder, State, action, when
 from burr.core.persistence import SQLitePersister
 
 from tests.bench.contenders import POOL_SIZE, Contender, plain
-from tests.bench.work import words
 
 PARTITION = "bench"
 FIELDS = {"reads": ["messages", "calls"], "writes": ["messages", "calls", "next"]}
@@ -16,18 +14,15 @@ def replace(state, **fields):
     return State(state.get_all() | fields)
 
 
-def graph_of(model, tools, **more):
-    moves = [(source, name, when(next=name)) for source in ("model", "tools") for name in more]
+def graph_of(model, tools):
     return (
         GraphBuilder()
-        .with_actions(model=model, tools=tools, **more)
+        .with_actions(model=model, tools=tools, end=stop)
         .with_transitions(
             ("model", "tools", when(next="tools")),
             ("tools", "model", when(next="model")),
-            ("tools", "tools", when(next="tools")),
-            *moves,
+            ("model", "end", when(next="end")),
             ("model", "model", when(next="model")),  # a new user turn
-            *([("gate", "tools", default)] if "gate" in more else []),
         )
         .build()
     )
@@ -40,16 +35,14 @@ def stop(state):
 
 
 class Adapter(Contender):
-    def open(self, copying=False):
-        self.update = State.update if copying else replace
+    def open(self):
         self.persister = self.reader = None
         if self.work.store != "memory":
             self._open_persisters()
         tools = self._tools(self._delegate if self.work.delegated else self._lookup)
-        stops = {"end": stop, "gate": stop} if self.work.gated else {"end": stop}
-        self.graph = graph_of(self._model(), tools, **stops)
+        self.graph = graph_of(self._model(), tools)
         if self.work.delegated:
-            self.child_graph = graph_of(self._child_model(), self._tools(self._lookup), end=stop)
+            self.child_graph = graph_of(self._child_model(), self._tools(self._lookup))
 
     def _open_persisters(self):
         """An async run saves through a persister of its own. The sync one reads it back."""
@@ -92,7 +85,7 @@ class Adapter(Contender):
 
     def _replied(self, state, message):
         calls, messages = message["tool_calls"], [*state["messages"], message]
-        return self.update(state, messages=messages, calls=calls, next="tools" if calls else "end")
+        return replace(state, messages=messages, calls=calls, next="tools" if calls else "end")
 
     def _child_model(self):
         @action(**FIELDS)
@@ -107,39 +100,18 @@ class Adapter(Contender):
             return self._replied(state, plain.reply(self.work, state["messages"]))
 
         @action(**FIELDS)
-        def gated_model(state):
-            state = self._replied(state, plain.reply(self.work, state["messages"]))
-            waits = any(self.work.needs_approval(call["input"]["n"]) for call in state["calls"])
-            return self.update(state, next="gate") if waits else state
-
-        @action(**FIELDS)
         async def amodel(state):
             await self.wait_for_model()
             return self._replied(state, plain.reply(self.work, state["messages"]))
 
-        @streaming_action(**FIELDS)
-        def streamed_model(state):
-            message = plain.reply(self.work, state["messages"])
-            for word in words(message["text"]):
-                yield {"text": word}, None
-            yield {}, self._replied(state, message)
-
-        if self.work.streamed:
-            return streamed_model
-        return amodel if self.work.asynchronous else gated_model if self.work.gated else model
+        return amodel if self.work.asynchronous else model
 
     def _tools(self, lookup):
-        # An action for each call is how Burr saves each result as it arrives.
-        most = 1 if self.persister else self.work.calls
-
         @action(reads=[*FIELDS["reads"], "context"], writes=FIELDS["writes"])
         def tools(state):
-            calls, rest = state["calls"][:most], state["calls"][most:]
-            results = [plain.result(call, lookup(call["input"]["n"], state)) for call in calls]
-            messages = state["messages"] + results
-            return self.update(
-                state, messages=messages, calls=rest, next="tools" if rest else "model"
-            )
+            (call,) = state["calls"]
+            messages = [*state["messages"], plain.result(call, lookup(call["input"]["n"], state))]
+            return replace(state, messages=messages, calls=[], next="model")
 
         return tools
 
@@ -159,9 +131,9 @@ class Adapter(Contender):
     def _new(self, run_id):
         return self._builder(self.graph, run_id, [plain.user(self.work.prompt)])
 
-    def _reopen(self, run_id, resume):
+    def _reopen(self, run_id):
         builder = ApplicationBuilder().with_graph(self.graph).with_identifiers(run_id, PARTITION)
-        builder = builder.initialize_from(self.persister, resume, {}, "model")
+        builder = builder.initialize_from(self.persister, False, {}, "model")
         return builder.with_state_persister(self.persister).build()
 
     def run(self, run_id):
@@ -171,35 +143,14 @@ class Adapter(Contender):
         application = await self._new(run_id).abuild()
         return (await application.arun(halt_before=["end"]))[2]
 
-    def stream(self, run_id):
-        application = self._new(run_id).build()
-        while application.state.get("next") != "end":
-            _, stream = application.stream_result(halt_after=["model"])
-            self.heard.extend(item["text"] for item in stream)
-            stream.get()
-        return application.state
-
     def follow_up(self, run_id):
-        application = self._reopen(run_id, resume=False)
-        messages = self.trimmed([*application.state["messages"], plain.user(self.work.prompt)])
-        application.update_state(self.update(application.state, messages=messages, next="model"))
+        application = self._reopen(run_id)
+        messages = [*application.state["messages"], plain.user(self.work.prompt)]
+        application.update_state(replace(application.state, messages=messages, next="model"))
         return application.run(halt_before=["end"])[2]
 
-    def pause(self, run_id):
-        return self._new(run_id).build().run(halt_before=["gate"])[2]
-
-    def approve(self, run_id):
-        return self._reopen(run_id, resume=True).run(halt_before=["end"])[2]
-
-    def saved(self, run_id, snapshot=None):
-        return self.reader.load(PARTITION, run_id, snapshot)["state"]
-
-    def snapshots(self, run_id):
-        return range(self.reader.load(PARTITION, run_id)["sequence_id"] + 1)
-
-    def glance(self, run_id, snapshot):
-        state = self.saved(run_id, snapshot)
-        return state["next"] == "end", state["messages"][-1]["text"]
+    def saved(self, run_id):
+        return self.reader.load(PARTITION, run_id)["state"]
 
     def prepare_to_fill(self):
         self.reader.connection.executescript("DELETE FROM burr_state; PRAGMA synchronous = OFF")

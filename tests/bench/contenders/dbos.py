@@ -1,32 +1,8 @@
 """DBOS: a workflow whose steps are the model and the tool, over plain dicts."""
 
-import os
-import pickle
-from base64 import b64decode, b64encode
-from threading import Event
+from dbos import DBOS, SetWorkflowID
 
-from dbos import DBOS, Serializer, SetWorkflowID
-
-from tests.bench.contenders import KEY, Contender, plain
-
-POLL_SECONDS = 0.01
-
-
-class EncryptedPickle(Serializer):
-    """DBOS's default format under AES-GCM."""
-
-    def __init__(self):
-        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-
-        self.aes = AESGCM(KEY)
-
-    def serialize(self, data):
-        nonce = os.urandom(12)
-        return b64encode(nonce + self.aes.encrypt(nonce, pickle.dumps(data), None)).decode()
-
-    def deserialize(self, serialized_data):
-        sealed = b64decode(serialized_data)
-        return pickle.loads(self.aes.decrypt(sealed[:12], sealed[12:], None))
+from tests.bench.contenders import Contender, plain
 
 
 class Adapter(Contender):
@@ -43,12 +19,8 @@ class Adapter(Contender):
             "enable_otlp": False,
             "use_listen_notify": False,
         }
-        if self.work.gated:
-            config["notification_listener_polling_interval_sec"] = POLL_SECONDS
-        if self.work.encrypted:
-            config["serializer"] = EncryptedPickle()
         DBOS(config=config)
-        self.waiting, self.turns = Event(), {}
+        self.turns = {}
         self.agent = self._async_workflow() if self.work.asynchronous else self._workflow()
         DBOS.launch()
 
@@ -71,10 +43,7 @@ class Adapter(Contender):
                 if not reply["tool_calls"]:
                     return messages
                 for call in reply["tool_calls"]:
-                    if self.work.needs_approval(n := call["input"]["n"]):
-                        self.waiting.set()
-                        DBOS.recv(timeout_seconds=600)
-                    messages.append(plain.result(call, tool(n, context)))
+                    messages.append(plain.result(call, tool(call["input"]["n"], context)))
 
         @DBOS.workflow()
         def child(n, context):
@@ -85,7 +54,7 @@ class Adapter(Contender):
             # A turn names the one before it, as passing the messages would store them twice.
             messages = DBOS.get_result(earlier) if earlier else []
             tool = child if self.work.delegated else lookup
-            return loop(self.trimmed([*messages, plain.user(prompt)]), context, model, tool)
+            return loop([*messages, plain.user(prompt)], context, model, tool)
 
         return agent
 
@@ -125,18 +94,9 @@ class Adapter(Contender):
         with SetWorkflowID(turns[-1]):
             return self.agent(self.work.prompt, self.context, turns[-2])
 
-    def pause(self, run_id):
-        with SetWorkflowID(run_id):
-            DBOS.start_workflow(self.agent, self.work.prompt, self.context)
-        self.waiting.wait()
-
-    def approve(self, run_id):
-        DBOS.send(run_id, True)
-        return self.saved(run_id)
-
     def saved(self, run_id):
         handle = DBOS.retrieve_workflow(self.turns.get(run_id, [run_id])[-1])
-        return handle.get_result(polling_interval_sec=POLL_SECONDS)
+        return handle.get_result()
 
     read = staticmethod(plain.transcript)
 

@@ -5,11 +5,11 @@ from typing import Any
 from langchain.agents import create_agent
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk
-from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
+from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import StructuredTool
 
 from tests.bench.contenders import Contender
-from tests.bench.work import DESCRIPTION, INSTRUCTIONS, NO_STEP_LIMIT, Transcript, words
+from tests.bench.work import DESCRIPTION, INSTRUCTIONS, NO_STEP_LIMIT, Transcript
 
 CONFIG = {"recursion_limit": NO_STEP_LIMIT}
 ROLES = {"ai": "assistant", "tool": "tool"}
@@ -31,13 +31,8 @@ class Scripted(BaseChatModel):
         calls = [{"id": f"call_{n}", "name": "lookup", "args": {"n": n}} for n in numbers]
         return ChatResult(generations=[ChatGeneration(message=AIMessage(text, tool_calls=calls))])
 
-    def _stream(self, messages, stop=None, run_manager=None, **options):
-        reply = self._generate(messages).generations[0].message
-        for word in words(reply.text):
-            yield ChatGenerationChunk(message=AIMessageChunk(word))
-        yield ChatGenerationChunk(message=AIMessageChunk("", tool_calls=reply.tool_calls))
-
     async def _agenerate(self, messages, stop=None, run_manager=None, **options):
+        await self.contender.wait_for_model()
         return self._generate(messages)
 
 
@@ -47,10 +42,9 @@ class Adapter(Contender):
             return self.work.lookup(n, self.context)
 
         async def alookup(n: int) -> str:
-            return lookup(n)
+            return await self.alookup(n)
 
-        names = self.work.tool_names
-        tools = [StructuredTool.from_function(lookup, alookup, name, DESCRIPTION) for name in names]
+        tools = [StructuredTool.from_function(lookup, alookup, "lookup", DESCRIPTION)]
         self.agent = create_agent(self._model(), tools, system_prompt=INSTRUCTIONS)
 
     def _model(self):

@@ -16,16 +16,13 @@ from agents import (
 )
 from openai import AsyncOpenAI
 from openai.types.responses import (
-    Response,
-    ResponseCompletedEvent,
     ResponseFunctionToolCall,
     ResponseOutputMessage,
     ResponseOutputText,
-    ResponseTextDeltaEvent,
 )
 
 from tests.bench.contenders import Contender
-from tests.bench.work import DESCRIPTION, INSTRUCTIONS, NO_STEP_LIMIT, Transcript, words
+from tests.bench.work import DESCRIPTION, INSTRUCTIONS, NO_STEP_LIMIT, Transcript
 
 
 def call_item(n):
@@ -46,35 +43,26 @@ class Scripted(Model):
         self.contender = contender
 
     async def get_response(self, system_instructions, input, *args, **kwargs):
+        await self.contender.wait_for_model()
         work = self.contender.work
         text, numbers = work.reply(len(input) // (2 * work.calls))
         return ModelResponse([*map(call_item, numbers)] or [text_item(text)], Usage(), None)
 
-    async def stream_response(self, system_instructions, input, *args, **kwargs):
-        text, numbers = self.contender.work.reply(len(input) // 3)  # A step adds text, too.
-        for word in words(text):
-            yield ResponseTextDeltaEvent.model_construct(
-                type="response.output_text.delta", delta=word
-            )
-        output = [text_item(text), *map(call_item, numbers)]
-        response = Response.model_construct(id="response", output=output, status="completed")
-        yield ResponseCompletedEvent.model_construct(type="response.completed", response=response)
+    def stream_response(self, *args, **kwargs):
+        raise NotImplementedError("The streamed rows go over HTTP.")
 
 
 class Adapter(Contender):
     def open(self):
         async def lookup(ctx: RunContextWrapper, n: int) -> str:
-            return self.work.lookup(n, ctx.context)
+            return await self.alookup(n, ctx.context)
 
         set_tracing_disabled(True)
         model = Scripted(self)
         if self.work.http:
             client = AsyncOpenAI(base_url=self.base_url, api_key="unused-key")
             model = OpenAIResponsesModel("bench", client)
-        tools = [
-            function_tool(lookup, name_override=name, description_override=DESCRIPTION)
-            for name in self.work.tool_names
-        ]
+        tools = [function_tool(lookup, description_override=DESCRIPTION)]
         self.agent = Agent("bench", instructions=INSTRUCTIONS, model=model, tools=tools)
         self.options = {"context": self.context, "max_turns": NO_STEP_LIMIT}
 

@@ -12,7 +12,7 @@ from phaseo_agent import (
 )
 
 from tests.bench.contenders import Contender
-from tests.bench.work import DESCRIPTION, INSTRUCTIONS, NO_STEP_LIMIT, PARAMETERS, Transcript, words
+from tests.bench.work import DESCRIPTION, INSTRUCTIONS, NO_STEP_LIMIT, PARAMETERS, Transcript
 
 
 class Model:
@@ -25,19 +25,13 @@ class Model:
         calls = [AgentToolCall(f"call_{n}", "lookup", {"n": n}) for n in numbers]
         return AgentModelResponse(AgentMessage("assistant", text, calls))
 
-    def stream(self, request):
-        response = self.generate(request)
-        for word in words(response.message.content):
-            yield {"type": "response.output_text.delta", "delta": word}
-        yield {"type": "response.completed", "response": response}
-
 
 class Adapter(Contender):
     def open(self):
         def lookup(input, ctx):
             return self.work.lookup(input["n"], ctx.context)
 
-        tools = [AgentTool(name, lookup, DESCRIPTION, PARAMETERS) for name in self.work.tool_names]
+        tools = [AgentTool("lookup", lookup, DESCRIPTION, PARAMETERS)]
         self.agent = create_agent(
             AgentDefinition("bench", "bench", None, INSTRUCTIONS, tools, NO_STEP_LIMIT)
         )

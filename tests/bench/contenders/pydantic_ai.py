@@ -13,7 +13,7 @@ from pydantic_ai.messages import (
 from pydantic_ai.usage import RequestUsage
 
 from tests.bench.contenders import Contender
-from tests.bench.work import DESCRIPTION, INSTRUCTIONS, Transcript, words
+from tests.bench.work import DESCRIPTION, INSTRUCTIONS, Transcript
 
 NO_LIMITS = UsageLimits(request_limit=None)
 
@@ -21,16 +21,20 @@ NO_LIMITS = UsageLimits(request_limit=None)
 class Adapter(Contender):
     def open(self):
         async def lookup(ctx: RunContext, n: int) -> str:
-            return self.work.lookup(n, ctx.deps)
+            return await self.alookup(n, ctx.deps)
 
-        tools = [Tool(lookup, name=name, description=DESCRIPTION) for name in self.work.tool_names]
-        self.agent = Agent(self._model(), name="bench", instructions=INSTRUCTIONS, tools=tools)
+        options = {"tools": [Tool(lookup, description=DESCRIPTION)]}
+        if self.work.program:
+            from pydantic_ai_harness import CodeMode
+
+            options["capabilities"] = [CodeMode()]
+        self.agent = Agent(self._model(), name="bench", instructions=INSTRUCTIONS, **options)
 
     def _model(self):
         if not self.work.http:
             from pydantic_ai.models.function import FunctionModel
 
-            return FunctionModel(self._reply, stream_function=self._stream_reply)
+            return FunctionModel(self._reply)
         from pydantic_ai.models.openai import OpenAIResponsesModel
         from pydantic_ai.providers.openai import OpenAIProvider
 
@@ -38,20 +42,15 @@ class Adapter(Contender):
         return OpenAIResponsesModel("bench", provider=provider)
 
     async def _reply(self, messages, info):
+        await self.wait_for_model()
         text, numbers = self.work.reply(len(messages) // 2)
-        calls = [ToolCallPart("lookup", {"n": n}, f"call_{n}") for n in numbers]
+        if numbers and self.work.program:
+            calls = [ToolCallPart("run_code", {"code": self.work.code("await ")})]
+        else:
+            calls = [ToolCallPart("lookup", {"n": n}, f"call_{n}") for n in numbers]
         # With no usage, FunctionModel would estimate it from the whole history.
         usage = RequestUsage(input_tokens=1, output_tokens=1)
         return ModelResponse(calls or [TextPart(text)], usage=usage)
-
-    async def _stream_reply(self, messages, info):
-        from pydantic_ai.models.function import DeltaToolCall
-
-        text, numbers = self.work.reply(len(messages) // 2)
-        for word in words(text):
-            yield word
-        for n in numbers:
-            yield {n: DeltaToolCall("lookup", f'{{"n": {n}}}', tool_call_id=f"call_{n}")}
 
     async def arun(self, run_id, **options):
         prompt = self.work.prompt

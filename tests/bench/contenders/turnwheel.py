@@ -2,12 +2,11 @@
 
 import os
 
-from tests.bench.contenders import KEY, Contender
-from tests.bench.work import DESCRIPTION, INSTRUCTIONS, NO_STEP_LIMIT, Transcript, Work, words
+from tests.bench.contenders import Contender
+from tests.bench.work import DESCRIPTION, INSTRUCTIONS, NO_STEP_LIMIT, Transcript, Work
 from turnwheel import (
     AgentDefinition,
     Message,
-    ModelDelta,
     ModelResponse,
     RuntimeContext,
     ToolCall,
@@ -30,7 +29,10 @@ class Model:
 
     def generate(self, request):
         work = self.contender.work
-        text, numbers = work.reply(work.step_after(len(request.messages)))
+        if work.program and len(request.messages) == 1:
+            return respond("", [(0, {"code": work.code()} if work.program == "code" else {})])
+        step = 1 if work.program else work.step_after(len(request.messages))
+        text, numbers = work.reply(step)
         if work.delegated:
             return respond(text, [(n, {"input": str(n)}) for n in numbers])
         return respond(text, [(n, {"n": n}) for n in numbers])
@@ -38,12 +40,6 @@ class Model:
     async def agenerate(self, request):
         await self.contender.wait_for_model()
         return self.generate(request)
-
-    def stream(self, request):
-        response = self.generate(request)
-        for word in words(response.message.content):
-            yield ModelDelta("text", word)
-        yield response
 
 
 class ChildModel:
@@ -56,7 +52,7 @@ class ChildModel:
 
 class Adapter(Contender):
     def open(self):
-        tools = self._tools()
+        tools = [self._program() if self.work.program else self._tool()]
         if self.work.delegated:
             child = AgentDefinition("child", "bench", instructions=INSTRUCTIONS, tools=tools)
             tools = [create_agent(child, store="memory:", client=ChildModel()).as_tool("lookup")]
@@ -83,15 +79,9 @@ class Adapter(Contender):
 
     def _store_url(self):
         urls = {"memory": "memory:", "sqlite": f"sqlite:///{self.database}"}
-        url = urls.get(self.work.store, self.database)
-        if not self.work.encrypted:
-            return url
-        from base64 import b64encode
+        return urls.get(self.work.store, self.database)
 
-        os.environ["TURNWHEEL_KEYS"] = b64encode(KEY).decode()
-        return f"encrypted+{url}"
-
-    def _tools(self):
+    def _tool(self):
         def lookup(n: int) -> str:
             return self.work.lookup(n)
 
@@ -99,15 +89,34 @@ class Adapter(Contender):
             return self.work.lookup(n, ctx.context)
 
         async def alookup(n: int) -> str:
-            return self.work.lookup(n)
+            return await self.alookup(n)
 
         def gate(input, ctx):
             return self.work.needs_approval(input["n"])
 
         function = lookup_in_context if self.context else lookup
         function = alookup if self.work.asynchronous else function
-        options = {"description": DESCRIPTION, "require_approval": self.work.gated and gate}
-        return [define_tool(function, id=name, **options) for name in self.work.tool_names]
+        return define_tool(
+            function,
+            id="lookup",
+            description=DESCRIPTION,
+            require_approval=self.work.gated and gate,
+            read_only=self.work.lookup_latency > 0,
+        )
+
+    def _program(self):
+        from turnwheel import Steps, define_program
+        from turnwheel.toolkits import code_tool
+
+        tool = self._tool()
+
+        async def look_up_all(steps: Steps) -> int:
+            """Fetch every record."""
+            return sum([len(await steps.call(tool, n=n)) for n in range(self.work.calls)])
+
+        if self.work.program == "code":
+            return code_tool([tool], id="lookup")
+        return define_program(look_up_all, tools=[tool], id="lookup", max_calls=self.work.calls)
 
     def run(self, run_id):
         return self.agent.run(self.work.prompt, run_id=run_id, context=self.context)
@@ -124,28 +133,14 @@ class Adapter(Contender):
     def follow_up(self, run_id):
         return self.agent.follow_up(run_id, self.work.prompt)
 
-    pause = run
-
     def approve(self, run_id):
         return self.agent.continue_run(run_id, approvals=[f"call_{self.work.total_calls - 1}"])
 
-    def saved(self, run_id, snapshot=None):
-        return self.runs.get(run_id, snapshot)
-
-    def glance(self, run_id, snapshot):
-        result = self.runs.get(run_id, snapshot)
-        # Release 0.1 has no `last_message`.
-        last = getattr(result, "last_message", None) or result.messages[-1]
-        return result.run.status == "completed", last.content
+    def saved(self, run_id):
+        return self.runs.get(run_id)
 
     def search(self, text):
         return [run.id for run in self.runs.search(text=text)]
-
-    def history(self, run_id):
-        return self.runs.history(run_id)
-
-    def snapshots(self, run_id):
-        return [transition.seq for transition in self.history(run_id)]
 
     def read(self, outcome):
         return Transcript.of([(message.role, message.content) for message in outcome.messages])

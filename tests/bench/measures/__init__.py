@@ -39,7 +39,7 @@ def warmed_up(job):
     work, contender.work = contender.work, contender.work.warm_up()
     for _ in range(WARM_UP_RUNS):
         contender.check(contender.drive(run_id := new_id()))
-    if work.store != "memory":
+    if work.store != "memory" and hasattr(contender, "saved"):
         contender.work.check(contender.read(contender.saved(run_id)))
         check_durability(contender)
     contender.work = work

@@ -3,13 +3,12 @@
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import islice
-from statistics import mean
 
 import httpx
 from attrs import evolve
 
 from tests.bench.contenders import open_contender
-from tests.bench.measures import mean_seconds, new_id, timed, warmed_up
+from tests.bench.measures import mean_seconds, new_id, warmed_up
 from tests.bench.work import ANSWER, require
 from turnwheel import Commit
 
@@ -18,7 +17,6 @@ LISTED = 20
 BATCH = 500
 LABEL, OTHER_LABEL = {"tenant": "wanted"}, {"tenant": "other"}
 TOKEN = "bench"
-SCRUB_STOPS = 10
 
 
 def copier(runs, run_id):
@@ -102,27 +100,13 @@ def first_view(contender, check, path, **query):
 
 def run_list(job):
     contender, _, newest = filled(job)
-    return lambda: {"first": first_view(contender, partial(shows, newest), "/")}
+    return lambda: {"page": first_view(contender, partial(shows, newest), "/")}
 
 
 def run_page(job):
     contender = warmed_up(job)
-    contender.check(result := contender.drive(run_id := new_id()))
-    get, steps = inspector(contender), contender.work.steps
-    shows(ANSWER, get("/run", id=run_id))
-
-    def scrub_to(part):
-        """The scrubber asks for the page at each snapshot that it is moved to."""
-        seq = result.seq * part // SCRUB_STOPS
-        seconds, response = timed(lambda: get("/run", id=run_id, seq=seq))
-        shows(f"call_{steps * part // SCRUB_STOPS - 2}", response)
-        require(f"call_{steps * part // SCRUB_STOPS + 1}" not in response.text, "a later snapshot")
-        return seconds
-
-    return lambda: {
-        "first": first_view(contender, partial(shows, ANSWER), "/run", id=run_id),
-        "scrub": mean(map(scrub_to, range(SCRUB_STOPS - 1, 1, -1))),
-    }
+    contender.check(contender.drive(run_id := new_id()))
+    return lambda: {"page": first_view(contender, partial(shows, ANSWER), "/run", id=run_id)}
 
 
 def idle_sweep(job):

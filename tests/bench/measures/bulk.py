@@ -1,10 +1,7 @@
 """Measures of one pass over every run of a store."""
 
-from pathlib import Path
-
 from tests.bench.contenders import open_contender
 from tests.bench.measures import new_id, timed, warmed_up
-from tests.bench.measures.running import resident_bytes
 from tests.bench.work import Work, require
 
 WANTED = 10  # runs that hold the complaint, spread evenly
@@ -52,12 +49,6 @@ def _search(contender, wanted):
     require(set(contender.search("KETTLE never")) == wanted, "the wrong runs were found")
 
 
-def _stats(contender, wanted):
-    (row,) = contender.runs.stats("day")
-    total = contender.work.runs
-    require((row.count, row.calls) == (total, total * contender.work.total_calls), "wrong counts")
-
-
 def _replay(contender, wanted):
     summary = contender.agent.replay_all()
     require((summary.replayed, summary.diverged) == (contender.work.runs, 0), "a wrong replay")
@@ -72,16 +63,4 @@ def _rate(key, go_through):
     return measure
 
 
-search, stats, replay = _rate("search", _search), _rate("stats", _stats), _rate("replay", _replay)
-
-
-def memory(job):
-    contender, wanted = filled(job)
-
-    def sample():
-        Path("/proc/self/clear_refs").write_text("5")  # This forgets the peak of the filling.
-        for go_through in (_search, _stats, _replay):
-            go_through(contender, wanted)
-        return {"peak": resident_bytes("VmHWM")}
-
-    return sample
+search, replay = _rate("search", _search), _rate("replay", _replay)

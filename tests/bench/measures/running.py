@@ -17,13 +17,17 @@ def steps(job):
     def sample():
         seconds = mean_seconds(contender.drive, contender.check, lambda: [new_id()])
         work = contender.work
-        return {"step": seconds / work.total_steps, "call": seconds / work.total_calls}
+        return {
+            "run": seconds,
+            "step": seconds / work.total_steps,
+            "call": seconds / work.total_calls,
+        }
 
     return sample
 
 
 def crowd(job):
-    """Many async runs at once. Memory is the resident set, so only a first sample shows it."""
+    """Many async runs at once. Memory is the peak of the resident set."""
     contender = warmed_up(job)
     work = contender.work
 
@@ -34,36 +38,19 @@ def crowd(job):
         await asyncio.gather(*(run() for _ in range(work.runs)))
 
     def sample():
-        idle = resident_bytes("VmRSS")
         seconds, _ = timed(contender.loop.run_until_complete, run_all())
-        peak = resident_bytes("VmHWM")
-        return {"rate": work.runs * work.steps / seconds, "peak": peak, "growth": peak - idle}
+        peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]
+        return {"rate": work.runs * work.steps / seconds, "peak": int(peak) * 1024}
 
     return sample
-
-
-def resident_bytes(field):
-    return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def start_up(job):
-    _in_new_process(job, "run", new_id())  # compiles the modules and creates the database
-    return lambda: {"process": _in_new_process(job, "run", new_id())}
-
-
-def resume(job):
-    """One process runs up to the approval and exits. The next one is timed."""
-
     def sample():
-        _in_new_process(job, "pause", run_id := new_id())
-        return {"process": _in_new_process(job, "approve", run_id)}
+        command = [sys.executable, "-m", "tests.bench.once", json.dumps(job), new_id()]
+        seconds, status = timed(lambda: subprocess.call(command, stdout=sys.stderr))
+        require(status == 0, f"the process ended with status {status}")
+        return {"process": seconds}
 
-    sample()
+    sample()  # This compiles the modules.
     return sample
-
-
-def _in_new_process(job, action, run_id):
-    command = [sys.executable, "-m", "tests.bench.once", json.dumps(job), action, run_id]
-    seconds, status = timed(lambda: subprocess.call(command, stdout=sys.stderr))
-    require(status == 0, f"the process that was to {action} ended with status {status}")
-    return seconds

@@ -8,4 +8,4 @@ APP_NAMES = {"turnwheel": "Turnwheel", "pydantic_ai": "Pydantic AI"}
 
 def chats(job):
     name, work = APP_NAMES[job["adapter"]], Work(*job["work"])
-    return lambda: {"deltas": deltas_per_second(name, chats=work.runs, rounds=1)}
+    return lambda: {"deltas": deltas_per_second(name, work.runs)}

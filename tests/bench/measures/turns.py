@@ -10,24 +10,17 @@ TURNS_TIMED = 16  # enough to include a fair share of the turns that write a che
 
 
 def conversation(job):
-    """A whole conversation: on one agent, and then with each turn on one that has not seen it."""
+    """A whole conversation, with each turn on an agent that has not seen it."""
     contender = warmed_up(job)
 
-    def seconds_per_turn(cold):
+    def sample():
         seconds, outcome = timed(contender.run, run_id := new_id())
         for _ in range(contender.work.turns - 1):
-            if cold:
-                contender.forget()
+            contender.forget()
             more, outcome = timed(contender.follow_up, run_id)
             seconds += more
         contender.check(outcome)
-        return seconds / contender.work.turns
-
-    def sample():
-        warm = seconds_per_turn(cold=False)
-        # The peers keep nothing between turns, so for them the two are the same work.
-        is_same = not hasattr(contender, "forget")
-        return {"warm": warm, "cold": warm if is_same else seconds_per_turn(cold=True)}
+        return {"turn": seconds / contender.work.turns}
 
     return sample
 
@@ -44,7 +37,6 @@ def late_turn(job):
     """A cold turn that follows `work.turns` others, with a window on the messages."""
     contender = warmed_up(job)
     work = Windowed(*contender.work)
-    forget = getattr(contender, "forget", lambda: None)
 
     def check(outcome, turns):
         _, results, answer = contender.read(outcome)
@@ -61,11 +53,11 @@ def late_turn(job):
             for done in range(work.turns, work.turns + work.turns // 10, TURNS_TIMED):
                 times = []
                 for _ in range(TURNS_TIMED):
-                    forget()
+                    contender.forget()
                     seconds, outcome = timed(contender.follow_up, run_id)
                     times.append(seconds)
                 check(outcome, done + TURNS_TIMED)
-                yield {"cold": mean(times)}
+                yield {"turn": mean(times)}
 
     taken = samples()
     next(taken)  # The first conversation is made before any contender is timed.
