@@ -26,13 +26,16 @@ from tests.support.kit import (
 from tests.ui.conftest import words
 from turnwheel import (
     AgentError,
+    Compaction,
     HumanReviewRequest,
     OutcomeUnknown,
     Retry,
     Tool,
     ToolDecision,
     define_tool,
+    open_runs,
 )
+from turnwheel.cli import showcase
 from turnwheel.declared import load_agent
 
 TOOLS = """
@@ -276,3 +279,41 @@ def test_an_edit_that_a_validator_alters_says_that_nothing_ran(connect):
 def test_a_card_shows_how_a_long_message_ends(connect, agent):
     agent.runs.send("r1", "Some words. " * 1000 + "STOP, wrong order")
     assert "STOP, wrong order" in connect(agent.runs).get("/inbox").text
+
+
+def test_each_question_of_the_demo_can_be_answered_to_its_end(connect):
+    runs = open_runs("memory:")
+    runs.on_due.append(showcase.fill(runs.store))
+    client = connect(runs)
+    for _ in range(3):
+        assert "refund ran. The run has completed." in send(client, "approve").text
+    assert runs.get("chat-with-an-edit").output == "Your refund is on its way."
+
+
+def test_an_answer_given_while_another_call_runs_is_kept(connect, refunds):
+    def slow(input, ctx):
+        seen.append(words(client.post("/answer", data=second).text))
+
+    tools = (
+        tool("slow", slow, require_approval=True),
+        recorder("pay", refunds, require_approval=True),
+    )
+    agent, seen = make([reply(call("slow"), call("pay", "c2")), "Done."], *tools), []
+    paused, client = agent.run("Go.", run_id="r1"), connect(agent.runs)
+    second = forms(client)["approve"]
+    agent.continue_run(paused, approvals=["c1"])
+    assert "Answered, and waiting for other calls. pay has not run. The run carries on." in seen[0]
+    assert fate(client, second) == "Approved by inspector. pay ran. The run has completed."
+
+
+def test_a_fork_that_would_change_nothing_is_refused(connect):
+    def script(request):
+        return call("read", "") if request.tools else "A summary."
+
+    read = recorder("read", [], "word " * 200)
+    agent = make(script, read, compaction=Compaction(1000, keep=2), max_steps=10)
+    first = agent.run("Go.", run_id="r1").messages[2].tool_call_id
+    form = {"id": "r1", "name": "r2", "call": first, "output": "Other."}
+    response = connect(agent.runs, agent=agent).post("/fork", data=form)
+    assert response.status_code == 400 and "summar" in response.text
+    assert [run.id for run in agent.runs.list()] == ["r1"]

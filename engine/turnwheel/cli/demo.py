@@ -74,9 +74,9 @@ def _inspect(screen: Screen, url: str) -> int:
     with create_agent(shop.support, store=url) as agent:
         if agent.runs.list(limit=1):
             raise ConfigError("--ui fills its store with made-up runs, so it needs an empty one.")
-        showcase.fill(agent.runs.store)
+        agent.runs.on_due.append(showcase.fill(agent.runs.store))
         screen.line("These runs are scripted, and their times and costs are made up.")
-        screen.line("One of them waits for you in the inbox. Press Ctrl-C to stop.")
+        screen.line("Three of them wait for you in the inbox. Press Ctrl-C to stop.")
         target = f"{shop.__name__}:support"
         serve(agent.runs, agent, target=target, open_browser=screen.can_ask)
     return 0

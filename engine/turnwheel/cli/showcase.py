@@ -19,6 +19,7 @@ from turnwheel import (
     ModelError,
     ModelRequest,
     ModelResponse,
+    RunSummary,
     Sleep,
     Steps,
     Store,
@@ -51,6 +52,7 @@ class _Stage:
 
     def __init__(self, store: Store) -> None:
         self.store, self.random, self.now_ms = store, Random(0), now_ms() - 14 * _DAY_MS
+        self.agents: dict[str, Agent[Any]] = {}
         self.scripts: dict[str, Callable[[ModelRequest], Message]] = {}
 
     def clock(self) -> int:
@@ -68,10 +70,17 @@ class _Stage:
         self, definition: AgentDefinition[Any], script: Callable[[ModelRequest], Message]
     ) -> Agent[Any]:
         self.scripts[definition.id] = script
-        return create_agent(definition, store=self.store, client=self, clock=self.clock)
+        agent = create_agent(definition, store=self.store, client=self, clock=self.clock)
+        return self.agents.setdefault(definition.id, agent)
+
+    def carry_on(self, run: RunSummary) -> None:
+        self.now_ms = now_ms()
+        while self.agents[run.agent_id].recover():
+            pass
 
 
-def fill(store: Store) -> None:
+def fill(store: Store) -> Callable[[RunSummary], None]:
+    """Returns a function for `on_due`, which stands in for a worker."""
     stage = _Stage(store)
     support, random = stage.agent(shop.support, shop.script), stage.random
     for day_ms in range(stage.now_ms, now_ms() - 2 * _DAY_MS, _DAY_MS):
@@ -92,6 +101,7 @@ def fill(store: Store) -> None:
     fork = support.fork(origin, failed_at, tool_outputs=[found], run_id="with-the-order-found")
     support.continue_run(fork, approvals=["call_2"])
     support.run(shop.REQUEST, run_id="broken-kettle", labels={"channel": "email"})
+    return stage.carry_on
 
 
 def _refund(stage: _Stage, support: Agent[Any]) -> None:
@@ -186,8 +196,15 @@ def _chat(stage: _Stage) -> None:
         say("On Saturday we open at ten."),
         say("On Sunday we are closed."),
     ]
+
+    def script(request: ModelRequest) -> Message:
+        if replies:
+            return replies.pop(0)
+        is_paid = request.messages[-1].outcome == "ok"
+        return say("Your refund is on its way." if is_paid else "Sorry, there will be no refund.")
+
     tools = [evolve(shop.refund, background=True)]
-    agent = stage.agent(AgentDefinition("chat", "demo", tools=tools), lambda _: replies.pop(0))
+    agent = stage.agent(AgentDefinition("chat", "demo", tools=tools), script)
     chat = agent.run(_REQUESTS[2], run_id="chat-with-an-edit", labels={"channel": "chat"})
     agent.recover()
     agent.follow_up(chat, "Are you open on Saturday?")

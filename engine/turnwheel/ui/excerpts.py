@@ -37,18 +37,27 @@ def page_of(
     return range(max(start, 0), stop)
 
 
-def looking_back(store: Store, state: RunState) -> Iterator[tuple[RunState, Story]]:
-    """Ever longer stories that end at `state`, each with the run as it was when they begin."""
-    start, length = state.seq + 1, SNAPSHOTS_PER_PAGE
-    while start > 0:
-        start, length = max(start - length, 0), length * 4
-        before = load(store, state.id, start - 1) if start else RunState(state.id)
-        story = Story.after(before)
-        yield before, story.read(on_store(store.read, state.id, start, state.seq + 1))
+def _earlier(store: Store, state: RunState) -> Iterator[RunState]:
+    """The run at ever earlier snapshots, and last before it began."""
+    seq, distance = state.seq - SNAPSHOTS_PER_PAGE, SNAPSHOTS_PER_PAGE
+    while seq >= 0:
+        yield load(store, state.id, seq)
+        distance *= 4
+        seq -= distance
+    yield RunState(state.id)
+
+
+def _story_since(store: Store, before: RunState, state: RunState) -> Story:
+    return Story.after(before).read(on_store(store.read, state.id, before.seq + 1, state.seq + 1))
+
+
+def looking_back(store: Store, state: RunState) -> Iterator[Story]:
+    """Ever longer stories that end at `state`."""
+    return (_story_since(store, before, state) for before in _earlier(store, state))
 
 
 def latest_request(store: Store, state: RunState) -> ModelRequest | None:
-    for _, story in looking_back(store, state):
+    for story in looking_back(store, state):
         if story.request_seq is not None:
             return request_of(load(store, state.id, story.request_seq))
     return None
@@ -142,11 +151,10 @@ def messages_in(store: Store, state: RunState, source: str) -> Sequence[Message]
 
 def annotated(store: Store, state: RunState, latest: RunState, rows: range) -> Excerpt:
     """Rows of the conversation as of `state`, with what the record adds to them."""
-    story = next(
-        story
-        for before, story in looking_back(store, state)
-        if before.seq < 0 or len(before.conversation.messages) < rows.start
-    )
+    for before in _earlier(store, state):
+        if len(before.conversation.messages) < rows.start:
+            break
+    story = _story_since(store, before, state)
     page = Excerpt(state, "conversation", state.conversation.messages, rows, story)
     shown = {call.id for call in page.calls}
     delegated = {call.id for call in story.calls.values() if call.is_delegated} & shown
@@ -161,7 +169,7 @@ def _child(store: Store, run_id: str) -> Child:
     state = load(store, run_id)
     if not state.origin.is_program:
         return Child(state)
-    _, story = next(looking_back(store, state))
+    story = next(looking_back(store, state))
     return Child(state, [*story.calls.values()][-INNER_CALLS_SHOWN:])
 
 

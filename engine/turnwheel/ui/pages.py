@@ -192,7 +192,7 @@ class RunPages:
             **cards_and_fates(self.site, [*_shown(request), *open_waits(latest, now_ms)]),
             is_unattended=is_unattended,
             is_abandoned=is_abandoned,
-            failure=next(looking_back(self.store, latest))[1].failure if latest.stop else None,
+            failure=next(looking_back(self.store, latest)).failure if latest.stop else None,
             waits=waits_of(latest),
             tabs={key: label for key, label in _TABS.items() if key != "request" or asks_a_model},
             asks_a_model=asks_a_model,

@@ -202,7 +202,7 @@ def _of_call(store: Store, root: RunState, wait: Wait, ending: Change | None) ->
         if call in asker.calls_in_flight:
             return f"{name} has started.", False
         return f"{name} {'may have run' if call.may_have_run else 'has not run'}.", False
-    stories = (story for _, story in looking_back(store, asker) if call_id in story.calls)
+    stories = (story for story in looking_back(store, asker) if call_id in story.calls)
     return next((_of_result(story.calls[call_id]) for story in stories), ("", False))
 
 
