@@ -56,7 +56,6 @@ _NOTIFY = "SELECT count(pg_notify(%s, part)) FROM unnest(%b::text[]) AS part"
 _DIALECT = _sql.Dialect(
     tags="turnwheel_tags", runs="turnwheel_runs r", now="turnwheel_now()", parameter="%({})s"
 )
-_STEP = "SELECT turnwheel_step(%s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %s, %b)"
 _APPEND = "SELECT * FROM turnwheel_append(%s, %b, %b)"
 _APPEND_MANY = """
     SELECT reply.* FROM unnest(%b::text[], %b::bytea[], %b::bytea[])
@@ -128,14 +127,8 @@ class PostgresStore:
 
     def append(self, commit: Commit, /) -> Sequence[Signal]:
         self._require_current_format()
-        packed = _sql.pack(commit.snapshots)
-        if _rules.is_step(commit):
-            step = *_step_values(commit), packed
-            [(done,)] = self._rows(_STEP, step, prepare=True, reuse_cursor=True)
-            if done:
-                return ()
-        values = _describe(commit), packed, commit.checkpoint
-        [reply] = self._rows(_APPEND, values, prepare=True)
+        values = _describe(commit), _sql.pack(commit.snapshots), commit.checkpoint
+        [reply] = self._rows(_APPEND, values, prepare=True, reuse_cursor=True)
         return _rules.single_outcome([_outcome(commit, reply)])
 
     def append_many(self, commits: Sequence[Commit], /) -> Sequence[_rules.Outcome]:
@@ -223,15 +216,17 @@ class PostgresStore:
             _rules.check_format(self._server.name, self._format, FORMAT)
             self._can_listen = _is_direct(connection)
             self._store_id: int = _value(connection, "SELECT to_regclass('turnwheel_runs')::oid")
-            identity = _value(connection, _IDENTITY)
-        if self._listen_conninfo:
-            with _connect(self._listen_conninfo) as connection:
-                self._can_listen = _is_direct(connection)
-                if not self._can_listen or _value(connection, _IDENTITY) != identity:
-                    raise ConfigError(
-                        f"listen_url must lead to the database of {self._server.name}, on the same"
-                        " server and with no pooler between."
-                    )
+            if self._listen_conninfo:
+                self._check_listener(self._listen_conninfo, _value(connection, _IDENTITY))
+
+    def _check_listener(self, conninfo: str, identity: str) -> None:
+        with _connect(conninfo) as connection:
+            self._can_listen = _is_direct(connection)
+            if not self._can_listen or _value(connection, _IDENTITY) != identity:
+                raise ConfigError(
+                    f"listen_url must lead to the database of {self._server.name}, on the same"
+                    " server and with no pooler between."
+                )
 
     def _require_current_format(self) -> None:
         if self._format < FORMAT:
@@ -268,18 +263,6 @@ class PostgresStore:
         return outcomes
 
 
-def _step_values(commit: Commit) -> tuple[object, ...]:
-    run, stop = commit.summary, commit.seq + len(commit.snapshots)
-    return (
-        commit.run_id,
-        commit.token,
-        commit.seq,
-        stop,
-        _index.phase_of(commit),
-        *_sql.progress(run),
-    )
-
-
 def _describe(commit: Commit) -> str:
     """All of a commit but its snapshots, as JSON."""
     fields = {
@@ -287,6 +270,7 @@ def _describe(commit: Commit) -> str:
         "seq": commit.seq,
         "stop": commit.seq + len(commit.snapshots),
         "token": commit.token,
+        "is_step": _rules.is_step(commit),
         "take": commit.take,
         "release": commit.release,
         "ack": commit.ack,
@@ -299,6 +283,8 @@ def _describe(commit: Commit) -> str:
 
 def _outcome(commit: Commit, reply: Sequence[Any]) -> _rules.Outcome:
     accepted, length, numbers, data = reply
+    if accepted is None:
+        return ()
     return tuple(map(Signal, numbers, data)) if accepted else _remote.refusal(commit, length)
 
 

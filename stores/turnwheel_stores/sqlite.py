@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import sqlite3
@@ -39,7 +40,11 @@ APPLICATION_ID = int.from_bytes(b"Turn")
 LOCK_TIMEOUT = 30.0
 # Only the first quarter or so of a rewrite can be stopped. It gets this share of the lock timeout.
 _REWRITE_SHARE = 0.15
-_LOG_BYTES = 4 << 20  # A log that has grown past this is copied into the file, and used again.
+# The log is copied into the file, and used again, after this many writes or bytes. A sync takes
+# about twice as long while the log grows, so it pays to keep it short.
+_LOG_WRITES, _LOG_BYTES = 256, 4 << 20
+# The log is measured once in this many writes, because a stat slows the next sync on Linux.
+_MEASURE_EVERY = 16
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
@@ -434,6 +439,7 @@ class _File:
     def __init__(self, path: Path, *, create: bool, timeout: float) -> None:
         self.path = path
         self.format = 0
+        self._writes = itertools.count(1)
         self._log_path = f"{os.path.realpath(path)}-wal"
         self._timeout = timeout
         self._lock = threading.Lock()
@@ -469,7 +475,9 @@ class _File:
         """The same for work that writes, which needs the current format and room in the log."""
         if self.format < FORMAT:
             self.run(self._migrate)
-        if self._log_size() > _LOG_BYTES:
+        writes = next(self._writes)
+        is_measured = writes % _MEASURE_EVERY == 1  # So is the first, which may be the only one.
+        if writes % _LOG_WRITES == 0 or (is_measured and self._log_size() > _LOG_BYTES):
             self.run(self._copy_log)
         return self.run(work, *arguments)
 

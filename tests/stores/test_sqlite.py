@@ -318,7 +318,7 @@ def test_the_log_is_copied_only_under_the_write_lock_and_stays_small(path):
         store._file._copier.set_trace_callback(try_to_write)
         for seq in range(150):
             store.append(commit("run", seq, bytes(100_000)))
-            assert os.path.getsize(f"{path}-wal") < 4_500_000
+            assert os.path.getsize(f"{path}-wal") < 6_500_000
         store.purge()
     assert len(was_locked) > 3 and all(was_locked)
 

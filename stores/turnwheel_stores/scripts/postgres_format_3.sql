@@ -3,3 +3,4 @@
 -- Release 0.2 kept checkpoints in a table that lacked those policies. They are derived, and others
 -- may have changed them, so each long run makes them again.
 DROP TABLE IF EXISTS turnwheel_checkpoints;
+DROP FUNCTION IF EXISTS turnwheel_step;

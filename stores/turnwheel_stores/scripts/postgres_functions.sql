@@ -74,10 +74,12 @@ BEGIN
     END LOOP;
 END $$;
 
+-- The reply is null for the usual append, which is accepted with no signal waiting.
 CREATE OR REPLACE FUNCTION turnwheel_append(c jsonb, packed bytea, new_checkpoint bytea)
 RETURNS turnwheel_reply LANGUAGE plpgsql AS $$
 DECLARE
-    run turnwheel_runs := turnwheel_lock(c->>'run_id');
+    run turnwheel_runs;
+    run_number bigint;
     s jsonb := c->'summary';
     first bigint := c->>'seq';
     stop bigint := c->>'stop';
@@ -88,6 +90,26 @@ DECLARE
     new_wake bigint := s->>'wake_at_ms';
     ours boolean;
 BEGIN
+    -- An owner in mid-run changes only the run's progress, so one update can check everything.
+    IF (c->>'is_step')::boolean THEN
+        UPDATE turnwheel_runs SET
+            length = stop, status = s->>'status', seq = (s->>'seq')::bigint,
+            updated_at_ms = (s->>'updated_at_ms')::bigint, step_count = (s->>'step_count')::bigint,
+            total_tokens = (s->>'total_tokens')::bigint, cost = (s->>'cost')::float8
+        WHERE id = c->>'run_id' AND token = c->>'token' AND lease_until IS NOT NULL
+            AND length = first AND phase = new_phase AND signals_sent = signals_acked
+            AND wake_at_ms IS NULL
+        RETURNING number INTO run_number;
+        IF FOUND THEN
+            IF current_setting('synchronous_commit') = 'off' THEN
+                SET LOCAL synchronous_commit = on;
+            END IF;
+            INSERT INTO turnwheel_appends VALUES (run_number, stop, packed);
+            RETURN NULL;
+        END IF;
+    END IF;
+
+    run := turnwheel_lock(c->>'run_id');
     IF run.number IS NULL AND first = 0 THEN
         run := turnwheel_create(c);
     END IF;
@@ -144,30 +166,6 @@ BEGIN
         cost = (s->>'cost')::float8, wake_at_ms = new_wake
     WHERE number = run.number;
     RETURN turnwheel_accept(run);
-END $$;
-
--- Makes the usual append, by an owner in mid-run. If more is needed, it writes nothing and returns
--- false.
-CREATE OR REPLACE FUNCTION turnwheel_step(
-    run_id text, holder text, first bigint, stop bigint, same_phase integer, new_status text,
-    new_seq bigint, at_ms bigint, steps bigint, tokens bigint, dollars float8, packed bytea
-) RETURNS boolean LANGUAGE plpgsql AS $$
-DECLARE
-    run_number bigint;
-BEGIN
-    UPDATE turnwheel_runs SET
-        length = stop, status = new_status, seq = new_seq, updated_at_ms = at_ms,
-        step_count = steps, total_tokens = tokens, cost = dollars
-    WHERE id = run_id AND token = holder AND lease_until IS NOT NULL AND length = first
-        AND phase = same_phase AND signals_sent = signals_acked AND wake_at_ms IS NULL
-    RETURNING number INTO run_number;
-    IF FOUND THEN
-        IF current_setting('synchronous_commit') = 'off' THEN
-            SET LOCAL synchronous_commit = on;
-        END IF;
-        INSERT INTO turnwheel_appends VALUES (run_number, stop, packed);
-    END IF;
-    RETURN FOUND;
 END $$;
 
 -- Null seconds free the lease.
