@@ -23,6 +23,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 _DEFAULTS: dict[str, object] = {
     "accept": False,
+    "from_user": False,
     "grace_seconds": 25,
     "concurrency": 10,
     "retry_failed": False,
