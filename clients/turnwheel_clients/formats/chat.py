@@ -16,7 +16,6 @@ from turnwheel import (
     Message,
     ModelDelta,
     ModelRequest,
-    ModelResponse,
     ToolCall,
     ToolSpec,
     UsageSummary,
@@ -32,13 +31,11 @@ from turnwheel_clients.formats.wire import (
     arguments_of,
     cache_control,
     dig,
-    natural_finish,
     present,
     read_annotation,
     read_call,
     read_usage,
     reported_cost,
-    text_or_none,
 )
 
 _REASONING_FIELDS = ("reasoning_details", "reasoning_content", "reasoning")
@@ -222,7 +219,7 @@ class Chat(Wire):
             {"role": "assistant", "content": text, "tool_calls": calls or None, **opaque}
         )
 
-    def parse(self, reply: Json, sent: Json, request_id: str | None) -> ModelResponse:
+    def read(self, reply: Json, sent: Json) -> tuple[Message, UsageSummary, str | None]:
         choice = reply["choices"][0]
         reason = choice.get("finish_reason")
         failures = filter(_FAILURE.search, map(str, (reason, choice.get("native_finish_reason"))))
@@ -240,14 +237,10 @@ class Chat(Wire):
         said = _content_text(message.get("content")) + (message.get("refusal") or "")
         citations = filter(None, map(read_annotation, message.get("annotations") or ()))
         text = Message("assistant", said, citations=tuple(citations))
-        return ModelResponse(
+        return (
             self.assistant(text, calls, self._opaque(message), _reasoning(message)),
             _chat_usage(reply.get("usage") or {}),
-            request_id or text_or_none(reply.get("id")),
-            text_or_none(reply.get("provider")) or self.provider,
-            text_or_none(reply.get("model")) or self.model,
-            "refusal" if message.get("refusal") else _UNUSUAL.get(reason) or natural_finish(calls),
-            text_or_none(reply.get("id")),
+            "refusal" if message.get("refusal") else _UNUSUAL.get(reason),
         )
 
     def _opaque(self, message: Json) -> Json:

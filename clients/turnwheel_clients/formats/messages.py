@@ -39,7 +39,6 @@ from turnwheel_clients.formats.wire import (
     claude_citation,
     dig,
     input_of,
-    natural_finish,
     present,
     read_call,
     read_usage,
@@ -218,7 +217,7 @@ class Messages(Wire):
             return _assistant_blocks(message, layout)
         return [_result_block(message)] if message.role == "tool" else _user_blocks(message)
 
-    def parse(self, reply: Json, sent: Json, request_id: str | None) -> ModelResponse:
+    def read(self, reply: Json, sent: Json) -> tuple[Message, UsageSummary, str | None]:
         reason = reply.get("stop_reason")
         if reason == "schema_enforcement_failed":
             raise ReportedFailure({"error": f"stop reason {reason}"})
@@ -233,15 +232,8 @@ class Messages(Wire):
             if block["type"] == "tool_use"
         ]
         first, *others = map(_usage, _billed_parts(reply))
-        return ModelResponse(
-            self.assistant(text, calls, layout, PARAGRAPH.join(filter(None, thoughts))),
-            sum(others, first),
-            request_id or text_or_none(reply.get("id")),
-            self.provider,
-            text_or_none(reply.get("model")) or self.model,
-            _UNUSUAL.get(reason or "") or natural_finish(calls),
-            text_or_none(reply.get("id")),
-        )
+        message = self.assistant(text, calls, layout, PARAGRAPH.join(filter(None, thoughts)))
+        return message, sum(others, first), _UNUSUAL.get(reason or "")
 
     def charges(self, reply: Json, response: ModelResponse) -> Iterator[Charge]:
         speed = dig(reply, "usage", "speed")

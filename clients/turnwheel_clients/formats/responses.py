@@ -18,7 +18,6 @@ from turnwheel import (
     ModelDelta,
     ModelError,
     ModelRequest,
-    ModelResponse,
     ToolCall,
     ToolSpec,
     UsageSummary,
@@ -36,14 +35,12 @@ from turnwheel_clients.formats.wire import (
     arguments_of,
     cache_control,
     dig,
-    natural_finish,
     present,
     read_annotation,
     read_call,
     read_usage,
     reported_cost,
     shifted,
-    text_or_none,
     texts_for,
 )
 
@@ -158,7 +155,7 @@ class Responses(Wire):
             {"type": "message", "role": "user", "content": _content_of(message, message.content)}
         ]
 
-    def parse(self, reply: Json, sent: Json, request_id: str | None) -> ModelResponse:
+    def read(self, reply: Json, sent: Json) -> tuple[Message, UsageSummary, str | None]:
         if reply.get("status") in ("failed", "cancelled") or reply.get("finish_reason") == "error":
             raise ReportedFailure(reply)
         if reply.get("status") in ("queued", "in_progress"):
@@ -172,15 +169,8 @@ class Responses(Wire):
             for item in items
             if item.get("type") == "function_call"
         ]
-        return ModelResponse(
-            self.assistant(text, calls, layout, _reasoning(items)),
-            self.usage(reply),
-            request_id or text_or_none(reply.get("id")),
-            text_or_none(reply.get("provider")) or self.provider,
-            text_or_none(reply.get("model")) or self.model,
-            _unusual_finish(reply, sent) or natural_finish(calls),
-            text_or_none(reply.get("id")),
-        )
+        message = self.assistant(text, calls, layout, _reasoning(items))
+        return message, self.usage(reply), _unusual_finish(reply, sent)
 
     def usage(self, reply: Json) -> UsageSummary:
         usage = reply.get("usage") or {}

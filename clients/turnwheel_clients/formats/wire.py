@@ -58,7 +58,7 @@ class ReportedFailure(Exception):
 class Assembler(ABC):
     """Builds, from a stream's events, the reply that a plain request would have had."""
 
-    done = False
+    done = False  # The last event has come, or the server has sent `[DONE]`.
 
     @abstractmethod
     def feed(self, kind: str, event: Json) -> Iterator[ModelDelta]: ...
@@ -66,10 +66,6 @@ class Assembler(ABC):
     @abstractmethod
     def reply(self) -> Json | None:
         """The whole reply, or `None` if the stream was cut."""
-
-    def close(self) -> None:
-        """The server sent `[DONE]`."""
-        self.done = True
 
 
 class Wire(ABC):
@@ -108,8 +104,16 @@ class Wire(ABC):
     def assembler(self) -> Assembler: ...
 
     @abstractmethod
+    def read(self, reply: Json, sent: Json) -> tuple[Message, UsageSummary, str | None]:
+        """The message and usage of the reply to the body `sent`, and any unusual finish reason."""
+
     def parse(self, reply: Json, sent: Json, request_id: str | None) -> ModelResponse:
-        """Read the reply to the body `sent`. `request_id` is the one in the headers, if any."""
+        """`request_id` is the one in the headers, if any."""
+        message, usage, reason = self.read(reply, sent)
+        id, provider, model = (text_or_none(reply.get(n)) for n in ("id", "provider", "model"))
+        provider, model = provider or self.provider, model or self.model
+        reason = reason or _natural_finish(message.tool_calls)
+        return ModelResponse(message, usage, request_id or id, provider, model, reason, id)
 
     def output(self, request: ModelRequest) -> Output:
         return enforced(request, self.traits)
@@ -329,7 +333,7 @@ def text_or_none(value: object) -> str | None:
     return value if isinstance(value, str) and value else None
 
 
-def natural_finish(calls: Sequence[ToolCall]) -> str:
+def _natural_finish(calls: Sequence[ToolCall]) -> str:
     """The finish reason of a reply that the server did not mark as unusual."""
     if not calls:
         return "stop"

@@ -63,14 +63,14 @@ class Transport:
         return cast(ModelResponse, response)
 
     async def agenerate(self, request: ModelRequest, /) -> ModelResponse:
-        *_, response = [piece async for piece in self._arun(request, streamed=False)]
+        *_, response = [piece async for piece in self._pieces(request, streamed=False)]
         return cast(ModelResponse, response)
 
     def stream(self, request: ModelRequest, /) -> Generator[Piece, None, None]:
         return self._run(request, streamed=True)
 
     def astream(self, request: ModelRequest, /) -> AsyncGenerator[Piece, None]:
-        return self._arun(request, streamed=True)
+        return self._pieces(request, streamed=True)
 
     def hang_up(self, request: ModelRequest, /) -> None:
         """End the `generate` or `stream` of `request` that another thread is waiting in."""
@@ -102,11 +102,11 @@ class Transport:
     def _run(
         self, request: ModelRequest, streamed: bool, is_resent: bool = False
     ) -> Generator[Piece, None, None]:
-        exchange = response = None
+        exchange, response, started = None, None, monotonic()
         line = self._lines[id(request)] = Line()
         try:
-            exchange = self._exchange(request, streamed)
-            response = self._post(exchange, line)
+            exchange = Exchange(self._wire_for(request.model or self.model), request, streamed)
+            response = self._connections.post(exchange.content, exchange.extra_headers, line)
             chunks = response.iter_bytes()
             try:
                 _begin(exchange, response)
@@ -119,7 +119,7 @@ class Transport:
             yield from owed
             yield self._prices.priced(reply, exchange.charges)
         except _FAILURES as error:
-            if is_resent or line.is_hung_up or not (exchange and exchange.is_worth_resending):
+            if is_resent or line.is_hung_up or not self._may_resend(error, exchange, started):
                 raise self._explain(error, exchange, response) from None
             yield from self._run(request, streamed, is_resent=True)
         finally:
@@ -132,10 +132,10 @@ class Transport:
     ) -> AsyncGenerator[Piece, None]:
         import asyncio
 
-        exchange = response = None
+        exchange, response, started = None, None, monotonic()
         try:
-            exchange = self._exchange(request, streamed)
-            response = await self._apost(exchange)
+            exchange = Exchange(self._wire_for(request.model or self.model), request, streamed)
+            response = await self._connections.apost(exchange.content, exchange.extra_headers)
             chunks = response.aiter_bytes()
             try:
                 _begin(exchange, response)
@@ -151,32 +151,30 @@ class Transport:
             price = partial(self._prices.priced, reply, exchange.charges)
             yield await asyncio.to_thread(price) if self._prices.may_load(reply) else price()
         except _FAILURES as error:
-            if is_resent or not (exchange and exchange.is_worth_resending):
+            if is_resent or not self._may_resend(error, exchange, started):
                 raise self._explain(error, exchange, response) from None
             async with aclosing(self._arun(request, streamed, is_resent=True)) as pieces:
                 async for piece in pieces:
                     yield piece
 
-    def _exchange(self, request: ModelRequest, streamed: bool) -> Exchange:
-        return Exchange(self._wire_for(request.model or self.model), request, streamed)
+    def _pieces(self, request: ModelRequest, streamed: bool) -> AsyncGenerator[Piece, None]:
+        run = self._run_in_threads if self._connections.is_sync_only else self._arun
+        return run(request, streamed)
 
-    def _post(self, exchange: Exchange, line: Line) -> httpx.Response:
-        started = monotonic()
-        try:
-            return self._connections.post(exchange.content, exchange.extra_headers, line)
-        except _DROPPED:
-            if line.is_hung_up or not self._was_stale(started):
-                raise
-        return self._connections.post(exchange.content, exchange.extra_headers, line)
+    async def _run_in_threads(
+        self, request: ModelRequest, streamed: bool
+    ) -> AsyncGenerator[Piece, None]:
+        import asyncio
 
-    async def _apost(self, exchange: Exchange) -> httpx.Response:
-        started = monotonic()
+        pieces = self._run(request, streamed)
         try:
-            return await self._connections.apost(exchange.content, exchange.extra_headers)
-        except _DROPPED:
-            if not self._was_stale(started):
-                raise
-        return await self._connections.apost(exchange.content, exchange.extra_headers)
+            while piece := await asyncio.to_thread(next, pieces, None):
+                yield piece
+        finally:
+            try:
+                pieces.close()
+            except ValueError:  # A thread is still waiting in it.
+                self.hang_up(request)
 
     def _release(
         self, response: httpx.Response, chunks: Iterator[bytes], line: Line, drain: bool
@@ -198,8 +196,10 @@ class Transport:
         else:
             close()
 
-    def _was_stale(self, started: float) -> bool:
-        """A kept-alive connection that drops at once was being closed as we took it."""
+    def _may_resend(self, error: Exception, exchange: Exchange | None, started: float) -> bool:
+        if exchange is None or exchange.status or not isinstance(error, _DROPPED):
+            return bool(exchange and exchange.is_worth_resending)
+        # A kept-alive connection that drops at once was being closed as we took it.
         was_kept, self._has_idle_connection = self._has_idle_connection, False
         return was_kept and monotonic() - started < _STALE_SECONDS
 

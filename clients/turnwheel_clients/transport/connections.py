@@ -6,7 +6,7 @@ import socket
 import ssl
 import threading
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
@@ -54,6 +54,7 @@ class Connections:
         # An auth flow may make requests of its own, such as for a token.
         self._uses_tls = url.scheme == "https" or auth is not None
         self._given, self._given_async = client, async_client
+        self.is_sync_only = bool(client and not async_client)
         self.has_auth = bool(auth or any(given.auth for given in (client, async_client) if given))
         self._idle: list[tuple[httpx.Client, Network]] = []
         self._own_async: dict[
@@ -67,7 +68,7 @@ class Connections:
         if self._given_async and not self._given:
             message = "this client has only an async_http_client. Pass an http_client too."
             raise ModelError(message, kind="bad_request", retryable=False)
-        client = self._given or line.own_client or self._lend_client(line)
+        client = self._given or self._lend_client(line)
         request = self._request(client, content, headers)
         request.extensions["trace"] = line.trace
         response = client.send(request, stream=True, auth=self._auth, follow_redirects=False)
@@ -83,8 +84,6 @@ class Connections:
             line.own_client.close()
 
     async def apost(self, content: bytes, headers: Headers) -> httpx.Response:
-        if self._given and not self._given_async:
-            return await self._post_in_thread(content, headers)
         client = self._given_async or await self._own_async_client()
         request = self._request(client, content, headers)
         return await client.send(request, stream=True, auth=self._auth, follow_redirects=False)
@@ -143,21 +142,6 @@ class Connections:
                 await anext(clients[key][1])
         return clients[key][0]
 
-    async def _post_in_thread(self, content: bytes, headers: Headers) -> httpx.Response:
-        import asyncio
-
-        line = Line()
-        posting = asyncio.ensure_future(asyncio.to_thread(self.post, content, headers, line))
-        try:
-            sent = await asyncio.shield(posting)
-        except asyncio.CancelledError:
-            line.hang_up()
-            posting.add_done_callback(_close_unwanted)
-            raise
-        plain = [pair for pair in sent.headers.multi_items() if pair[0] != "content-encoding"]
-        body = _ReadInThreads(sent, line)
-        return httpx.Response(sent.status_code, headers=plain, stream=body, request=sent.request)
-
 
 _all_connections: weakref.WeakSet[Connections] = weakref.WeakSet()
 _inherited: list[object] = []
@@ -189,30 +173,6 @@ async def _close_with_loop(
     finally:
         clients.pop(key, None)
         await client.aclose()
-
-
-def _close_unwanted(posting: asyncio.Future[httpx.Response]) -> None:
-    if not posting.cancelled() and not posting.exception():
-        posting.result().close()
-
-
-class _ReadInThreads(httpx.AsyncByteStream):
-    """A sync response's body, for a caller who gave no async client."""
-
-    def __init__(self, response: httpx.Response, line: Line) -> None:
-        self._response, self._line = response, line
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        import asyncio
-
-        chunks = self._response.iter_bytes()
-        while chunk := await asyncio.to_thread(next, chunks, b""):
-            yield chunk
-
-    async def aclose(self) -> None:
-        if not self._response.is_closed:
-            self._line.hang_up()
-        self._response.close()
 
 
 class Line:

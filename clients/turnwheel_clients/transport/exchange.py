@@ -117,7 +117,7 @@ class Exchange:
 
     def _read_event(self, assembler: Assembler, name: str, data: bytes) -> Iterator[ModelDelta]:
         if data.strip() == b"[DONE]":
-            assembler.close()
+            assembler.done = True
             return
         event = _json_or_text(data) if name == "error" else _decode(data)
         if name == "error" or event.get("error") or event.get("type") == "error":

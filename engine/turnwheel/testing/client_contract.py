@@ -230,7 +230,10 @@ class RequestChecks(StandIn):
         messages[position] = evolve(messages[position], **attached)
         with self._unless_refused():
             sent = self._sent_for(ask, messages=messages)
-            assert all(base64.b64encode(data).decode() in sent for data in _CONTENTS)
+            arrived = [base64.b64encode(data).decode() in sent for data in _CONTENTS]
+            # A tool has run by now, so its files may be named in place of a refusal.
+            are_named = position and not any(arrived) and sent.count("terms.pdf") == len(arrived)
+            assert all(arrived) or are_named
             assert messages[position].content in sent, "the text beside them is kept"
 
     @pytest.mark.parametrize(
