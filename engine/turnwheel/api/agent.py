@@ -363,10 +363,10 @@ class Agent(Generic[Output]):
         deps: Any = None,
     ) -> "Replay":
         """`replay` as an iterator of transitions."""
-        from turnwheel.history.replay import Replay, options_for
+        from turnwheel.history.replay import Replayer
 
-        options = options_for(self._parts, live_tools, ignore, deps)
-        return Replay(self._parts, id_of(run), partial(read, self.runs.store), options)
+        replayer = Replayer(self._parts, live_tools, ignore, deps)
+        return replayer.run(id_of(run), partial(read, self.runs.store))
 
     def replay_all(
         self,
@@ -377,10 +377,9 @@ class Agent(Generic[Output]):
         **filters: Unpack[SearchFilters],
     ) -> "ReplaySummary":
         """Replay each of this agent's runs that matches, and group them by what changed."""
-        from turnwheel.history.replay import options_for, replay_stored
+        from turnwheel.history.replay import Replayer
 
-        options = options_for(self._parts, live_tools, ignore, deps)
-        return replay_stored(self._parts, self.runs.host, options, filters)
+        return Replayer(self._parts, live_tools, ignore, deps).stored(self.runs.host, filters)
 
     def rerun(self, run: RunRef, **options: Unpack[RerunOptions]) -> "Rerun":
         """Play a run's user turns to a live model, with tool results from the record.

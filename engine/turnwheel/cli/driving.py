@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from turnwheel import RunResult, Runs, RunStatus, ToolDecision, Transition
+from turnwheel import RunStatus, ToolDecision
 from turnwheel.cli import live, options, views
 from turnwheel.cli.options import EXIT_CODES, agent_in, parsed, runs_in, with_budget
 from turnwheel.cli.screen import Screen
@@ -102,7 +102,7 @@ def regenerate(screen: Screen, store: str, target: str, run: str, **given: Any) 
 @click.command()
 @options.agent
 @click.argument("run", required=False)
-@options.label("Only runs with this label. Repeatable.")
+@options.labels
 @click.option("--concurrency", type=click.IntRange(1), default=1, help="Drive this many at once.")
 @click.option("--limit", type=click.IntRange(1), help="Stop after this many runs.")
 @click.option("--retry-failed", is_flag=True, help="Also retry runs that a model or hook failed.")
@@ -175,11 +175,7 @@ def _give(screen: Screen, store: str, target: str | None, run: str, **answers: A
         agent = agent_in(store, target)
         return live.drive(screen, agent, run=agent.runs.resolve(run), **answers)
     runs = runs_in(store)
-    return _report(screen, runs.answer(runs.resolve(run), **answers))
-
-
-def _report(screen: Screen, result: RunResult[Any]) -> int:
-    screen.show(result, views.standing)
+    screen.show(runs.answer(runs.resolve(run), **answers), views.standing)
     return 0
 
 
@@ -240,19 +236,19 @@ def answer(**given: Any) -> int:
     "--agent", "target", metavar="AGENT", help="The run's agent. Needed if it has a check_input."
 )
 @options.common
-def send(screen: Screen, store: str, run: str, text: str, target: str | None, **given: Any) -> int:
+def send(screen: Screen, store: str, run: str, text: str, target: str | None, **given: Any) -> None:
     """Add a user message to a run.
 
     The model reads it with the run's next request. A TEXT of - is read from standard input.
     """
     runs = agent_in(store, target).runs if target else runs_in(store)
-    return _report(screen, runs.send(runs.resolve(run), text, **given))
+    screen.show(runs.send(runs.resolve(run), text, **given), views.standing)
 
 
 @click.command()
 @options.run
 @options.common
-def cancel(screen: Screen, store: str, run: str) -> int:
+def cancel(screen: Screen, store: str, run: str) -> None:
     """End an open run and its sub-agents.
 
     If a worker is driving the run, it saves the results in flight and then ends it.
@@ -261,8 +257,8 @@ def cancel(screen: Screen, store: str, run: str) -> int:
     result = runs.cancel(runs.resolve(run))
     if result.run.status in ACTIVE and not screen.as_json:
         screen.line((result.run.id, "bold"), " will end at its owner's next commit.")
-        return 0
-    return _report(screen, result)
+    else:
+        screen.show(result, views.standing)
 
 
 ANSWERING = [approve, reject, answer, send, cancel]
@@ -270,22 +266,15 @@ ANSWERING = [approve, reject, answer, send, cancel]
 _PAUSE_POLL_SECONDS = 0.2
 
 
-@click.command()
+@click.command(context_settings={"show_default": True})
 @click.argument("targets", metavar="AGENT...", nargs=-1, required=True)
-@options.label("Only runs with this label. Repeatable.")
-@click.option(
-    "--concurrency",
-    type=click.IntRange(1),
-    default=10,
-    show_default=True,
-    help="Drive this many runs of each agent at once.",
-)
+@options.labels
+@click.option("--concurrency", type=click.IntRange(1), default=10, help="Runs at once, per agent.")
 @click.option("--retry-failed", is_flag=True, help="Come back to failed runs, with a growing wait.")
 @click.option(
     "--grace-seconds",
     type=click.FloatRange(0),
     default=25,
-    show_default=True,
     help="How long what is in flight may take after SIGTERM or Ctrl-C.",
 )
 @options.store
@@ -301,15 +290,9 @@ def worker(store: str, targets: tuple[str, ...], **given: Any) -> None:
     until_signalled(*(agent.awork(**given) for agent in agents))
 
 
-@click.command()
+@click.command(context_settings={"show_default": True})
 @options.agent
-@click.option(
-    "--port",
-    type=click.IntRange(0, 65535),
-    default=8000,
-    show_default=True,
-    help="0 picks a free one.",
-)
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 picks a free one.")
 @options.store
 def serve(store: str, target: str, port: int) -> None:
     """Serve a chat backend on 127.0.0.1, for development. Needs the `web` extra.
@@ -332,46 +315,35 @@ def watch(screen: Screen, store: str, run: str, through_pauses: bool) -> int:
     With --json, only the transitions are printed, one on each line.
     """
     runs = runs_in(store)
-    log = _RunLog(screen, runs, runs.resolve(run))
-    last = FINISHED if through_pauses else {*FINISHED, RunStatus.PAUSED}
-    while (latest := log.until_at_rest()).status not in last:
-        time.sleep(_PAUSE_POLL_SECONDS)
-    if not screen.as_json:
-        views.standing(screen, runs.get(log.run_id, latest.seq))
-    return EXIT_CODES.get(latest.status, 0)
+    run_id, last = runs.resolve(run), FINISHED if through_pauses else {*FINISHED, RunStatus.PAUSED}
+    unprinted, position = deque(runs.history(run_id)), None
+    latest = unprinted[-1]
 
+    def print_through(seq: float) -> None:
+        nonlocal latest
+        if latest.seq < seq and (more := runs.history(run_id, latest.seq + 1)):
+            unprinted.extend(more)
+            latest = more[-1]
+        while unprinted and unprinted[0].seq <= seq:
+            each = unprinted.popleft()
+            screen.json(each, None) if screen.as_json else views.moved(screen, each)
 
-class _RunLog:
-    """Prints each transition once, with the deltas and progress that came between them."""
-
-    def __init__(self, screen: Screen, runs: Runs, run_id: str) -> None:
-        self.screen, self.runs, self.run_id = screen, runs, run_id
-        self._unprinted: deque[Transition] = deque()
-        self._latest: Transition | None = None
-        self._position: int | None = None
-
-    def until_at_rest(self) -> Transition:
-        screen = self.screen
-        for event in self.runs.watch(self.run_id, self._position):
+    while True:
+        for event in runs.watch(run_id, position):
             if event.position is not None:
-                self._position = event.position
-                self._print_through(event.seq)
+                position = event.position
+                print_through(event.seq)
             elif event.event_type == "model.text.delta" and not screen.as_json:
                 screen.stream(event.details["text"])
             elif event.event_type == "tool.progress" and not screen.as_json:
                 screen.block(event.details["text"], "dim")
-        self._print_through(float("inf"))
-        assert self._latest
-        return self._latest
-
-    def _print_through(self, seq: float) -> None:
-        unprinted = self._unprinted
-        known = unprinted[-1] if unprinted else self._latest
-        if known is None or known.seq < seq:
-            unprinted += self.runs.history(self.run_id, known.seq + 1 if known else 0)
-        while unprinted and unprinted[0].seq <= seq:
-            self._latest = each = unprinted.popleft()
-            self.screen.json(each, None) if self.screen.as_json else views.moved(self.screen, each)
+        print_through(float("inf"))
+        if latest.status in last:
+            break
+        time.sleep(_PAUSE_POLL_SECONDS)
+    if not screen.as_json:
+        views.standing(screen, runs.get(run_id, latest.seq))
+    return EXIT_CODES.get(latest.status, 0)
 
 
 SERVING = [worker, serve, watch]

@@ -15,6 +15,7 @@ from turnwheel import Agent, Budget, Runs, RunStatus, ToolOutput, open_runs
 from turnwheel.cli.screen import Screen
 from turnwheel.errors import ConfigError
 from turnwheel.history.dates import age_seconds, bound_ms
+from turnwheel.kernel.codec import STATUSES
 from turnwheel.records.values import MAX_VALUE_BYTES
 from turnwheel.runtime.process import now_ms
 
@@ -134,44 +135,32 @@ screen = click.option(
 common = together(store, screen)
 run_id = click.option("--id", "run_id", help="The new run's id. Default: a random one.")
 agent_id = click.option("--agent", "agent_id", metavar="ID", help="Only this agent's runs.")
+
+
+def _only(flag: str, which: str, *name: str, **settings: Any) -> Callable[[F], F]:
+    return click.option(flag, *name, help=f"Only runs {which}.", **settings)
+
+
+_WHEN: dict[str, Any] = {"metavar": "WHEN", "callback": parsed(_date)}
+_FLAG: dict[str, Any] = {"is_flag": True, "default": None}
+labels = label("Only runs with this label. Repeatable.")
 filters = together(
-    click.option("--text", help="Only runs that hold this text, in any case."),
-    click.option("--tool", metavar="TOOL", help="Only runs that called this tool."),
-    click.option("--errored", is_flag=True, default=None, help="Only runs in which a call failed."),
-    click.option(
-        "--rejected",
-        is_flag=True,
-        default=None,
-        help="Only runs in which a person rejected a call.",
-    ),
-    click.option("--stop-reason", metavar="REASON", help="Only runs stopped so, as by max_steps."),
-    click.option("--version", metavar="VERSION", help="Only runs last driven by this version."),
-    click.option(
-        "--status",
-        multiple=True,
-        type=click.Choice([status.value for status in RunStatus]),
-        metavar="STATUS",
-        help=f"Only runs with this status: {', '.join(RunStatus)}. Repeatable.",
-    ),
-    label("Only runs with this label. Repeatable."),
-    click.option(
-        "--since",
-        metavar="WHEN",
-        callback=parsed(_date),
-        help="Only runs created since then, such as 12h, yesterday or '2026-03-14 9:30'.",
-    ),
-    click.option(
-        "--until",
-        metavar="WHEN",
-        callback=parsed(_date),
-        help="Only runs created up to then. A day counts to its end.",
-    ),
-    click.option(
+    _only("--text", "that hold this text, in any case"),
+    _only("--tool", "that called this tool", metavar="TOOL"),
+    _only("--errored", "in which a call failed", **_FLAG),
+    _only("--rejected", "in which a person rejected a call", **_FLAG),
+    _only("--stop-reason", "stopped so, as by max_steps", metavar="REASON"),
+    _only("--version", "last driven by this version", metavar="VERSION"),
+    _only("--status", "in this state. Repeatable", multiple=True, type=click.Choice([*STATUSES])),
+    labels,
+    _only("--since", "created since then, such as 12h, yesterday or '2026-03-14 9:30'", **_WHEN),
+    _only("--until", "created up to then. A day counts to its end", **_WHEN),
+    _only(
         "--older-than",
+        "untouched for this long",
         "updated_before_ms",
         metavar="AGE",
         callback=parsed(lambda text: now_ms() - int(age(text) * 1000)),
-        help="Only runs untouched for this long.",
     ),
 )
 pause = click.option(

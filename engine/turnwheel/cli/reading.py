@@ -109,7 +109,7 @@ def list_runs(screen: Screen, store: str, limit: int, **filters: Any) -> None:
 
 @click.command()
 @options.agent_id
-@options.label("Only runs with this label. Repeatable.")
+@options.labels
 @options.common
 def questions(screen: Screen, store: str, **filters: Any) -> None:
     """List what waits for a person, oldest first.
@@ -213,22 +213,14 @@ def _open(store: str, name: str) -> tuple[Runs, str]:
 @click.option("--messages", is_flag=True, help="Show the conversation instead of the timeline.")
 @click.option("--full", is_flag=True, help="Shorten nothing, and print tracebacks.")
 @options.common
-def show(
-    screen: Screen,
-    store: str,
-    run: str,
-    seq: int | None,
-    step: int | None,
-    messages: bool,
-    full: bool,
-) -> None:
+def show(screen: Screen, store: str, run: str, seq: int | None, **given: Any) -> None:
     """Show a run's timeline, with tokens, cost and durations.
 
     Snapshots and steps count from 0. Times are local. The JSON is the RunResult, with its
     `history`, its `timeline` and the calls of its `programs` added.
     """
     runs, run_id = _open(store, run)
-    if step is not None:
+    if (step := given["step"]) is not None:
         request = runs.request(run_id, step, seq=seq)
         return screen.show(request, views.request)
     result = runs.get(run_id, seq)
@@ -246,10 +238,10 @@ def show(
         return screen.json(whole)
     views.facts(screen, result.run, runs.digests(parent_id=run_id))
     screen.line()
-    if messages:
+    if given["messages"]:
         views.messages(screen, result.messages)
     else:
-        views.timeline(screen, history, intervals, programs, full)
+        views.timeline(screen, history, intervals, programs, given["full"])
     screen.line()
     views.standing(screen, result, is_current=is_current and not is_file(run))
     return None if result.output is None else screen.block(plain(result.output, 2))

@@ -16,7 +16,6 @@ from typing import Any
 import click
 
 from turnwheel import (
-    Agent,
     ConfigError,
     DefinitionMismatch,
     InvalidValue,
@@ -31,14 +30,8 @@ from turnwheel.cli.options import DIFFERENT, agent_in
 from turnwheel.cli.screen import Screen, Span
 from turnwheel.cli.upkeep import export_bytes, export_in, is_file
 from turnwheel.history.differences import KINDS
-from turnwheel.history.replay import (
-    check_all_ran,
-    export_files,
-    options_for,
-    replay_export,
-    replay_files,
-    rerecord_export,
-)
+from turnwheel.history.exports import export_files, read_file
+from turnwheel.history.replay import Replayer, check_all_ran
 from turnwheel.records.wording import brief, count, dollars
 
 _LIVE = options.live("Run this tool for real, and compare its results. Repeatable.")
@@ -65,20 +58,13 @@ def _kinds(flag: str, help: str) -> Callable[[options.F], options.F]:
 @click.option("--step", is_flag=True, help="Print each transition. On a terminal, wait for a key.")
 @options.filters
 @options.common
-def replay(
-    screen: Screen,
-    store: str,
-    target: str,
-    run: str | None,
-    every: bool,
-    step: bool,
-    **given: Any,
-) -> int:
+def replay(screen: Screen, store: str, target: str, run: str | None, **given: Any) -> int:
     """Go through runs offline, and report where today's code differs.
 
     It takes a stored run, an exported file, a folder of those, or --all. No model is asked, no key
     is needed and nothing is written. The exit code is 5 if a run diverges.
     """
+    every, step = given.pop("every"), given.pop("step")
     how = {name: given.pop(name) for name in ("live_tools", "ignore")}
     if every == (run is not None) or (not every and any(given.values())):
         raise click.UsageError("Give either a run, a file or a folder, or --all with any filters.")
@@ -89,11 +75,10 @@ def replay(
     if not (is_file(run) or _is_folder(run)):
         agent = agent_in(store, target)
         return _print_one(screen, agent.replay_steps(agent.runs.resolve(run), **how), step)
-    parts = agent_in("memory:", target, create=True)._parts
-    checked = options_for(parts, deps=None, **how)
+    replayer = Replayer(agent_in("memory:", target, create=True)._parts, **how)
     if is_file(run):
-        return _print_one(screen, replay_export(parts, export_in(run), checked), step)
-    return _print_summary(screen, replay_files(parts, progress(export_files([run])), checked))
+        return _print_one(screen, replayer.export(export_in(run)), step)
+    return _print_summary(screen, replayer.files(progress(export_files([run]))))
 
 
 def _is_folder(name: str) -> bool:
@@ -159,18 +144,19 @@ def rerecord(
 
     No model is asked. Any other export is left as it is, and the exit code is then 5.
     """
-    agent: Agent[Any] = agent_in("memory:", target, create=True)
-    checked, rows = options_for(agent._parts, live_tools, accept, None), []
+    replayer, rows = (
+        Replayer(agent_in("memory:", target, create=True)._parts, live_tools, accept),
+        [],
+    )
     for file in export_files(paths):
         try:
-            done = rerecord_export(agent._parts, export_in(str(file)), checked)
+            outcome, divergences, text = replayer.rerecord(read_file(file))
+            detail = "; ".join(dict.fromkeys(f"{d.kind}: {d.summary}" for d in divergences))
         except (InvalidValue, DefinitionMismatch) as error:
-            rows.append({"file": str(file), "outcome": "unreadable", "detail": error.message})
-            continue
-        if done.text:
-            _replace(file, export_bytes(done.text))
-        detail = "; ".join(dict.fromkeys(f"{d.kind}: {d.summary}" for d in done.divergences))
-        rows.append({"file": str(file), "outcome": done.outcome, "detail": detail})
+            outcome, detail, text = "unreadable", error.message, None
+        if text:
+            _replace(file, export_bytes(text))
+        rows.append({"file": str(file), "outcome": outcome, "detail": detail})
     outcomes = {row["outcome"] for row in rows}
     if screen.as_json:
         screen.json(rows)
@@ -178,7 +164,7 @@ def rerecord(
         screen.table(("file", "outcome", "detail"), [[*row.values()] for row in rows])
     if "other_path" in outcomes:
         screen.notes.line("A run that would take another path must be run and exported again.")
-    check_all_ran(checked.live_tools, checked.ran)
+    check_all_ran(live_tools, replayer.ran)
     return (
         1 if "unreadable" in outcomes else DIFFERENT if outcomes - {"unchanged", "rewritten"} else 0
     )
@@ -212,16 +198,7 @@ _COLOURS = {"same": "green", "failed": "red", "unfinished": "red"}
 @click.option("--limit", type=click.IntRange(1), help="Only the newest runs, this many.")
 @options.filters
 @options.common
-def rerun(
-    screen: Screen,
-    store: str,
-    target: str,
-    named: Sequence[str],
-    into: str | None,
-    score: str | None,
-    limit: int | None,
-    **given: Any,
-) -> int:
+def rerun(screen: Screen, store: str, target: str, named: Sequence[str], **given: Any) -> int:
     """Play recorded runs to a live model, and set old beside new.
 
     Tool results come from the record, so nothing has an effect. The same command again goes on
@@ -229,6 +206,7 @@ def rerun(
     """
     from turnwheel.declared.imports import import_named
 
+    into, score, limit = map(given.pop, ("into", "score", "limit"))
     how = {name: given.pop(name) for name in ("model", "live_tools", "concurrency", "max_cost")}
     if named and any(given.values()):
         raise click.UsageError("Give either runs or filters.")

@@ -127,7 +127,7 @@ def copy(screen: Screen, source: str, destination: str) -> None:
 )
 @click.option("--status", type=click.Choice(["completed", "failed"]), help="Only these runs.")
 @options.agent_id
-@options.label("Only runs with this label. Repeatable.")
+@options.labels
 @click.option("--dry-run", is_flag=True, help="List the runs, and delete nothing.")
 @options.common
 def prune(screen: Screen, store: str, **given: Any) -> None:

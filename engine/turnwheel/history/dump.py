@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from attrs import define, fields_dict
+from attrs import define
 from sqlite_utils import Database
 
 from turnwheel.errors import InvalidValue, RunNotFound, StoreError
@@ -59,7 +59,6 @@ _PARTS = {
         **_columns(int, "step took_ms waited_ms"),
     },
 }
-_OWN_FIGURES = ("total_tokens", "cost", "tool_errors", "rejections", "waited_ms")
 _SEARCHED = {"messages": ["content", "narration"], "calls": ["input"]}
 
 
@@ -177,54 +176,45 @@ def _write(db: Database, run: RunSummary, snapshots: Sequence[bytes]) -> None:
             db.conn.executemany(f"INSERT INTO {name} ({', '.join(rows[0])}) VALUES ({marks})", rows)
 
 
+def _row(columns: Iterable[str], source: object, **given: Any) -> Row:
+    """Each column that is not `given` is the attribute of that name."""
+    return {name: getattr(source, name) for name in columns if name not in given} | given
+
+
 def _run_row(digest: Digest, state: RunState) -> Row:
     run, output = digest.run, state.output if state.status is COMPLETED else None
-    (own,) = stats_of([digest])
-    return {
-        **{name: getattr(run, name) for name in _RUNS.keys() & fields_dict(RunSummary).keys()},
-        **{name: getattr(digest, name) for name in ("version", "stop_reason", "request")},
-        "status": run.status.value,
-        "output": output if isinstance(output, str | None) else _json(output),
-        "created": _time(run.created_at_ms),
-        "updated": _time(run.updated_at_ms),
-        "steps": run.step_count,
-        # A summary's totals include children, which have rows of their own.
-        **{name: getattr(own, name) for name in _OWN_FIGURES},
-        "labels": _json(run.labels),
-        "context": _json(state.context),
-    }
+    (own,) = stats_of([digest])  # A summary's totals include children, which have their own rows.
+    return _row(
+        _RUNS,
+        run,
+        **_row(("total_tokens", "cost", "tool_errors", "rejections", "waited_ms"), own),
+        **_row(("version", "stop_reason", "request"), digest),
+        status=run.status.value,
+        output=output if isinstance(output, str | None) else _json(output),
+        created=_time(run.created_at_ms),
+        updated=_time(run.updated_at_ms),
+        steps=run.step_count,
+        labels=_json(run.labels),
+        context=_json(state.context),
+    )
 
 
 def _part_rows(digest: Digest, state: RunState) -> dict[str, list[Row]]:
-    conversation, owner = state.conversation, {"run_id": state.id}
-    steps = [
-        owner
-        | {
-            name: getattr(each, name)
-            for name in ("step", "model", "error", "is_compaction", "took_ms")
-        }
-        | {name: each.usage.get(name, 0) for name in TOKENS}
-        | {"cost": each.usage.get("cost")}
-        for each in digest.requests
-    ]
-    messages = [
-        owner
-        | {name: getattr(each, name) for name in ("role", "content", "narration", "is_error")}
-        | {"position": position, "is_waiting": position >= len(conversation.messages)}
-        | {"tool": each.name, "call_id": each.tool_call_id}
-        | {"files": _json([file.name for file in each.files]) if each.files else None}
-        for position, each in enumerate([*conversation.messages, *conversation.waiting])
-    ]
-    calls = [
-        owner
-        | {
-            name: getattr(each, name)
-            for name in ("step", "outcome", "result", "took_ms", "waited_ms")
-        }
-        | {"call_id": each.id, "tool": each.name, "input": _json(each.input)}
-        for each in digest.own_calls
-    ]
-    return {"steps": steps, "messages": messages, "calls": calls}
+    conversation, rows = state.conversation, {name: list[Row]() for name in _PARTS}
+
+    def add(table: str, source: object, **given: Any) -> None:
+        rows[table].append(_row(_PARTS[table], source, run_id=state.id, **given))
+
+    for attempt in digest.requests:
+        tokens = {name: attempt.usage.get(name, 0) for name in TOKENS}
+        add("steps", attempt, **tokens, cost=attempt.usage.get("cost"))
+    for position, each in enumerate([*conversation.messages, *conversation.waiting]):
+        place = {"position": position, "is_waiting": position >= len(conversation.messages)}
+        files = _json([file.name for file in each.files]) if each.files else None
+        add("messages", each, **place, tool=each.name, call_id=each.tool_call_id, files=files)
+    for call in digest.own_calls:
+        add("calls", call, call_id=call.id, tool=call.name, input=_json(call.input))
+    return rows
 
 
 def _json(value: Any) -> str:

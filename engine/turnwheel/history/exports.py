@@ -14,7 +14,7 @@ from typing import Any, Literal
 import msgspec
 from attrs import evolve, frozen
 
-from turnwheel.errors import IllegalTransition, InvalidValue, RunNotFound, StoreError
+from turnwheel.errors import ConfigError, IllegalTransition, InvalidValue, RunNotFound, StoreError
 from turnwheel.features.old_formats import stop_from_reason, upgrade
 from turnwheel.kernel.changes import (
     CallFinished,
@@ -80,6 +80,23 @@ def read_file(path: str | Path) -> bytes:
         raise InvalidValue(f"{path} is past the limit of {MAX_EXPORT_BYTES:,} bytes.")
     with open(path, "rb") as stream:
         return stream.read(MAX_EXPORT_BYTES + 1)
+
+
+def export_files(paths: Sequence[str | Path]) -> list[Path]:
+    """The files among `paths`, and the `.json` files anywhere under its folders."""
+    files: list[Path] = []
+    for path in map(Path, paths):
+        if not path.is_dir():
+            files.append(path)
+        elif inside := [p for p in path.rglob("*") if _is_export(p.relative_to(path))]:
+            files += sorted(inside)
+        else:
+            raise ConfigError(f"The folder {path} has no .json file. Export some runs into it.")
+    return files
+
+
+def _is_export(path: Path) -> bool:
+    return path.suffix.lower() == ".json" and not any(part[0] == "." for part in path.parts)
 
 
 def reader_of(histories: Histories) -> Callable[[str], Sequence[bytes]]:

@@ -5,19 +5,18 @@ It works on one run, on many, or to rewrite an export where a difference is acce
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-from attrs import Factory, define, field, frozen
+from attrs import Factory, define, frozen
 
 from turnwheel.definition.tools import Tool
 from turnwheel.errors import (
     AgentError,
     ConfigError,
-    DefinitionMismatch,
-    InvalidValue,
     RunNotFound,
     StoreError,
 )
@@ -30,7 +29,7 @@ from turnwheel.features.unknown_outcomes import CallLost, raised
 from turnwheel.history import differences
 from turnwheel.history.differences import Difference, check_kinds
 from turnwheel.history.exports import read_export, read_file, reader_of, write_export
-from turnwheel.history.search import find
+from turnwheel.history.search import Reader, find
 from turnwheel.history.story import Transition, is_background, transitions
 from turnwheel.history.text import PROMPTS_KEPT, REDACTED, diff
 from turnwheel.kernel.calls import returned, screen
@@ -63,6 +62,7 @@ from turnwheel.runtime.parts import AgentParts
 # Today's change in place of a recorded one, and how the two differ.
 Finding = tuple[Change | None, Iterable[Difference]]
 _NOTHING: Finding = None, ()
+_EXAMPLES = 20
 
 
 @frozen
@@ -103,16 +103,6 @@ class ReplayReport:
     unchecked: list[str] = Factory(list)
 
 
-@define
-class ReplayOptions:
-    """What the replays of one request share. `ran` collects the live tools that have run."""
-
-    live_tools: Collection[str] = ()
-    ignore: Collection[str] = ()
-    deps: Any = field(default=None, repr=False)
-    ran: set[str] = Factory(set)
-
-
 def check_all_ran(live_tools: Collection[str], ran: set[str]) -> None:
     if idle := set(live_tools) - ran:
         raise ConfigError(
@@ -129,15 +119,15 @@ class Replay(Iterator[Transition]):
 
     def __init__(
         self,
+        replayer: Replayer,
         agent: AgentParts,
         run_id: str,
-        read: Callable[[str], Sequence[bytes]],
-        options: ReplayOptions,
-        parent: Replay | None = None,
+        read: Reader,
+        parent: Replay | None,
     ) -> None:
         self.divergences: list[Divergence] = parent.divergences if parent else []
         self._ignored: list[Divergence] = parent._ignored if parent else []
-        self._agent, self._options, self._parent = agent, options, parent
+        self._agent, self._replayer, self._parent = agent, replayer, parent
         self._read, self._snapshots = read, read(run_id)
         self._state = RunState(run_id)
         self._created = restore(self._state, decode(self._state, 0, self._snapshots[0]))
@@ -153,8 +143,8 @@ class Replay(Iterator[Transition]):
         agent, parent = self._agent, self._parent
         if parent and agent is parent._agent:  # A background call has its conversation's.
             return parent._facts.deps
-        if not parent and self._options.deps is not None:
-            return self._options.deps
+        if not parent and self._replayer.deps is not None:
+            return self._replayer.deps
         if agent.deps is None:
             return parent._facts.deps if parent else None
         state = fold(self._state.id, self._snapshots)
@@ -186,7 +176,7 @@ class Replay(Iterator[Transition]):
     def finish(self) -> ReplayReport:
         """Go on to the end. A live tool that never ran is an error."""
         report = self.report()
-        check_all_ran(self._options.live_tools, self._options.ran)
+        check_all_ran(self._replayer.live_tools, self._replayer.ran)
         return report
 
     def report(self) -> ReplayReport:
@@ -273,7 +263,7 @@ class Replay(Iterator[Transition]):
         found = Divergence(
             state.id, seq, step, kind, diff(was, now, ("recorded", "today")), summary
         )
-        (self._ignored if kind in self._options.ignore else self.divergences).append(found)
+        (self._ignored if kind in self._replayer.ignore else self.divergences).append(found)
 
     def _last_fork(self) -> int:
         candidates = (seq for seq, data in enumerate(self._snapshots) if b'"fork"' in data)
@@ -305,10 +295,9 @@ class Replay(Iterator[Transition]):
                 found += differences.in_decision(state, recorded, behind)
         elif found and _has_a_fresh_default(recorded, today, self._decided):
             found = []
-        if isinstance(recorded, BackgroundStarted):
-            self._replay_background(recorded.call_id)
-        elif isinstance(recorded, CallStarted) and recorded.child:
-            self._replay_child(recorded.call_id)
+        if isinstance(recorded, CallStarted) and recorded.child:
+            with suppress(RunNotFound):  # The run stopped before the child was made.
+                self._replay_child(recorded)
         return today, found
 
     def _tool(self, name: str) -> Tool | None:
@@ -317,27 +306,23 @@ class Replay(Iterator[Transition]):
         except Exception:  # The hook that chooses the tools failed, which has been reported.
             return None
 
-    def _replay_child(self, call_id: str) -> None:
-        call = self._state.calls[call_id]
-        tool = self._tool(call.name)
-        if tool and isinstance(tool.execute, SubAgent) and not call.tries:
-            child_id = self._state.child_id(call_id)
-            try:
-                child = type(self)(tool.execute.parts, child_id, self._read, self._options, self)
-            except RunNotFound:  # The run stopped before the child was made.
-                return
-            if isinstance(tool.execute, Program) and REDACTED not in child._state.origin.labels:
-                child._function = Execution(tool.execute, child._state, child._facts)
-            self._checked += child.to_the_end()._checked
-            if child._function:
-                child._function.close()
-
-    def _replay_background(self, call_id: str) -> None:
-        if not self._state.calls[call_id].tries:
-            run_id = self._state.child_id(call_id, "bg")
-            with suppress(RunNotFound):  # The run stopped before that one was made.
-                child = type(self)(self._agent, run_id, self._read, self._options, self)
-                self._checked += child.to_the_end()._checked
+    def _replay_child(self, started: CallStarted) -> None:
+        call = self._state.calls[started.call_id]
+        if call.tries:
+            return
+        delegate = tool.execute if (tool := self._tool(call.name)) else None
+        if isinstance(started, BackgroundStarted):
+            agent, child_id, delegate = self._agent, self._state.child_id(call.id, "bg"), None
+        elif isinstance(delegate, SubAgent):
+            agent, child_id = delegate.parts, self._state.child_id(call.id)
+        else:
+            return
+        child = type(self)(self._replayer, agent, child_id, self._read, self)
+        if isinstance(delegate, Program) and REDACTED not in child._state.origin.labels:
+            child._function = Execution(delegate, child._state, child._facts)
+        self._checked += child.to_the_end()._checked
+        if child._function:
+            child._function.close()
 
     def _program_reply(self, recorded: Replied) -> Finding:
         if not self._function or (today := self._function.next_reply()) == recorded:
@@ -366,12 +351,12 @@ class Replay(Iterator[Transition]):
             # The core itself answers a call for more of a clipped result. Redaction has
             # changed the places at which it is cut.
             return _NOTHING if REDACTED in state.origin.labels else self._decision(recorded)
-        is_live = call.name in self._options.live_tools
+        is_live = call.name in self._replayer.live_tools
         if not is_live or call.child or call.phase is Phase.RECONCILING:
             return _NOTHING
         if not (tool := self._tool(call.name)) or not tool.execute:
             return _NOTHING
-        self._options.ran.add(call.name)
+        self._replayer.ran.add(call.name)
         # There is no timeout, so that a breakpoint can take its time.
         today = run_live(state, self._facts, tool, call, recorded.at, None)
         return today, differences.in_result(state, call.name, recorded, today)
@@ -419,9 +404,6 @@ def run_live(
     return resolved(with_context_updates(state, facts, change, context))
 
 
-_EXAMPLES = 20
-
-
 @define
 class ChangeGroup:
     """A change that `count` runs share. `runs` names the first 20, and `example` is the first's."""
@@ -447,121 +429,102 @@ class ReplaySummary:
     errors: dict[str, str] = Factory(dict)
 
 
-def options_for(
-    agent: AgentParts, live_tools: Collection[str], ignore: Collection[str], deps: Any
-) -> ReplayOptions:
-    live = check_live_tools(agent.definition, live_tools)
-    return ReplayOptions(live, check_kinds(ignore, "ignore"), deps)
+class Replayer:
+    """Replays runs of one agent in one way. `ran` collects the live tools that have run."""
 
+    def __init__(
+        self,
+        agent: AgentParts,
+        live_tools: Collection[str] = (),
+        ignore: Collection[str] = (),
+        deps: Any = None,
+    ) -> None:
+        self.agent, self.deps, self.ran = agent, deps, set[str]()
+        self.live_tools = check_live_tools(agent.definition, live_tools)
+        self.ignore = check_kinds(ignore, "ignore")
 
-def replay_stored(
-    agent: AgentParts, host: Host, options: ReplayOptions, filters: Mapping[str, Any]
-) -> ReplaySummary:
-    filters = {**filters, "agent_id": filters.get("agent_id") or agent.definition.id}
+    def run(self, run_id: str, read: Reader) -> Replay:
+        return Replay(self, self.agent, run_id, read, None)
 
-    def reports() -> Iterator[tuple[str, Replay | AgentError]]:
-        for run, _, read, _ in find(host, filters, with_readers=True):
-            assert read
-            if is_background(run):  # It is replayed with its conversation.
-                continue
+    def export(self, data: bytes) -> Replay:
+        histories = read_export(data)
+        return self.run(next(iter(histories)), reader_of(histories))
+
+    def file(self, path: Path) -> Replay:
+        return self.export(read_file(path))
+
+    def stored(self, host: Host, filters: Mapping[str, Any]) -> ReplaySummary:
+        """A background call is replayed with its conversation, and so not by itself."""
+        filters = {**filters, "agent_id": filters.get("agent_id") or self.agent.definition.id}
+        return self._summary(
+            (each.run.id, partial(self.run, each.run.id, each.read))
+            for each in find(host, filters, with_readers=True)
+            if each.read and not is_background(each.run)
+        )
+
+    def files(self, files: Iterable[Path]) -> ReplaySummary:
+        return self._summary((str(file), partial(self.file, file)) for file in files)
+
+    def _summary(self, replays: Iterable[tuple[str, Callable[[], Replay]]]) -> ReplaySummary:
+        summary, groups = ReplaySummary(), dict[str, ChangeGroup]()
+        for name, begin in replays:
             try:
-                yield run.id, Replay(agent, run.id, read, options).to_the_end()
-            except (StoreError, ConfigError) as error:
-                yield run.id, error
+                replay = begin().to_the_end()
             except RunNotFound:  # It was deleted meanwhile.
                 continue
+            except AgentError as error:
+                summary.errors[name] = error.message
+                continue
+            summary.replayed += 1
+            summary.diverged += replay.divergence is not None
+            summary.partly_checked += len(replay.unchecked()) > 0
+            for found in {each.summary: each for each in replay.divergences[::-1]}.values():
+                new = ChangeGroup(found.kind, found.summary, found)
+                group = groups.setdefault(found.summary, new)
+                group.count += 1
+                if len(group.runs) < _EXAMPLES:
+                    group.runs.append(name)
+        if summary.replayed:
+            check_all_ran(self.live_tools, self.ran)
+        elif not summary.errors:
+            raise RunNotFound("No run of this agent matches, so nothing was replayed.")
+        summary.groups = sorted(groups.values(), key=lambda group: (-group.count, group.summary))
+        return summary
 
-    return _summarise(reports(), options)
+    def rerecord(self, data: bytes) -> tuple[str, list[Divergence], str | None]:
+        """Take the ignored kinds from today's code. Gives the outcome, its cause and the new text.
 
-
-def export_files(paths: Sequence[str | Path]) -> list[Path]:
-    """The files among `paths`, and the `.json` files anywhere under its folders."""
-    files: list[Path] = []
-    for path in map(Path, paths):
-        if not path.is_dir():
-            files.append(path)
-        elif inside := [p for p in path.rglob("*") if _is_export(p.relative_to(path))]:
-            files += sorted(inside)
-        else:
-            raise ConfigError(f"The folder {path} has no .json file. Export some runs into it.")
-    return files
-
-
-def _is_export(path: Path) -> bool:
-    return path.suffix.lower() == ".json" and not any(part[0] == "." for part in path.parts)
-
-
-def replay_export(agent: AgentParts, data: bytes, options: ReplayOptions) -> Replay:
-    histories = read_export(data)
-    return Replay(agent, next(iter(histories)), reader_of(histories), options)
-
-
-def replay_files(agent: AgentParts, files: Iterable[Path], options: ReplayOptions) -> ReplaySummary:
-    def reports() -> Iterator[tuple[str, Replay | AgentError]]:
-        for file in files:
-            try:
-                yield str(file), replay_export(agent, read_file(file), options).to_the_end()
-            except (InvalidValue, DefinitionMismatch, ConfigError) as error:
-                yield str(file), error
-
-    return _summarise(reports(), options)
-
-
-def _summarise(
-    reports: Iterable[tuple[str, Replay | AgentError]], options: ReplayOptions
-) -> ReplaySummary:
-    summary, groups = ReplaySummary(), dict[str, ChangeGroup]()
-    for name, report in reports:
-        if isinstance(report, AgentError):
-            summary.errors[name] = report.message
-            continue
-        summary.replayed += 1
-        summary.diverged += report.divergence is not None
-        summary.partly_checked += len(report.unchecked()) > 0
-        for found in {each.summary: each for each in report.divergences[::-1]}.values():
-            group = groups.setdefault(found.summary, ChangeGroup(found.kind, found.summary, found))
-            group.count += 1
-            if len(group.runs) < _EXAMPLES:
-                group.runs.append(name)
-    if summary.replayed:
-        check_all_ran(options.live_tools, options.ran)
-    elif not summary.errors:
-        raise RunNotFound("No run of this agent matches, so nothing was replayed.")
-    summary.groups = sorted(groups.values(), key=lambda group: (-group.count, group.summary))
-    return summary
-
-
-@frozen
-class Rerecorded:
-    """`text` is the new export if `outcome` is `rewritten`.
-
-    With `not_accepted`, `divergences` are those that stand in the way. With `other_path`, the
-    differences are accepted, but the run would go a way that the record has no facts for.
-    """
-
-    outcome: Literal["unchanged", "rewritten", "not_accepted", "other_path"]
-    divergences: list[Divergence] = Factory(list)
-    text: str | None = None
-
-
-@define
-class _Options(ReplayOptions):
-    written: dict[str, list[bytes]] = Factory(dict)
+        `other_path` means that the run would go a way that the record has no facts for.
+        """
+        histories = read_export(data)
+        root, read = next(iter(histories)), reader_of(histories)
+        report = self.run(root, read).report()
+        if report.divergences or not report.ignored:
+            return "not_accepted" if report.divergences else "unchanged", report.divergences, None
+        try:
+            rewritten = {**histories, **_Recorder(self, self.agent, root, read, None).written()}
+        except StoreError:  # A later snapshot does not fit the changed run.
+            return "other_path", report.ignored, None
+        strict = Replayer(self.agent, deps=self.deps).run(root, reader_of(rewritten))
+        if left := strict.to_the_end().divergences:
+            return "other_path", left, None
+        return "rewritten", report.ignored, write_export(rewritten)
 
 
 class _Recorder(Replay):
     """A replay that follows today's change wherever that can take the recorded one's place."""
 
-    _options: _Options
-
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._attachments = Attachments()
-        self._written = self._options.written[self._state.id] = []
-        self._written.append(self._attachments.shrink(encode(self._created), 0))
+        parent, self._attachments = self._parent, Attachments()
+        self._runs: dict[str, list[bytes]] = parent._runs if isinstance(parent, _Recorder) else {}
+        self._runs[self._state.id] = [self._attachments.shrink(encode(self._created), 0)]
+
+    def written(self) -> dict[str, list[bytes]]:
+        return self.to_the_end()._runs
 
     def _take(self, recorded: Change, today: Change | None, found: Iterable[Difference]) -> Change:
-        is_accepted = any(each.kind in self._options.ignore for each in found)
+        is_accepted = any(each.kind in self._replayer.ignore for each in found)
         # A request is stored as its difference from the one before, so all of them are today's.
         if today and type(today) is type(recorded) and (is_accepted or type(today) is Requested):
             today.seq, today.at, today.status = recorded.seq, recorded.at, recorded.status
@@ -570,25 +533,4 @@ class _Recorder(Replay):
 
     def _apply(self, change: Change) -> None:
         super()._apply(change)
-        self._written.append(self._attachments.shrink(encode(change), change.seq))
-
-
-def rerecord_export(agent: AgentParts, export: str | bytes, accepting: ReplayOptions) -> Rerecorded:
-    """The kinds that `accepting` ignores are the ones to take from today's code."""
-    histories = read_export(export)
-    root, read = next(iter(histories)), reader_of(histories)
-    report = Replay(agent, root, read, accepting).report()
-    if report.divergences:
-        return Rerecorded("not_accepted", report.divergences)
-    if not report.ignored:
-        return Rerecorded("unchanged")
-    options = _Options(accepting.live_tools, accepting.ignore, accepting.deps)
-    try:
-        _Recorder(agent, root, read, options).report()
-    except StoreError:  # A later snapshot does not fit the changed run.
-        return Rerecorded("other_path", report.ignored)
-    rewritten = {**histories, **options.written}
-    strict = ReplayOptions(deps=accepting.deps)
-    if left := Replay(agent, root, reader_of(rewritten), strict).report().divergences:
-        return Rerecorded("other_path", left)
-    return Rerecorded("rewritten", report.ignored, write_export(rewritten))
+        self._runs[self._state.id].append(self._attachments.shrink(encode(change), change.seq))

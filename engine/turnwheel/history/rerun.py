@@ -35,7 +35,7 @@ from turnwheel.features.forks import Forked, check_live_tools
 from turnwheel.features.reviews import sent_back
 from turnwheel.features.timers import CallSlept, Woken, wake
 from turnwheel.features.unknown_outcomes import CallLost
-from turnwheel.history.replay import Replay, ReplayOptions, run_live
+from turnwheel.history.replay import Replayer, run_live
 from turnwheel.history.story import RERUN_OF
 from turnwheel.kernel.changes import (
     Answered,
@@ -59,12 +59,12 @@ from turnwheel.kernel.results import result_of
 from turnwheel.kernel.state import (
     ContextEdit,
     GoingBack,
-    OpenCall,
     Overrides,
     RunState,
     Spending,
     Stop,
 )
+from turnwheel.kernel.waits import APPROVAL
 from turnwheel.records.model import Message, ToolCall
 from turnwheel.records.runs import COMPLETED, FINISHED, PAUSED, RunResult, ToolDecision
 from turnwheel.records.secrets import describe
@@ -80,6 +80,13 @@ from turnwheel.runtime.reading import load, on_store, read
 
 if TYPE_CHECKING:
     from turnwheel.api.inputs import RerunOptions
+
+
+log = logging.getLogger("turnwheel")
+Outcome = Literal["same", "other_calls", "other_answer", "off_the_record", "failed", "unfinished"]
+OFF_THE_RECORD, END_OF_RECORD = "off_the_record", "end_of_record"
+_LEASE_SECONDS = 3  # This is how long a rerun waits for a process that was killed.
+_POLLS_PER_LEASE = 10
 
 
 @define
@@ -109,7 +116,6 @@ class Turn:
 class Delivery:
     """A background call's outcome. It came `steps` into a `turn`, or with `None` after its end."""
 
-    call_id: str
     message: Message
     context: dict[str, Any]
     turn: int
@@ -167,32 +173,26 @@ class Script:
 
     def _take_message(self, change: Change, was_finished: bool) -> None:
         step = self.state.conversation.step_count
+        steps = step - self.turns[-1].first_step if self.turns else 0
+        after_steps = None if was_finished or isinstance(change, FollowedUp) else steps
+        keys = _keys_set_by(getattr(change, "edits", ()), self.state.context)
         match change:
             case Created():
                 self.created = change
                 self.turns.append(Turn(change.message, step))
             case FollowedUp() | Received() if change.spending:
-                steps = None if was_finished else step - self.turns[-1].first_step
-                id, keys = change.message.tool_call_id or "", self._keys_set_by(change.edits)
-                self.deliveries.append(Delivery(id, change.message, keys, len(self.turns), steps))
+                self.deliveries.append(Delivery(change.message, keys, len(self.turns), after_steps))
             case CancelReceived(going_back=GoingBack(message=edit, replacing=index)):
-                after_steps = None if was_finished else step - self.turns[-1].first_step
-                turn = Turn(edit, step, after_steps, self._keys_set_by(change.edits))
-                turn.replaces = (
-                    bisect_left(_written_by_the_user(self.state), index) if edit else None
-                )
-                self.turns.append(turn)
+                number = bisect_left(_written_by_the_user(self.state), index) if edit else None
+                self.turns.append(Turn(edit, step, after_steps, keys, replaces=number))
             case FollowedUp() | Received() | Forked() if change.message:
-                is_next_turn = was_finished or isinstance(change, FollowedUp)
-                after_steps = None if is_next_turn else step - self.turns[-1].first_step
-                self.turns.append(Turn(change.message, step, after_steps))
-                self.turns[-1].context |= self._keys_set_by(getattr(change, "edits", ()))
+                self.turns.append(Turn(change.message, step, after_steps, keys))
             case Stopped() if change.stop.kind == "cancelled" and not change.next_turn:
-                self.turns[-1].cancelled_after = step - self.turns[-1].first_step
+                self.turns[-1].cancelled_after = steps
             case Forked():  # A fork may go on with a turn that was cancelled.
                 self.turns[-1].cancelled_after = None
             case Driven():
-                self.turns[-1].context |= self._keys_set_by(change.edits)
+                self.turns[-1].context |= keys
 
     def _take_calls(self, change: Change) -> None:
         calls = self.calls
@@ -214,7 +214,7 @@ class Script:
                 calls[change.result.tool_call_id or ""].was_refused = True
             case CallFinished() | CallSlept():
                 call = calls[change.result.tool_call_id or ""]
-                call.context = self._keys_set_by(change.edits)
+                call.context = _keys_set_by(change.edits, self.state.context)
                 if isinstance(change, CallFinished):  # A sleep has none until it ends.
                     call.result = change.result
             case Answered():
@@ -233,8 +233,9 @@ class Script:
             return {**input, "tool_call_id": ids.index(input["tool_call_id"])}
         return input
 
-    def _keys_set_by(self, edits: Sequence[ContextEdit]) -> dict[str, Any]:
-        return {edit.path[0]: self.state.context[edit.path[0]] for edit in edits}
+
+def _keys_set_by(edits: Sequence[ContextEdit], context: Any) -> dict[str, Any]:
+    return {edit.path[0]: context[edit.path[0]] for edit in edits}
 
 
 def _written_by_the_user(state: RunState) -> list[int]:
@@ -281,10 +282,6 @@ def _keys(call: RecordedCall) -> set[Hashable]:
     return set() if call.was_refused else {(call.name, hashable(each)) for each in call.inputs}
 
 
-OFF_THE_RECORD, END_OF_RECORD = "off_the_record", "end_of_record"
-_POLLS_PER_LEASE = 10
-
-
 def disarmed(agent: AgentParts) -> AgentParts:
     """The agent with tools that cannot run, under an id that none of its workers answers to.
 
@@ -309,16 +306,6 @@ def disarmed(agent: AgentParts) -> AgentParts:
 
 
 @define
-class _Answer:
-    """The answer to one call."""
-
-    result: Message
-    context: dict[str, Any]
-    approval: ToolDecision | None = None
-    rejection: ToolDecision | None = None
-
-
-@define
 class Player:
     """Takes one rerun to its end, from wherever its store has it. `new` is what it has done."""
 
@@ -330,10 +317,7 @@ class Player:
     model: str | None
     live_tools: Collection[str]
     deps: Any = field(repr=False)
-    _matcher: Matcher = field(init=False)
-
-    def __attrs_post_init__(self) -> None:
-        self._matcher = Matcher(self.old)
+    _matcher: Matcher = field(default=Factory(lambda self: Matcher(self.old), takes_self=True))
 
     def play(self, may_spend: Callable[[Script], bool]) -> bool:
         """False if it was left unfinished because `may_spend` said no."""
@@ -424,18 +408,14 @@ class Player:
         toolbox = resolved(Facts(self.agent.definition, state, self.deps).toolbox(state))
         matches, turn = self._matcher.catch_up(self.new, toolbox), len(self.new.turns)
         ids = {old.id: id for id in state.background if (old := matches.get(id))}
-        is_finished, due = state.status in FINISHED, list[Delivery]()
+        due: list[Delivery] = []
         for each in self.old.deliveries:
-            is_next = is_finished and not due
-            has_come = (
-                each.turn < turn or is_next or (each.steps is not None and each.steps <= steps)
-            )
-            if each.call_id in ids and each.turn <= turn and has_come:
-                id = ids[each.call_id]
-                text = each.message.content.replace(f'"{each.call_id}"', f'"{id}"', 1)
-                due.append(
-                    evolve(each, message=evolve(each.message, tool_call_id=id, content=text))
-                )
+            old_id, is_next = each.message.tool_call_id or "", state.status in FINISHED and not due
+            has_come = each.turn < turn or (each.steps is not None and each.steps <= steps)
+            if old_id in ids and each.turn <= turn and (has_come or is_next):
+                text = each.message.content.replace(f'"{old_id}"', f'"{ids[old_id]}"', 1)
+                message = evolve(each.message, tool_call_id=ids[old_id], content=text)
+                due.append(evolve(each, message=message))
         return due
 
     def _answer_review(self, journal: Journal, is_cancelled: bool) -> None:
@@ -463,56 +443,35 @@ class Player:
         state, facts = journal.state, Facts(self.agent.definition, journal.state, self.deps)
         toolbox, context = resolved(facts.toolbox(state)), dict[str, Any]()
         matches = self._matcher.catch_up(self.new, toolbox)
-        answers: list[_Answer] = []
+        approvals, rejections, results = [], [], []
         for call in state.calls.values():
             tool, match = toolbox.get(call.name), matches.get(call.id)
-            needs_approval = call.questions[0].kind == "approval"
+            needs_approval = call.wait_kind is APPROVAL
             if match and not match.result:
                 return _stop(journal, END_OF_RECORD)
-            is_fit = match and match.result and not match.result.background
-            if match and is_fit and (match.was_asked or not needs_approval):
-                answer = _from_record(call, match, needs_approval)
+            # A call that went on in the background has no result that could stand here.
+            result = match.result if match and (match.was_asked or not needs_approval) else None
+            if match and result and not result.background:
+                results.append(evolve(result, tool_call_id=call.id))
+                context |= match.context
+                if match.rejection:
+                    rejections.append(evolve(match.rejection, tool_call_id=call.id))
+                elif match.approval and needs_approval:
+                    approvals.append(evolve(match.approval, tool_call_id=call.id))
             elif tool and not needs_approval and self._may_run(tool):
-                answer = self._live(state, facts, tool, call, context)
+                seen = state.with_context(context)
+                change = run_live(seen, facts, tool, call, self.host.clock(), tool.timeout)
+                assert not isinstance(change, CallLost)  # A read-only call is never in doubt.
+                results.append(change.result)
+                context |= _keys_set_by(change.edits, apply_edits(seen.context, change.edits))
             else:
                 return _stop(journal, f"{OFF_THE_RECORD}:{call.name}")
-            answers.append(answer)
-            context |= answer.context
-        journal.record(
-            Answered(
-                [answer.approval for answer in answers if answer.approval],
-                [answer.rejection for answer in answers if answer.rejection],
-                [answer.result for answer in answers],
-            )
-        )
+        journal.record(Answered(approvals, rejections, results))
         return context
 
     def _may_run(self, tool: Tool) -> bool:
         is_code = tool.execute is not None and not isinstance(tool.execute, Delegate)
         return tool.read_only and tool.id in self.live_tools and is_code
-
-    def _live(
-        self, state: RunState, facts: Facts, tool: Tool, call: OpenCall, pending: dict[str, Any]
-    ) -> _Answer:
-        """`pending` has what the earlier calls of this step set in the context."""
-        state = evolve(state, context={**(state.context or {}), **pending}) if pending else state
-        change = run_live(state, facts, tool, call, self.host.clock(), tool.timeout)
-        assert not isinstance(change, CallLost)  # A read-only call is never in doubt.
-        context = apply_edits(state.context, change.edits)
-        return _Answer(
-            change.result, {edit.path[0]: context[edit.path[0]] for edit in change.edits}
-        )
-
-
-def _from_record(call: OpenCall, match: RecordedCall, needs_approval: bool) -> _Answer:
-    assert match.result
-    approval = match.approval if needs_approval and not match.rejection else None
-    return _Answer(
-        evolve(match.result, tool_call_id=call.id),
-        match.context,
-        approval and evolve(approval, tool_call_id=call.id),
-        match.rejection and evolve(match.rejection, tool_call_id=call.id),
-    )
 
 
 def _begin(journal: Journal, turn: Turn) -> None:
@@ -537,11 +496,6 @@ def _repeat_cancel(journal: Journal, turn: Turn, steps: int) -> None:
 def _stop(journal: Journal, reason: str) -> dict[str, Any]:
     journal.record(Stopped(Stop("condition", text=reason)))
     return {}
-
-
-log = logging.getLogger("turnwheel")
-Outcome = Literal["same", "other_calls", "other_answer", "off_the_record", "failed", "unfinished"]
-_LEASE_SECONDS = 3  # This is how long a rerun waits for a process that was killed.
 
 
 @frozen
@@ -654,11 +608,8 @@ def _rerun_id(
 
     Today's definition is known by how it differs from the record, which covers its hooks too.
     """
-    replaying = ReplayOptions(deps=options.get("deps"))
-    report, definition = (
-        Replay(agent, run_id, partial(read, source), replaying).report(),
-        agent.definition,
-    )
+    report = Replayer(agent, deps=options.get("deps")).run(run_id, partial(read, source)).report()
+    definition = agent.definition
     tools = definition.toolbox.values() if definition.toolbox else ()
     question = [
         [run_id, sha256(b"".join(read(source, run_id))).hexdigest()],

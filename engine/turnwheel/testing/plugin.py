@@ -27,7 +27,7 @@ class SuiteCollector(pytest.Collector):
         self.ran: dict[Path, set[str]] = {}
 
     def collect(self) -> Iterator[pytest.Item]:
-        from turnwheel.history.replay import export_files
+        from turnwheel.history.exports import export_files
 
         folder = self.path.parent / self.suite.folder
         if not folder.is_dir():

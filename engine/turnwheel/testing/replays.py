@@ -8,8 +8,7 @@ from attrs import field, frozen
 
 from turnwheel.api.agent import Agent, create_agent
 from turnwheel.definition.agent import AgentDefinition
-from turnwheel.history.exports import read_file
-from turnwheel.history.replay import check_all_ran, options_for, replay_export
+from turnwheel.history.replay import Replayer, check_all_ran
 
 
 @frozen(eq=False)
@@ -30,14 +29,14 @@ class ReplaySuite:
         __tracebackhide__ = True
         given = self.agent
         parts = (given if isinstance(given, Agent) else create_agent(given, store="memory:"))._parts
-        options = options_for(parts, self.live_tools, self.ignore, self.deps)
-        report = replay_export(parts, read_file(file), options).report()
+        replayer = Replayer(parts, self.live_tools, self.ignore, self.deps)
+        report = replayer.file(file).report()
         if report.divergences:
             raise AssertionError("\n\n".join(map(str, report.divergences)))
         if not report.checked:
             left_out = "".join(f" Not checked: {each}." for each in report.unchecked)
             raise AssertionError(f"{file} holds no decision to check.{left_out}")
-        return options.ran
+        return replayer.ran
 
 
 def assert_replays(
