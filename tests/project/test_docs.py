@@ -76,13 +76,13 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     for path, anchor in re.findall(
         r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())
     ):
         target = page.parent / path if path else page
-        assert target.exists(), path
+        assert target.is_file(), path  # The site has no page for a folder.
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
