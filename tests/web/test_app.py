@@ -178,7 +178,9 @@ async def test_a_tab_that_is_behind_drops_nothing():
         for text in ("one", "two"):
             await post(web, user(text))
         await post(web, user("one"), user("three"))
-        assert (await texts(web))[::2] == ["one", "two", "three"]
+        reply = {"id": "three-reply", "role": "assistant", "parts": []}
+        await post(web, reply, user("four"), tools={})  # It leaves out the user's earlier messages.
+        assert (await texts(web))[::2] == ["one", "two", "three", "four"]
 
 
 async def test_regenerate_asks_again_and_repeats_no_effect(refund, refunds):

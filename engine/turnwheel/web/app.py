@@ -8,17 +8,8 @@ import logging
 import signal
 import socket
 import threading
-from collections import Counter
-from collections.abc import (
-    AsyncGenerator,
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Container,
-    Coroutine,
-    Iterator,
-)
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Container, Coroutine
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from functools import partial
 from inspect import isawaitable, iscoroutinefunction
 from typing import Any
@@ -26,7 +17,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 import uvicorn
-from attrs import Factory, define, frozen
+from attrs import Factory, frozen
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -50,7 +41,9 @@ from turnwheel.web.transcript import Rights, Transcript
 Identify = Callable[[Request], Caller | Awaitable[Caller | None] | None]
 log = logging.getLogger("turnwheel")
 _PRIVATE = {"Cache-Control": "no-store, no-transform", "X-Content-Type-Options": "nosniff"}
-_BUSY = "We are busy just now. Please try again in a moment."
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_HOST = "127.0.0.1"
+_LOCAL_PAGES = r"https?://(localhost|127\.0\.0\.1)(:\d+)?"
 _TRY_AGAIN = {"Retry-After": "1"}
 
 
@@ -76,13 +69,9 @@ def create_chat_app(
     """
     if not isinstance(agent, Agent) or not callable(identify):
         raise ConfigError("create_chat_app takes an Agent, and a function of the request.")
-    if (
-        min(concurrency, grace_seconds) < 0
-        or min(max_request_bytes, max_streams, max_streams_per_caller) < 1
-    ):
-        raise ConfigError(
-            "concurrency and grace_seconds must be 0 or more, and each limit 1 or more."
-        )
+    limits = max_request_bytes, max_streams, max_streams_per_caller
+    if min(concurrency, grace_seconds) < 0 or min(limits) < 1:
+        raise ConfigError("concurrency and grace_seconds must be 0 or more, and limits 1 or more.")
 
     async def work() -> None:
         if not concurrency:
@@ -94,66 +83,17 @@ def create_chat_app(
             grace_seconds=grace_seconds,
         )
 
-    limits = _Limits(max_request_bytes, max_streams, max_streams_per_caller)
-    shown = Rights(tool_names(show_tools), show_reasoning, show_sources)
-    site = _Site(agent, identify, shown, limits, BackgroundWorker(work))
-    routes: list[tuple[str, str, _Handler]] = [
-        ("POST", "/chat", partial(_post, ai_sdk.read_request)),
-        ("POST", "/ag-ui", partial(_post, agui.read_request)),
-        ("GET", "/chat/{id}", _history),
-        ("GET", "/chat/{id}/live", _live),
-        ("GET", "/chat/{id}/stream", _resume),
-        ("POST", "/chat/{id}/cancel", _cancel),
+    shown, worker = Rights(tool_names(show_tools), show_reasoning, show_sources), _Worker(work)
+    site = _Site(agent, identify, shown, worker, *limits)
+    routes = [
+        Route("/chat", _Endpoint(site, partial(_post, ai_sdk.read_request)), methods=["POST"]),
+        Route("/ag-ui", _Endpoint(site, partial(_post, agui.read_request)), methods=["POST"]),
+        Route("/chat/{id}", _Endpoint(site, _history), methods=["GET"]),
+        Route("/chat/{id}/live", _Endpoint(site, _live), methods=["GET"]),
+        Route("/chat/{id}/stream", _Endpoint(site, _resume), methods=["GET"]),
+        Route("/chat/{id}/cancel", _Endpoint(site, _cancel), methods=["POST"]),
     ]
-    return Starlette(
-        routes=[
-            Route(path, _Endpoint(site, handle), methods=[verb]) for verb, path, handle in routes
-        ],
-        lifespan=site.worker.lifespan,
-    )
-
-
-@define
-class _Limits:
-    request_bytes: int
-    streams: int
-    streams_per_caller: int
-    open_streams: int = 0
-    open_by_caller: Counter[str] = Factory(Counter)
-
-    @contextmanager
-    def stream_slot(self, caller: Caller) -> Iterator[None]:
-        if self.open_by_caller[caller.id] >= self.streams_per_caller:
-            raise HTTPException(429, "You have too many chats open. Please close one.", _TRY_AGAIN)
-        if self.open_streams >= self.streams:
-            raise HTTPException(503, _BUSY, _TRY_AGAIN)
-        self.open_streams += 1
-        self.open_by_caller[caller.id] += 1
-        try:
-            yield
-        finally:
-            self.open_streams -= 1
-            self.open_by_caller[caller.id] -= 1
-            if not self.open_by_caller[caller.id]:
-                del self.open_by_caller[caller.id]
-
-    async def body_of(self, request: Request) -> bytes:
-        _require_json(request)
-        too_large = HTTPException(413, "Your message is too large. Please send less at a time.")
-        if int(request.headers.get("content-length", 0)) > self.request_bytes:
-            raise too_large
-        body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > self.request_bytes:
-                raise too_large
-        return bytes(body)
-
-
-def _require_json(request: Request) -> None:
-    """A page of another site can post any other type with the user's cookies, unasked."""
-    if request.headers.get("content-type", "").split(";")[0].lower() != "application/json":
-        raise HTTPException(415, "Send the request as application/json.")
+    return Starlette(routes=routes, lifespan=worker.lifespan)
 
 
 @frozen
@@ -161,21 +101,20 @@ class _Site:
     agent: Agent[Any]
     identify: Identify
     shown: Rights
-    limits: _Limits
-    worker: BackgroundWorker
+    worker: _Worker
+    max_request_bytes: int
+    max_streams: int
+    max_streams_per_caller: int
+    streams: list[str] = Factory(list)  # Each open stream is here as the id of its caller.
 
     async def caller_of(self, request: Request) -> Caller:
-        is_async = iscoroutinefunction(self.identify)
-        found = (
-            self.identify(request) if is_async else await run_in_threadpool(self.identify, request)
-        )
+        identify, is_async = self.identify, iscoroutinefunction(self.identify)
+        found = identify(request) if is_async else await run_in_threadpool(identify, request)
         caller = await found if isawaitable(found) else found
         if caller is None:
             raise HTTPException(401, "Please sign in first.")
         if not isinstance(caller, Caller):
-            raise ConfigError(
-                f"identify must return a Caller or None, not {type(caller).__name__}."
-            )
+            raise ConfigError(f"identify gave a {type(caller).__name__}, not a Caller or None.")
         return caller
 
 
@@ -192,33 +131,49 @@ class _Visit:
         id = self.request.path_params["id"] if id is None else id
         return Chat(self.site.agent, self.caller, id, self.site.shown)
 
-    def take_stream_slot(self) -> None:
-        if self.site.worker.has_stopped:
-            raise HTTPException(503, _BUSY, _TRY_AGAIN)
-        self.held.enter_context(self.site.limits.stream_slot(self.caller))
-
     def must_end(self) -> bool:
         return self.site.worker.has_stopped
 
-    async def reply(self, transcript: Transcript, key: str | None, writer: Writer) -> Response:
+    def take_stream_slot(self) -> None:
+        site, id = self.site, self.caller.id
+        if site.streams.count(id) >= site.max_streams_per_caller:
+            raise HTTPException(429, "You have too many chats open. Please close one.", _TRY_AGAIN)
+        if len(site.streams) >= site.max_streams or self.must_end():
+            raise HTTPException(503, "We are busy. Please try again in a moment.", _TRY_AGAIN)
+        site.streams.append(id)
+        self.held.callback(site.streams.remove, id)
+
+    def require_json(self) -> None:
+        """A page of another site can post any other type with the user's cookies, unasked."""
+        if self.request.headers.get("content-type", "").split(";")[0].lower() != "application/json":
+            raise HTTPException(415, "Send the request as application/json.")
+
+    async def body(self) -> bytes:
+        self.require_json()
+        body, announced = bytearray(), int(self.request.headers.get("content-length", 0))
+        async for chunk in self.request.stream():
+            body += chunk
+            if max(announced, len(body)) > self.site.max_request_bytes:
+                raise HTTPException(413, "Your message is too large. Please send less at a time.")
+        return bytes(body)
+
+    def reply(self, transcript: Transcript, key: str | None, writer: Writer) -> Response:
         reply = ReplyStream(self.site.agent.runs.host, transcript, self.must_end, key, writer)
-        response = await self.stream(reply.chunks(), writer.broken_off())
+        response = self.stream(reply.chunks(), writer.broken_off())
         response.headers.update(writer.headers)
         return response
 
-    async def stream(self, chunks: AsyncGenerator[str, None], if_broken: str = "") -> Response:
-        body = await self.held.enter_async_context(aclosing(_unless_broken(chunks, if_broken)))
+    def stream(self, chunks: AsyncGenerator[str, None], if_broken: str = "") -> Response:
+        body = _unless_broken(chunks, if_broken)
+        self.held.push_async_callback(body.aclose)
         headers = {"X-Accel-Buffering": "no"}
         return StreamingResponse(body, headers=headers, media_type="text/event-stream")
-
-
-_Handler = Callable[[_Visit], Awaitable[Response]]
 
 
 @frozen
 class _Endpoint:
     site: _Site
-    handle: _Handler
+    handle: Callable[[_Visit], Awaitable[Response]]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.site.worker.start()
@@ -257,7 +212,7 @@ async def _unless_broken(chunks: AsyncGenerator[str, None], last: str) -> AsyncG
 
 async def _post(read: Callable[[bytes], tuple[Incoming, Writer]], visit: _Visit) -> Response:
     visit.take_stream_slot()
-    body = await visit.site.limits.body_of(visit.request)
+    body = await visit.body()
     try:
         incoming, writer = read(well_formed(body))
     except (ValueError, RecursionError) as error:
@@ -265,12 +220,12 @@ async def _post(read: Callable[[bytes], tuple[Incoming, Writer]], visit: _Visit)
     transcript, key = await visit.chat(incoming.chat_id).take(incoming)
     if visit.request.headers.get("prefer") == "return=minimal":
         return Response(status_code=204)
-    return await visit.reply(transcript, key, writer)
+    return visit.reply(transcript, key, writer)
 
 
 async def _live(visit: _Visit) -> Response:
     visit.take_stream_slot()
-    return await visit.stream(mirror.chunks(visit.chat(), visit.must_end))
+    return visit.stream(mirror.chunks(visit.chat(), visit.must_end))
 
 
 async def _history(visit: _Visit) -> Response:
@@ -281,10 +236,9 @@ async def _history(visit: _Visit) -> Response:
 async def _resume(visit: _Visit) -> Response:
     """A finished reply is sent too, because the client may hold only its beginning."""
     visit.take_stream_slot()
-    try:
-        return await visit.reply(await visit.chat().read(), None, ai_sdk.StreamWriter())
-    except RunNotFound:
-        return Response(status_code=204)
+    if transcript := await visit.chat().read_if_begun():
+        return visit.reply(transcript, None, ai_sdk.StreamWriter())
+    return Response(status_code=204)
 
 
 async def _cancel(visit: _Visit) -> Response:
@@ -292,15 +246,12 @@ async def _cancel(visit: _Visit) -> Response:
     headers = visit.request.headers
     is_ours = "origin" not in headers or urlsplit(headers["origin"]).netloc == headers.get("host")
     if "content-type" in headers or not (is_ours or headers.get("sec-fetch-site") == "same-origin"):
-        _require_json(visit.request)
+        visit.require_json()
     await visit.chat().cancel()
     return Response(status_code=204)
 
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-
-
-class BackgroundWorker:
+class _Worker:
     """Starts with the app's lifespan, or with its first request, since a mounted app has none.
 
     A server that is told to stop waits for requests alone, and then ends the process. So this
@@ -351,10 +302,6 @@ class BackgroundWorker:
             for channel in [*open_channels.values()]:
                 channel.ring()  # Idle streams wake up, and see that they must end.
             signal.raise_signal(self._signal)
-
-
-_HOST = "127.0.0.1"
-_LOCAL_PAGES = r"https?://(localhost|127\.0\.0\.1)(:\d+)?"
 
 
 class _EveryTool:

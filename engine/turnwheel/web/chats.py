@@ -109,7 +109,7 @@ class Incoming:
     answers: Sequence[Answer] = ()
     message: Message | None = None
     replaces: str | None = None
-    keeps: Container[str] | None = None
+    keeps: set[str] | None = None
     regenerates: bool = False
     implies_regenerate: bool = False
 
@@ -157,21 +157,21 @@ class Chat:
 
         return await self._io.offload(read, self.host.store)
 
+    async def read_if_begun(self) -> Transcript | None:
+        with suppress(RunNotFound):
+            return await self.read()
+        return None
+
     async def cancel(self) -> None:
         await commands.cancel(self._io, self.host, self._run_id)
 
     async def take(self, incoming: Incoming) -> tuple[Transcript, str | None]:
         """Save a request. Returns the chat, and the key of the request whose reply to follow."""
         message = incoming.message
-        try:
-            transcript = await self.read()
-        except RunNotFound:
-            if message is None:
-                raise
-            if begun := await self._begin(message):
-                return begun, None
-            transcript = await self.read()
-        transcript = await self._answer(transcript, incoming.answers)
+        found = await self.read_if_begun()
+        if message and not found and (begun := await self._begin(message)):
+            return begun, None
+        transcript = await self._answer(found or await self.read(), incoming.answers)
         key = await self._take_message(transcript, incoming, message) if message else None
         if key is None and transcript.ending.status == "failed":
             if message or incoming.regenerates:
@@ -204,12 +204,10 @@ class Chat:
         id, state = message.id or "", transcript.state
         if id == incoming.replaces:
             return await self._send(transcript, message, random_id(), _find(transcript, id))
-        if any(signal.key == id for signal in transcript.signals):
-            return None if id in state.conversation.keys else id
+        if any(prompt.id == id for prompt in transcript.queued()):
+            return None if incoming.implies_regenerate else id
         if not _is_known(state, id):
             return await self._send(transcript, message, id, _replaced(transcript, incoming))
-        if any(prompt.id == id for prompt in transcript.queued()):
-            return None if incoming.implies_regenerate or id not in state.conversation.keys else id
         saved = next((prompt for prompt in _said(transcript) if prompt.id == id), None)
         if saved and await self._is_reworded(state, saved, message):
             return await self._send(transcript, message, random_id(), saved)
@@ -240,9 +238,7 @@ class Chat:
         count = len(transcript.signals) + len(state.conversation.waiting)
         count += sum(1 for _ in unanswered) if state.has_work else 0
         if count >= MAX_QUEUED_MESSAGES:
-            raise HTTPException(
-                429, "Too many of your messages are waiting. Please wait for a reply."
-            )
+            raise HTTPException(429, "You have sent many messages. Please wait for a reply.")
 
     async def _is_reworded(self, state: RunState, saved: Prompt, message: Message) -> bool:
         """What was saved is what `check_input` made of the words."""
@@ -276,8 +272,11 @@ class Chat:
         answers = await check_answers_of_user(self._io, self._agent._parts, state, answers)
         try:
             answered = await commands.answer(self._io, self.host, self._run_id, answers)
-        except (InvalidAnswer, RunConflict):  # It came too late, as the chat will show.
-            return await self.read()
+        except (InvalidAnswer, RunConflict) as error:
+            transcript = await self.read()
+            if isinstance(error, RunConflict) and current.keys() & transcript.questions().keys():
+                raise HTTPException(409, "Your answer was not saved. Please try again.") from None
+            return transcript  # It came too late, as the chat will show.
         return evolve(transcript, state=answered)
 
 
@@ -303,7 +302,7 @@ def _replaced(transcript: Transcript, incoming: Incoming) -> Prompt | None:
         return _find(transcript, incoming.replaces)
     if (kept := incoming.keeps) is None:
         return None
-    dropped = [*takewhile(lambda prompt: prompt.id not in kept, _said(transcript))]
+    dropped = [*takewhile(lambda p: kept.isdisjoint([p.id, p.reply_id]), _said(transcript))]
     return dropped[-1] if dropped else None
 
 

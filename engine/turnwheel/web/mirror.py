@@ -7,9 +7,8 @@ A `messages` event says how many of its `UIMessage`s the page keeps, and what fo
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 
-from turnwheel.errors import RunNotFound
 from turnwheel.features.going_back import WentBack
 from turnwheel.kernel.changes import CancelReceived, Change
 from turnwheel.records.store import Store
@@ -28,7 +27,7 @@ _RECHECK_SECONDS = 600.0  # A writer can die between its commit and the news of 
 
 async def chunks(chat: Chat, must_end: Callable[[], bool]) -> AsyncGenerator[str, None]:
     """A chat that has not begun is empty, until any page sends its first message."""
-    io, store, transcript = AsyncIO(), chat.host.store, await _read(chat)
+    io, store, transcript = AsyncIO(), chat.host.store, await chat.read_if_begun()
     if transcript is None:
         yield event("messages", keep=0, messages=[])
         bell, news, quiet_seconds = io.bell(), -1, 0.0
@@ -38,7 +37,7 @@ async def chunks(chat: Chat, must_end: Callable[[], bool]) -> AsyncGenerator[str
                 bell.clear()
                 if channel.news != news or quiet_seconds >= _rest_seconds(store):
                     news, quiet_seconds = channel.news, 0.0
-                    if transcript := await _read(chat):
+                    if transcript := await chat.read_if_begun():
                         break
                 await bell.wait(seconds := min(_rest_seconds(store), LONGEST_WAIT_SECONDS))
                 quiet_seconds += seconds
@@ -47,12 +46,6 @@ async def chunks(chat: Chat, must_end: Callable[[], bool]) -> AsyncGenerator[str
         async with aclosing(_Mirror(chat.host, transcript, must_end).following()) as following:
             async for chunk in following:
                 yield chunk
-
-
-async def _read(chat: Chat) -> Transcript | None:
-    with suppress(RunNotFound):
-        return await chat.read()
-    return None
 
 
 def _rest_seconds(store: Store) -> float:
