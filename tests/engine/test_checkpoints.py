@@ -44,7 +44,9 @@ def often(monkeypatch):
 def whole(state):
     """Everything in a state, as plain data."""
     talk = state.conversation
-    unpacked = attrs.evolve(talk, messages=[*talk.messages], steps=[*talk.steps])
+    unpacked = attrs.evolve(
+        talk, messages=[*talk.messages], steps=[*talk.steps], waiting=[*talk.waiting]
+    )
     plain = converter.unstructure(attrs.evolve(state, conversation=unpacked, checkpointed=None))
     plain["conversation"].get("turn", {})["tools"] = sorted(talk.turn.tools)
     return plain, [*talk.call_ids], [*talk.keys], state.attachments.first_seen

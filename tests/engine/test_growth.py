@@ -210,3 +210,30 @@ def test_a_step_between_two_summaries_does_not_grow_with_the_run():
     short, long = (looping(steps, compaction=Compaction(10**7)) for steps in (20, 200))
     short.run("Warm up.")
     assert calls_made_by(lambda: long.run("Go.")) < 10.5 * calls_made_by(lambda: short.run("Go."))
+
+
+@pytest.mark.parametrize("begin", ["run", "submit"])
+def test_a_message_reads_only_the_tail_however_many_are_queued(begin):
+    agent = make([call("pay"), "Paid."], recorder("pay", [], require_approval=True))
+    getattr(agent, begin)("Go.", run_id="r")
+    texts = [random.Random(number).randbytes(100).hex() for number in range(250)]
+    for text in texts:
+        agent.runs.send("r", text)
+        assert len(agent.runs.store.read_checkpointed("r")[1]) < 70
+    agent.continue_run("r")
+    result = agent.continue_run("r", approvals=["c1"])
+    assert [each.content for each in result.messages if each.role == "user"] == ["Go.", *texts]
+    assert agent.runs.get("r") == result
+
+
+def test_answers_given_one_by_one_cost_no_more_than_the_questions_that_each_result_lists():
+    def cost_of_an_answer(calls):
+        ids = [f"c{number}" for number in range(calls)]
+        pay = recorder("pay", [], require_approval=True)
+        agent = make([[call("pay", id, to=id) for id in ids], "Paid."], pay)
+        agent.run("Go.", run_id="r")
+        made = calls_made_by(lambda: [agent.continue_run("r", approvals=[id]) for id in ids])
+        assert agent.runs.get("r").output == "Paid."
+        return made / calls
+
+    assert cost_of_an_answer(96) < 2.2 * cost_of_an_answer(48)

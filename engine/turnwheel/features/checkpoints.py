@@ -36,6 +36,7 @@ class Checkpoint(NamedTuple):
     """It follows the one of snapshot `after`, or nothing if that is -1.
 
     Its `messages` follow the first `kept` of the earlier ones, which going back may have cut.
+    Its `waiting` messages follow the first `waiting_kept` in the same way.
     """
 
     layout: int
@@ -44,6 +45,8 @@ class Checkpoint(NamedTuple):
     head: bytes
     kept: int
     messages: list[Block]
+    waiting_kept: int
+    waiting: list[Block]
     steps: list[Block]
     call_ids: str
     keys: str
@@ -83,6 +86,7 @@ def pack(state: RunState) -> tuple[bytes, Checkpointed]:
     bare = evolve(
         conversation,
         messages=messages[settled.messages :],
+        waiting=[],
         steps=steps[settled.steps :],
         call_ids=Names(),
         keys=Names(),
@@ -100,6 +104,8 @@ def pack(state: RunState) -> tuple[bytes, Checkpointed]:
         head,
         last.messages,
         blocks(messages[last.messages : settled.messages], Message),
+        last.waiting,
+        blocks(conversation.waiting[last.waiting :], Message),
         blocks(steps[last.steps : settled.steps], RunStep),
         conversation.call_ids.pack_from(last.call_ids),
         conversation.keys.pack_from(last.keys),
@@ -125,11 +131,11 @@ def unpack(stored: Sequence[bytes], read_snapshot: Callable[[int], bytes]) -> Ru
         for seq, _ in first_seen.values():
             read(seq)
     open_messages, open_steps = conversation.messages, conversation.steps
-    conversation.messages = PackedLog(
-        _message_blocks(chain),
-        partial(_items, Message, attachments),
-        attachments.filled_in,
+    log = partial(
+        PackedLog, unpack=partial(_items, Message, attachments), fill_in=attachments.filled_in
     )
+    conversation.messages = log(_joined([(each.kept, each.messages) for each in chain]))
+    conversation.waiting = log(_joined([(each.waiting_kept, each.waiting) for each in chain]))
     conversation.steps = PackedLog(
         [block for each in chain for block in each.steps], partial(_items, RunStep, attachments)
     )
@@ -173,24 +179,25 @@ def _chain(stored: Sequence[bytes]) -> list[Checkpoint]:
     raise ValueError("A checkpoint is missing, or has another layout.")
 
 
-def _message_blocks(chain: Sequence[Checkpoint]) -> list[Block]:
+def _joined(parts: Sequence[tuple[int, list[Block]]]) -> list[Block]:
+    """Each part keeps that many of the items so far, and adds its blocks."""
     blocks: list[Block] = []
     total = 0
-    for checkpoint in chain:
-        while total > checkpoint.kept:
+    for kept, added in parts:
+        while total > kept:
             count, data = blocks.pop()
             total -= count
-            if total < checkpoint.kept:
-                blocks.append((checkpoint.kept - total, data))
-                total = checkpoint.kept
-        blocks += checkpoint.messages
-        total += sum(count for count, _ in checkpoint.messages)
+            if total < kept:
+                blocks.append((kept - total, data))
+                total = kept
+        blocks += added
+        total += sum(count for count, _ in added)
     return blocks
 
 
 def _checkpointed(state: RunState, head_bytes: int) -> Checkpointed:
     talk, files = state.conversation, state.attachments
-    counts = *_settled(state), len(talk.call_ids), len(talk.keys)
+    counts = *_settled(state), len(talk.waiting), len(talk.call_ids), len(talk.keys)
     return Checkpointed(state.seq, *counts, len(files.first_seen), files.new_bytes, head_bytes)
 
 

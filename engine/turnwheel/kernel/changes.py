@@ -276,7 +276,7 @@ class CancelReceived(Change):
             if self.key:
                 conversation.keys.add(self.key)
             if self.going_back.message:
-                conversation.waiting = [each for each in conversation.waiting if each.background]
+                state.replace_waiting([each for each in conversation.waiting if each.background])
 
 
 @define

@@ -466,7 +466,7 @@ class Conversation:
     """
 
     messages: MutableSequence[Message] = Factory(list)
-    waiting: list[Message] = Factory(list)
+    waiting: MutableSequence[Message] = Factory(list)
     steps: MutableSequence[RunStep] = Factory(list)
     call_ids: Names = Factory(Names)
     keys: Names = Factory(Names)
@@ -723,6 +723,7 @@ class Checkpointed:
     seq: int = -1
     messages: int = 0
     steps: int = 0
+    waiting: int = 0
     call_ids: int = 0
     keys: int = 0
     attachments: int = 0
@@ -852,8 +853,13 @@ class RunState:
         if conversation.waiting and not (self.calls or self.review or self.is_cancelling):
             for message in conversation.waiting:
                 conversation.add(message)
-            conversation.waiting.clear()
+            self.replace_waiting([])
             self.has_output = False
+
+    def replace_waiting(self, messages: list[Message]) -> None:
+        self.conversation.waiting = messages
+        if self.checkpointed:
+            self.checkpointed.waiting = 0
 
     def close_call(self, result: Message) -> None:
         call = self.calls.pop(result.tool_call_id or "")
@@ -878,6 +884,8 @@ class RunState:
             self.pause_id = f"pause_{self.seq}_{self.origin.nonce[:8]}"
             self.latest_pause = Asked(self.pause_id, self.seq, self.updated_at_ms)
         for call in self.calls.values():
+            if not call.child and (call.first_asked or not call.questions):
+                continue  # Only a sub-agent adds to the questions of a call.
             call.first_asked = {
                 question.call.id: call.when_asked(question) or self.latest_pause
                 for question in call.questions

@@ -101,6 +101,7 @@ class Journal:
         self.feed = Feed(state, host.store)
         self.unsaved: list[bytes] = []
         self.saved_count = state.seq + 1
+        self._is_reopened = state.seq > 0
         self.last_signal = 0  # The next commit drops the signals up to this number.
         self.events: list[AgentEvent] | None = None  # These are collected only for a listener.
         if state.seq < 0:
@@ -125,7 +126,7 @@ class Journal:
     async def commit(self, io: IO, release: bool) -> bool:
         """Save what was recorded. True if signals wait, in which case the lease is still held."""
         state, checkpoint, covered = self.state, None, self.state.checkpointed
-        if self.unsaved and (state.driving.drives > 1 or state.seq >= _SNAPSHOTS_IN_ONE_DRIVE):
+        if self.unsaved and (self._is_reopened or state.seq >= _SNAPSHOTS_IN_ONE_DRIVE):
             from turnwheel.features import checkpoints
 
             if checkpoints.is_due(state) and has_checkpoints(self.host.store):
