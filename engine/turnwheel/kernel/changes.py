@@ -5,7 +5,7 @@ from itertools import takewhile
 from operator import attrgetter, eq
 from typing import Any, ClassVar, Literal, Self
 
-from attrs import Factory, define, evolve, field, fields, frozen
+from attrs import Factory, asdict, define, evolve, field, fields, frozen
 
 from turnwheel.kernel.machine import RUN_TABLE
 from turnwheel.kernel.state import (
@@ -61,7 +61,7 @@ Role = Literal["decision", "reply", "failure", "result", "outside"]
 CHANGES: dict[str, type["Change"]] = {}
 
 
-@define
+@define(repr=False)
 class Change:
     """One transition, and the stored form of a snapshot: its difference from the one before.
 
@@ -110,8 +110,12 @@ class Change:
         """The moment that comes `seconds` after this change."""
         return None if seconds is None else self.at + round(seconds * 1000)
 
+    def __repr__(self) -> str:
+        """One serves all changes, because attrs compiling one for each slows every start."""
+        return f"{type(self).__name__}({asdict(self, recurse=False)})"
 
-@define
+
+@define(repr=False)
 class Created(Change):
     """The run is saved. `input` is left out when it is the message's text.
 
@@ -167,7 +171,7 @@ class Created(Change):
         return joined(start, history, said(self.message))
 
 
-@define
+@define(repr=False)
 class Driven(Change):
     """A driver takes the run, with its definition's version and any new overrides or context."""
 
@@ -210,7 +214,7 @@ class Driven(Change):
         return f"version {self.version}" if self.version else ""
 
 
-@define
+@define(repr=False)
 class Suspended(Change):
     """The driver lets go of a run that has work left."""
 
@@ -221,7 +225,7 @@ class Suspended(Change):
         state.let_go()
 
 
-@define
+@define(repr=False)
 class Received(Change):
     """A user message arrives from `runs.send`. After a final answer, it begins a turn.
 
@@ -251,7 +255,7 @@ class Received(Change):
         return said(self.message)
 
 
-@define
+@define(repr=False)
 class CancelReceived(Change):
     """A cancel arrives. Nothing more starts, not even for a message that came before it.
 
@@ -279,7 +283,7 @@ class CancelReceived(Change):
                 state.replace_waiting([each for each in conversation.waiting if each.background])
 
 
-@define
+@define(repr=False)
 class Stopped(Change):
     """A limit, a cancel or a failure ends the run. `results` close calls that never ran.
 
@@ -314,7 +318,7 @@ class Stopped(Change):
         return error_line(self.stop.error) or self.stop.reason
 
 
-@define
+@define(repr=False)
 class FollowedUp(Change):
     """The next user turn begins. `results` close calls that never ran.
 
@@ -399,7 +403,7 @@ class View:
         return shown
 
 
-@define
+@define(repr=False)
 class Requested(Change):
     """The model is about to be asked. Only what differs from the previous request is set."""
 
@@ -446,7 +450,7 @@ class Requested(Change):
         return "model.request.started", {"step_index": step, "model": model}
 
 
-@define
+@define(repr=False)
 class Replied(Change):
     """The model answered.
 
@@ -546,7 +550,9 @@ class Replied(Change):
             )
         )
         conversation.step_count += 1
-        request.attempts, state.driving.crashes = Attempts(), 0
+        state.driving.crashes = 0
+        if request.attempts.failed:
+            request.attempts = Attempts()
         if state.origin.is_program:
             return
         guess = 0 if response.usage.total_tokens else _guess_tokens(state, size)
@@ -562,7 +568,7 @@ def _guess_tokens(state: RunState, reply_characters: int) -> int:
     return 1 + characters // CHARACTERS_PER_TOKEN
 
 
-@define
+@define(repr=False)
 class ReplyCut(Change):
     """A cancel stopped the model in mid-reply. `text` is what had been shown of it."""
 
@@ -584,7 +590,7 @@ class ReplyCut(Change):
         }
 
 
-@define
+@define(repr=False)
 class Retried(Change):
     """An attempt failed. The same request goes out again after `delay` seconds."""
 
@@ -608,7 +614,7 @@ class Retried(Change):
         return error_line(self.error)
 
 
-@define
+@define(repr=False)
 class FellBack(Change):
     """A model is out of retries, and the next fallback takes the step."""
 
@@ -629,7 +635,7 @@ class FellBack(Change):
         return error_line(self.error)
 
 
-@define
+@define(repr=False)
 class GaveUp(Change):
     """No model answered. The failed step uses no allowance, and a later try replaces it."""
 
@@ -664,7 +670,7 @@ def _make_final(call: OpenCall, input: Any) -> None:
     call.arguments = Arguments(call.arguments.given, input, True, call.arguments.is_edited)
 
 
-@define
+@define(repr=False)
 class CallStarted(Change):
     """A call is about to be dispatched. `input` is set if its final arguments are not those shown.
 
@@ -704,7 +710,7 @@ class CallStarted(Change):
         return self.call_id
 
 
-@define
+@define(repr=False)
 class CallWithdrawn(Change):
     """The owner marked a call as started, then stopped before dispatching it."""
 
@@ -719,7 +725,7 @@ class CallWithdrawn(Change):
         return self.call_id
 
 
-@define
+@define(repr=False)
 class CallHeld(Change):
     """A call needs an approval or an output, or a person must say whether it ran.
 
@@ -751,7 +757,7 @@ class CallHeld(Change):
         return joined(f"{self.pending.call.name}: {self.pending.reason}", deadline)
 
 
-@define
+@define(repr=False)
 class CallRefused(Change):
     """A call will not run, and the model is told why."""
 
@@ -770,7 +776,7 @@ class CallRefused(Change):
         return result_line(self.result)
 
 
-@define
+@define(repr=False)
 class CallResult(Change):
     """What a tool gave. `edits` are what it changed in the context."""
 
@@ -781,7 +787,7 @@ class CallResult(Change):
     edits: Sequence[ContextEdit] = ()
 
 
-@define
+@define(repr=False)
 class CallFinished(CallResult):
     """A tool returned or raised."""
 
@@ -801,7 +807,7 @@ class CallFinished(CallResult):
         return result_line(self.result)
 
 
-@define
+@define(repr=False)
 class Paused(Change):
     """Every open call waits for an answer or for a time."""
 
@@ -812,7 +818,7 @@ class Paused(Change):
         state.name_pause()
 
 
-@define
+@define(repr=False)
 class Answered(Change):
     """A person or the application answered some or all of a pause.
 
@@ -879,7 +885,7 @@ def settle(
     state.deliver_waiting_messages()
 
 
-@define
+@define(repr=False)
 class Proceeded(Change):
     """The answered calls of a pause go ahead while the rest still wait."""
 

@@ -66,10 +66,10 @@ def has_room(state: RunState, facts: Facts, is_async: bool) -> bool:
 
     Under the sync driver, a plain function may hold a connection that belongs to its thread.
     """
-    most, toolbox = facts.definition.max_parallel_tools, facts.definition.toolbox
-    toolbox, waiting = toolbox or facts.chosen_tools, next_undecided(state)
-    if not (waiting and toolbox):
+    waiting = next_undecided(state) if len(state.calls) > 1 else None
+    if not (waiting and (toolbox := facts.definition.toolbox or facts.chosen_tools)):
         return False
+    most = facts.definition.max_parallel_tools
     calls = [*state.calls_in_flight, waiting]
 
     def can_share(tool: Tool | None) -> bool:

@@ -8,8 +8,6 @@ from pkgutil import get_data
 from types import SimpleNamespace
 from typing import Generic, NamedTuple, TypeVar
 
-from transitions import Machine
-
 from turnwheel.errors import IllegalTransition
 from turnwheel.records.runs import RunStatus
 
@@ -77,6 +75,8 @@ class Table(Generic[State]):
         return self._routes.get((source, trigger)) or self._work_out_route(id, source, trigger)
 
     def _work_out_route(self, id: str, source: State, trigger: str) -> Route[State]:
+        from transitions import Machine
+
         rows = [row for row in self.rows if row.source is source and row.trigger == trigger]
         if not rows:
             legal = sorted({row.trigger for row in self.rows if row.source is source})

@@ -1,4 +1,7 @@
-"""A run in memory: the sum of its snapshots. Only changes write to it."""
+"""A run in memory: the sum of its snapshots. Only changes write to it.
+
+These records are never printed, and having attrs compile a `repr` for each would slow every start.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,7 @@ from turnwheel.records.runs import (
 from turnwheel.records.values import hashable
 
 
-@frozen
+@frozen(repr=False)
 class Spending:
     """`reported` is what the clients said, and `known_cost` the dollars of the replies with a cost.
 
@@ -114,7 +117,7 @@ HOOK_ERROR = "hook_error"
 SETUP_ERROR = "setup_error"  # A worker could not make the deps or the client.
 
 
-@frozen
+@frozen(repr=False)
 class Stop:
     """A `condition` has the `text` that its hook gave, and a limit has its number."""
 
@@ -161,7 +164,7 @@ class Reach(IntEnum):
     DELEGATES = 2
 
 
-@frozen
+@frozen(repr=False)
 class SuppliedOutput:
     """A `ToolOutput` as it is stored: JSON, with its attachments set apart."""
 
@@ -171,7 +174,7 @@ class SuppliedOutput:
     files: Sequence[File] = ()
 
 
-@frozen
+@frozen(repr=False)
 class Answers:
     """Answers given together. `key` marks a set that a parent passes on, so that it lands once."""
 
@@ -196,7 +199,7 @@ class Answers:
         return [item.tool_call_id for group in groups for item in group]
 
 
-@define
+@define(repr=False)
 class Child:
     """What a parent knows of the sub-agent run behind one of its calls.
 
@@ -212,7 +215,7 @@ class Child:
     is_in_background: bool = False  # The call only starts a run, and does not wait for it.
 
 
-@define
+@define(repr=False)
 class Arguments:
     """A call's arguments as `given` by the model or a person, and as `shown` to an approver.
 
@@ -259,7 +262,7 @@ def _carry_over(given: Any, shown: Any, edit: Any) -> Any:
     return edit
 
 
-@frozen
+@frozen(repr=False)
 class Approval:
     """An approval that no try has spent: the question that it answered, and what that showed."""
 
@@ -267,7 +270,7 @@ class Approval:
     arguments: Arguments
 
 
-@frozen
+@frozen(repr=False)
 class Doubt:
     """Why an earlier try may have had its effect.
 
@@ -285,7 +288,7 @@ class Inquiry(NamedTuple):
     answer: Any = None
 
 
-@define
+@define(repr=False)
 class OpenCall:
     """A call with no result yet. `position` is its place among the calls of its reply."""
 
@@ -429,7 +432,7 @@ def characters_of(message: Message) -> int:
     return len(message.content) + (len(msgspec.json.encode(calls)) if calls else 0)
 
 
-@define(eq=False)
+@define(eq=False, repr=False)
 class Turn:
     """One user turn. `requests` are the indexes of its messages, and `tools` the tools called.
 
@@ -444,7 +447,7 @@ class Turn:
     retries: int = 0  # The turn has failed and been taken up again this many times.
 
 
-@frozen
+@frozen(repr=False)
 class Summary:
     """`text` stands for the first `through` messages. Those at `requests` are still shown."""
 
@@ -453,7 +456,7 @@ class Summary:
     requests: Sequence[int] = ()
 
 
-@define(eq=False)
+@define(eq=False, repr=False)
 class Conversation:
     """`waiting` messages join `messages` once every open call and review is settled.
 
@@ -529,7 +532,7 @@ class Conversation:
             self.summary = None
 
 
-@define
+@define(repr=False)
 class RequestOptions:
     """The parts of a model request other than its messages. An empty schema means free text."""
 
@@ -540,7 +543,7 @@ class RequestOptions:
     output_schema: dict[str, Any] = Factory(dict)
 
 
-@frozen
+@frozen(repr=False)
 class ViewPart:
     """A range of the conversation, or one message that was made for the request."""
 
@@ -549,7 +552,7 @@ class ViewPart:
     message: Message | None = None
 
 
-@frozen
+@frozen(repr=False)
 class SummaryRequest:
     """A request to summarise the first `through` messages, each clipped to `clip` characters."""
 
@@ -560,7 +563,7 @@ class SummaryRequest:
     view: list[int | Message] | None = None
 
 
-@define(eq=False)
+@define(eq=False, repr=False)
 class PointInRun:
     """How far the run had come at some point."""
 
@@ -570,7 +573,7 @@ class PointInRun:
     context: Any = None
 
 
-@define(eq=False)
+@define(eq=False, repr=False)
 class Attempts:
     """The failures at one step: `failed` in all, `retries` with this model, and `fallbacks`."""
 
@@ -581,7 +584,7 @@ class Attempts:
     fitting_tokens: int | None = None  # This is as in `Request`, but only for this step.
 
 
-@define(eq=False)
+@define(eq=False, repr=False)
 class Request:
     """`view` is what the model is shown, unless that is the whole conversation.
 
@@ -604,7 +607,7 @@ class Request:
         return self.summarising.model if self.summarising else self.options.model
 
 
-@frozen
+@frozen(repr=False)
 class Overrides:
     """What one run sets in place of its definition."""
 
@@ -625,7 +628,7 @@ class Overrides:
 NO_OVERRIDES = Overrides()
 
 
-@frozen
+@frozen(repr=False)
 class BackgroundOrigin:
     """The call that a background run serves, and how long the conversation then was."""
 
@@ -633,7 +636,7 @@ class BackgroundOrigin:
     message_count: int
 
 
-@frozen
+@frozen(repr=False)
 class BackgroundCall:
     """An open background call. `reply_index` is the place of the reply that asked for it."""
 
@@ -643,7 +646,7 @@ class BackgroundCall:
     reply_index: int
 
 
-@frozen
+@frozen(repr=False)
 class GoingBack:
     """A request to put `message` at the index `replacing`, or with none, to answer again."""
 
@@ -651,7 +654,7 @@ class GoingBack:
     replacing: int = 0
 
 
-@define(eq=False)
+@define(eq=False, repr=False)
 class Origin:
     """Where a run came from. Only a fork changes it."""
 
@@ -675,7 +678,7 @@ class Origin:
         return self.parent_id is not None and self.background is None
 
 
-@define(eq=False)
+@define(eq=False, repr=False)
 class Driving:
     """What the run's drivers brought to it, and how they fared."""
 
@@ -694,7 +697,7 @@ class Driving:
     counted_to_ms: int = 0
 
 
-@frozen
+@frozen(repr=False)
 class Review:
     """A reply that waits for a person. One that `is_invalid` goes back to the model either way."""
 
@@ -716,7 +719,7 @@ class ContextEdit:
     action: Literal["set", "extend", "splice", "insert", "delete"] = "set"
 
 
-@define(eq=False)
+@define(eq=False, repr=False)
 class Checkpointed:
     """How much of each kind the latest checkpoint covers, and the snapshots' bytes since."""
 
@@ -732,7 +735,7 @@ class Checkpointed:
     bytes_since: int = 0
 
 
-@define(eq=False)
+@define(eq=False, repr=False)
 class RunState:
     """A run after snapshot `seq`. The properties that `machine.toml` names are its guards."""
 

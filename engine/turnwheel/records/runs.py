@@ -173,7 +173,7 @@ class RunError:
     retry_after: float | None = None
 
 
-@frozen
+@frozen(slots=False)
 class RunStep:
     """One model turn. Its `usage` includes the sub-agents that it called."""
 

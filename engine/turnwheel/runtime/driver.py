@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from inspect import iscoroutinefunction
-from random import random
 from traceback import format_exception
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -113,8 +112,10 @@ class Driver:
     @property
     def must_leave(self) -> bool:
         """Whether to start nothing more, because nobody waits for the result any longer."""
-        parent = self.parent
-        return parent.has_failed or parent.must_leave if parent else self.audience.has_left
+        if self.parent:
+            return self.parent.has_failed or self.parent.must_leave
+        consumer = self.io.consumer
+        return self.audience.is_closing or (consumer is not None and consumer.has_left)
 
     def ancestors(self) -> Iterator[Driver]:
         if self.parent:
@@ -311,6 +312,8 @@ class Driver:
         except ScriptFailed:
             raise
         except Exception as error:
+            from random import random
+
             failure = after_failure(state, facts, as_data(facts, error), random())
             self._cause, self._backoff = error, failure.delay if type(failure) is Retried else 0
             journal.record(failure)
@@ -326,15 +329,13 @@ class Driver:
         self, client: ModelClient, request: ModelRequest, stream: ReplyStream | None
     ) -> tuple[Any] | None:
         """What the client returned, or `None` if a cancel came or the consumer left."""
+        is_thread_safe = getattr(client, "thread_safe", False)
+        if not (stream or is_thread_safe or self.io.is_async):  # Nothing could cut this short.
+            return await _generated(self.io, client, request)
         interrupt, reply = Interrupt(), None
-
-        async def generate() -> tuple[Any]:
-            return (await self.io.generate(client, request),)
-
         self._end_on_cancel(interrupt)
         try:
-            asking = stream.read(interrupt) if stream else generate()
-            is_thread_safe = getattr(client, "thread_safe", False)
+            asking = stream.read(interrupt) if stream else _generated(self.io, client, request)
             reply = await self.io.interruptible(asking, interrupt, is_thread_safe)
         finally:
             # A stream in another thread sees this at its next delta, and closes.
@@ -541,3 +542,7 @@ class Driver:
             if user_call.returned and call and call.phase in IN_FLIGHT:
                 change = returned(self.facts, call, user_call.returned[0], journal.clock())
                 finish(self._record(BLOCKING, journal, Outcome(call_id, [change], context)))
+
+
+async def _generated(io: IO, client: ModelClient, request: ModelRequest) -> tuple[Any]:
+    return (await io.generate(client, request),)

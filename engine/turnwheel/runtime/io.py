@@ -29,7 +29,7 @@ T = TypeVar("T")
 Operation = Coroutine[Any, Any, T]
 
 
-@define(eq=False)
+@define(eq=False, repr=False)
 class UserCall:
     """`returned` holds the value from the moment that there is one, so an interrupt cannot drop it.
 
@@ -85,7 +85,7 @@ def was_cancelled() -> OutcomeUnknown:
     return OutcomeUnknown("Something that the call awaited was cancelled")
 
 
-@define(eq=False)
+@define(eq=False, repr=False)
 class Consumer:
     """Whoever iterates over a stream."""
 
@@ -94,7 +94,7 @@ class Consumer:
     backlog: list[AgentEvent] = Factory(list)  # These came while a sync stream could not yield.
 
 
-@define(eq=False)
+@define(eq=False, repr=False)
 class Interrupt:
     """Lets another thread end a wait. The wait sets `wake`."""
 
@@ -218,7 +218,7 @@ def _suspend(event: AgentEvent) -> Generator[AgentEvent, None, None]:
     yield event
 
 
-@define(eq=False)
+@define(eq=False, repr=False)
 class BlockingIO:
     """Waits in the calling thread."""
 

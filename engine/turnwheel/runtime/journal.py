@@ -28,7 +28,7 @@ DEFAULT_LEASE_SECONDS = 30
 _SNAPSHOTS_IN_ONE_DRIVE = 1024
 
 
-@define(eq=False)
+@define(eq=False, repr=False)
 class Host:
     """Where runs live: a store, with what its writers use. A sub-agent shares its parent's.
 

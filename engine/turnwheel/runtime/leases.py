@@ -24,7 +24,7 @@ _MOST_RENEWALS_A_SECOND = 4000
 _SINGLE_RENEWALS = 8
 
 
-@define(eq=False)
+@define(eq=False, repr=False)
 class Lease:
     """One taking of a run's lease. `signals` is what the store last reported.
 

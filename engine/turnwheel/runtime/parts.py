@@ -29,7 +29,7 @@ OnEvent = Callable[[AgentEvent], object]
 log = logging.getLogger("turnwheel")
 
 
-@define(kw_only=True, eq=False)
+@define(kw_only=True, eq=False, repr=False)
 class AgentParts:
     """A definition with its clients, deps and tracer. `opened` holds the clients of plugins."""
 
@@ -124,7 +124,7 @@ class Inputs(NamedTuple):
         return "Inputs(...)"  # A traceback's locals must not show `deps`.
 
 
-@define(eq=False)
+@define(eq=False, repr=False)
 class Audience:
     """Shared by a run and its sub-agents. With `is_closing`, they start nothing more.
 
@@ -139,11 +139,6 @@ class Audience:
     @property
     def is_listening(self) -> bool:
         return self.on_event is not None or self.io.consumer is not None
-
-    @property
-    def has_left(self) -> bool:
-        consumer = self.io.consumer
-        return self.is_closing or (consumer is not None and consumer.has_left)
 
     async def tell(self, event: AgentEvent, describe: Callable[[Exception], str]) -> None:
         if self.on_event:
