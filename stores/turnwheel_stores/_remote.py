@@ -8,15 +8,17 @@ import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import closing
+from functools import partial
 from importlib.resources import files
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
 
-from turnwheel import AgentError, Commit, ConfigError, StoreError, after_fork, scrub
+from turnwheel import Commit, ConfigError, Signal, StoreError, after_fork, scrub
 from turnwheel_stores import _rules
 
 RETRY_SECONDS = 30.0
@@ -76,55 +78,115 @@ def _disown() -> None:
 after_fork(_disown)
 
 
-class Server:
-    """Calls one server.
+class Driver(NamedTuple):
+    """A client library's errors, and the kinds among them."""
 
-    `errors` are its driver's. Among them, `transient` picks those worth a retry, and `bad_values`
-    are those that the data can cause.
-    """
+    error: type[Exception]
+    bad_values: tuple[type[Exception], ...]  # The data can cause these.
+    refusal: type[Exception]  # This user may not use channels.
+    is_transient: Callable[[Exception], bool]
+
+
+class ServerStore(ABC, Generic[Resource]):
+    """The part of a store on a server that no database changes. A `Resource` holds connections."""
+
+    _driver: ClassVar[Driver]
 
     def __init__(
         self,
         url: str,
-        errors: type[Exception],
-        transient: Callable[[Exception], bool],
-        bad_values: tuple[type[Exception], ...],
         retry_seconds: float,
+        shared: Callable[[], Resource],
+        reserved: Callable[[], Resource],
+        link: Callable[[], Link],
+        send: Callable[[Resource, str, bytes], object],
     ) -> None:
-        self.name = without_secrets(url)
-        self._errors = errors, UnicodeError
-        self._transient = transient
-        self._bad_values = *bad_values, UnicodeError
-        self._retry_seconds = retry_seconds
+        self._name, self._retry_seconds = without_secrets(url), retry_seconds
+        self._format, self._can_listen = 0, True
+        pool = self._shared = PerProcess(shared)
+        self._reserved = PerProcess(reserved)  # With these, a busy pool cannot cost a lease.
+        self._listener = PerProcess(
+            partial(Listener, link, lambda *message: send(pool.get(), *message), self._driver)
+        )
 
-    def call(self, work: Callable[[], Result], *, retry: bool = True) -> Result:
+    @property
+    def notifies(self) -> bool:
+        return self._can_listen and not self._listener.get().is_refused
+
+    @property
+    def indexes_questions(self) -> bool:
+        return self._format == _rules.FORMAT
+
+    def append_many(self, commits: Sequence[Commit], /) -> Sequence[_rules.Outcome]:
+        """Append to several runs in one round trip. Each gets its signals or its refusal."""
+        self._require_current_format()
+        return _rules.send_batch(self._append_many, commits)
+
+    def renew_many(self, leases: Sequence[_rules.Lease], /) -> Sequence[_rules.Outcome]:
+        self._require_current_format()
+        return _rules.send_batch(self._renew_many, leases)
+
+    def publish(self, topic: str, data: bytes) -> None:
+        """Send `data` to the topic's subscribers. If the server is out of reach, it is dropped."""
+        self._listener.get().publish(self._channel(topic), data)
+
+    def subscribe(self, topic: str, receive: Receive) -> Callable[[], None]:
+        """Call `receive` on the listening thread, until the returned function is called."""
+        if not self.notifies:
+            return lambda: None
+        return self._listener.get().subscribe(self._channel(topic), receive)
+
+    def close(self) -> None:
+        for resource in (self._listener, self._shared, self._reserved):
+            resource.close()
+
+    @abstractmethod
+    def _set_up(self, create: bool) -> None:
+        """Learn the store's format. Unless `create` is set, an old store is left as it is."""
+
+    @abstractmethod
+    def _append_many(self, commits: Sequence[Commit]) -> Sequence[_rules.Outcome]: ...
+
+    @abstractmethod
+    def _renew_many(self, leases: Sequence[_rules.Lease]) -> Sequence[_rules.Outcome]: ...
+
+    @abstractmethod
+    def _channel(self, topic: str) -> str: ...
+
+    def _require_current_format(self) -> None:
+        if self._format < _rules.FORMAT:
+            self._retry(partial(self._set_up, create=True))
+
+    def _retry(self, work: Callable[[], Result], *, once: bool = False) -> Result:
         """Do `work`, which must be safe to repeat: a failed try may have been committed."""
         deadline, cause, pause = None, None, 0.005
         while True:
             try:
                 return work()
-            except self._errors as error:
-                if not (retry and self._transient(error)):
-                    kind = _rules.Unstorable if isinstance(error, self._bad_values) else StoreError
-                    raise kind(f"{self.name} failed: {_first_line(error)}") from error
+            except (self._driver.error, UnicodeError) as error:
+                if once or not self._driver.is_transient(error):
+                    is_bad_value = isinstance(error, (*self._driver.bad_values, UnicodeError))
+                    kind = _rules.Unstorable if is_bad_value else StoreError
+                    raise kind(f"{self._name} failed: {_first_line(error)}") from error
                 cause = cause or _first_line(error)
                 deadline = deadline or time.monotonic() + self._retry_seconds
                 if time.monotonic() >= deadline:
                     raise StoreError(
-                        f"{self.name} was out of reach for {self._retry_seconds:g} seconds: {cause}"
+                        f"{self._name} was out of reach for {self._retry_seconds:g} seconds:"
+                        f" {cause}"
                     ) from error
             time.sleep(random.uniform(pause / 2, pause))
             pause = min(pause * 2, 0.5)
 
 
-def refusal(commit: Commit, length: int) -> AgentError:
-    """The error for an append that a server refused, where a length of 0 means no such run."""
-    return _rules.conflict(commit, length) if length else _rules.not_found(commit.run_id)
-
-
-def lease_refusal(run_id: str, length: int) -> AgentError:
-    """The same for a renewal."""
-    return _rules.lease_lost(run_id) if length else _rules.not_found(run_id)
+def outcome(reply: Sequence[Any], run_id: str, commit: Commit | None = None) -> _rules.Outcome:
+    """What a server replied to `commit`, or to a renewal. A length of 0 means no such run."""
+    is_accepted, length, numbers, data = reply
+    if is_accepted:
+        return tuple(map(Signal, numbers, data))
+    if not length:
+        return _rules.not_found(run_id)
+    return _rules.conflict(commit, length) if commit else _rules.lease_lost(run_id)
 
 
 def bad_url() -> ConfigError:
@@ -166,21 +228,13 @@ class Link(Protocol):
 
 
 class Listener:
-    """Sends messages, and delivers them until it is closed. Either is lost with the connection.
-
-    `errors` are the driver's. Among them, `refusal` means that this user may not use channels.
-    """
+    """Sends messages, and delivers them until it is closed. Either is lost with the connection."""
 
     def __init__(
-        self,
-        connect: Callable[[], Link],
-        send: Callable[[str, bytes], None],
-        errors: type[Exception],
-        refusal: type[Exception],
+        self, connect: Callable[[], Link], send: Callable[[str, bytes], object], driver: Driver
     ) -> None:
         self.is_refused = False
-        self._connect, self._send = connect, send
-        self._errors, self._refusal = errors, refusal
+        self._connect, self._send, self._driver = connect, send, driver
         self._wake_channel = f"turnwheel:{secrets.token_hex(16)}"
         self._changed = threading.Condition()
         self._receivers: dict[str, dict[object, Receive]] = {}
@@ -193,9 +247,9 @@ class Listener:
     def publish(self, channel: str, data: bytes) -> None:
         try:
             self._send(channel, data)
-        except self._refusal as error:
+        except self._driver.refusal as error:
             self._give_up(error)
-        except self._errors as error:
+        except self._driver.error as error:
             _log.debug("A notification was lost to %s.", type(error).__name__)
 
     def subscribe(self, channel: str, receive: Receive) -> Callable[[], None]:
@@ -241,7 +295,7 @@ class Listener:
             try:
                 with closing(self._connect()) as link:
                     self._serve(link)
-            except self._refusal as error:
+            except self._driver.refusal as error:
                 self._give_up(error)
                 self._announce_gap()
             except Exception as error:
@@ -291,9 +345,7 @@ class Listener:
 
     def _announce_gap(self) -> None:
         """An empty message tells each subscriber that it may have missed some."""
-        with self._changed:
-            channels = [*self._receivers]
-        for channel in channels:
+        for channel in list(self._receivers):
             self._deliver(channel, b"")
 
     def _deliver(self, channel: str, data: bytes) -> None:

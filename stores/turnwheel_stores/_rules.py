@@ -14,6 +14,8 @@ from turnwheel import (
     StoreError,
 )
 
+FORMAT = 3  # Each store has a migration from every format to the next.
+
 Lease = tuple[str, str, float]  # It holds a run id, a token and a number of seconds.
 Outcome = Sequence[Signal] | AgentError  # Each append or renewal in a batch has one.
 Item = TypeVar("Item")
@@ -111,12 +113,14 @@ def not_found(run_id: str) -> RunNotFound:
     return RunNotFound(f"The store has no run {run_id!r}.")
 
 
-def check_format(name: object, found: int, known: int) -> None:
-    """Refuse a store that is newer than this code."""
-    if found > known:
+def check_format(name: object, found: int, create: bool) -> None:
+    """Refuse a store that is newer than this code, or that is missing and may not be made."""
+    if not (found or create):
+        raise no_store(name)
+    if found > FORMAT:
         raise StoreError(
             f"{name} has the newer format {found}, and this version of Turnwheel reads up to"
-            f" {known}. Upgrade Turnwheel."
+            f" {FORMAT}. Upgrade Turnwheel."
         )
 
 

@@ -1,4 +1,4 @@
-"""The SQLite schema. Migrations are only ever added, and each one raises `sqlite.FORMAT` by one.
+"""The SQLite schema. Migrations are only ever added, and each one raises `_rules.FORMAT` by one.
 
 This module is apart so that a file that is up to date opens without importing sqlite-utils.
 """

@@ -11,14 +11,14 @@ import secrets
 import selectors
 import sys
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 from typing import Any
 from urllib.parse import unquote
 
-from turnwheel import Commit, ConfigError, Page, Query, Signal, Store
+from turnwheel import Commit, ConfigError, Page, Query, Signal
 from turnwheel_stores import _index, _remote, _rules, _sql
 
 with _rules.needs_extra("postgres"):
@@ -26,11 +26,7 @@ with _rules.needs_extra("postgres"):
     from psycopg.conninfo import conninfo_to_dict, make_conninfo
     from psycopg.pq import TransactionStatus
 
-__all__ = ["PostgresStore", "open_store"]
-
 Values = Sequence[object] | Mapping[str, object]
-
-FORMAT = 3  # Each format has a script that migrates from the one before.
 
 _MIGRATION_LOCK = int.from_bytes(b"Turn")
 # With these, a server that has vanished is noticed in seconds instead of hours.
@@ -44,7 +40,6 @@ _DEFAULTS = {
 }
 # These mean a lost connection, a deadlock or failed serialization, a full server and a shutdown.
 _TRANSIENT_STATES = ("08", "40", "53300", "57P")
-_BAD_VALUES = psycopg.DataError, psycopg.IntegrityError, psycopg.errors.ProgramLimitExceeded
 _LISTEN_URL = re.compile(r"(?<=[?&])listen_url=([^&]*)&?")
 _IDENTITY = "SELECT current_database() || extract(epoch FROM pg_postmaster_start_time())"
 _SCHEME = re.compile(r"^postgres(ql)?(\+\w+)?:")  # SQLAlchemy's URLs name a driver after a plus.
@@ -81,18 +76,26 @@ _RENEW_MANY = "SELECT * FROM turnwheel_renew(%s)"
 _READ_CHECKPOINTED = "SELECT * FROM turnwheel_read_checkpointed(%s, %s::bigint)"
 
 
-def open_store(url: str, *, create: bool = True) -> Store:
-    """Open a `postgresql://` URL, with `listen_url` or any of libpq's options."""
-    return PostgresStore(url, create=create)
+def _transient(error: Exception) -> bool:
+    return isinstance(error, psycopg.OperationalError) and (
+        error.sqlstate is None or error.sqlstate.startswith(_TRANSIENT_STATES)
+    )
 
 
-class PostgresStore:
+class PostgresStore(_remote.ServerStore["_Connections"]):
     """Keeps runs in tables named `turnwheel_*`, through a pool of `pool_size` connections.
 
     Renewals and subscriptions have one more each. After a lost connection, a call is tried again
     for `retry_seconds`. Behind a pooler, `listen_url` leads straight to the server. What it leaves
     out is taken from `url`.
     """
+
+    _driver = _remote.Driver(
+        psycopg.Error,
+        (psycopg.DataError, psycopg.IntegrityError, psycopg.errors.ProgramLimitExceeded),
+        psycopg.errors.InsufficientPrivilege,
+        _transient,
+    )
 
     def __init__(
         self,
@@ -106,35 +109,18 @@ class PostgresStore:
         if option := _LISTEN_URL.search(url):
             url, listen_url = url.replace(option[0], "").rstrip("?&"), unquote(option[1])
         url = _SCHEME.sub("postgresql:", url)
-        self._server = _remote.Server(url, psycopg.Error, _transient, _BAD_VALUES, retry_seconds)
         self._conninfo = _conninfo(url)
         self._listen_conninfo = _conninfo(url, listen_url) if listen_url else None
-        self._shared = _remote.PerProcess(partial(_Connections, self._conninfo, pool_size))
-        self._reserved = _remote.PerProcess(partial(_Connections, self._conninfo, 1))
+        shared, reserved = (partial(_Connections, self._conninfo, size) for size in (pool_size, 1))
         link = partial(_Link, self._listen_conninfo or self._conninfo)
-        send = partial(_notify, self._shared)
-        errors = psycopg.Error, psycopg.errors.InsufficientPrivilege
-        self._listener = _remote.PerProcess(partial(_remote.Listener, link, send, *errors))
-        self._server.call(lambda: self._set_up(create), retry=False)
-
-    @property
-    def notifies(self) -> bool:
-        return self._can_listen and not self._listener.get().is_refused
-
-    @property
-    def indexes_questions(self) -> bool:
-        return self._format == FORMAT
+        super().__init__(url, retry_seconds, shared, reserved, link, _notify)
+        self._retry(partial(self._set_up, create), once=True)
 
     def append(self, commit: Commit, /) -> Sequence[Signal]:
         self._require_current_format()
         values = _describe(commit), _sql.pack(commit.snapshots), commit.checkpoint
         [reply] = self._rows(_APPEND, values, prepare=True, reuse_cursor=True)
         return _rules.single_outcome([_outcome(commit, reply)])
-
-    def append_many(self, commits: Sequence[Commit], /) -> Sequence[_rules.Outcome]:
-        """Append to several runs in one transaction. Each gets its signals or its refusal."""
-        self._require_current_format()
-        return _rules.send_batch(self._append_many, commits)
 
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> Sequence[bytes]:
         rows = self._rows(_READ, {"id": run_id, "start": start, "stop": stop})
@@ -148,7 +134,7 @@ class PostgresStore:
     def read_checkpointed(
         self, run_id: str, stop: int | None = None
     ) -> tuple[Sequence[bytes], Sequence[bytes]]:
-        if self._format < FORMAT:
+        if self._format < _rules.FORMAT:
             return [], self.read(run_id, 0, stop)
         rows = self._rows(_READ_CHECKPOINTED, (run_id, stop), prepare=True)
         if not rows:
@@ -165,11 +151,7 @@ class PostgresStore:
 
     def renew(self, run_id: str, token: str, seconds: float) -> Sequence[Signal]:
         [reply] = self._rows(_LEASE, (run_id, token, seconds))
-        return _rules.single_outcome([_renewal(run_id, reply)])
-
-    def renew_many(self, leases: Sequence[_rules.Lease], /) -> Sequence[_rules.Outcome]:
-        self._require_current_format()
-        return _rules.send_batch(self._renew_many, leases)
+        return _rules.single_outcome([_remote.outcome(reply, run_id)])
 
     def release(self, run_id: str, token: str) -> None:
         self._rows(_LEASE, (run_id, token, None))
@@ -189,31 +171,14 @@ class PostgresStore:
         for run in self._rows("SELECT id, number FROM turnwheel_runs WHERE id = %s", (run_id,)):
             self._rows("SELECT turnwheel_delete(%s, %s)", run)
 
-    def publish(self, topic: str, data: bytes) -> None:
-        """Send `data` to the topic's subscribers. If the server is out of reach, it is dropped."""
-        self._listener.get().publish(self._channel(topic), data)
-
-    def subscribe(self, topic: str, receive: Callable[[bytes], None]) -> Callable[[], None]:
-        """Call `receive` on the listening thread, until the returned function is called."""
-        if not self.notifies:  # A pooler would hand the listening session to others.
-            return lambda: None
-        return self._listener.get().subscribe(self._channel(topic), receive)
-
-    def close(self) -> None:
-        self._listener.close()
-        self._shared.close()
-        self._reserved.close()
-
     def _set_up(self, create: bool) -> None:
-        """Learn what the URLs lead to. Unless `create` is set, an old store is left as it is."""
         with _connect(self._conninfo) as connection:
             exists = _value(connection, "SELECT to_regclass('turnwheel_formats')")
             self._format = _format(connection) if exists else 0
-            if not (self._format or create):
-                raise _rules.no_store(self._server.name)
-            if create and self._format < FORMAT:
+            _rules.check_format(self._name, self._format, create)
+            if create and self._format < _rules.FORMAT:
                 self._format = _migrate(connection)
-            _rules.check_format(self._server.name, self._format, FORMAT)
+            # A pooler would hand a listening session to others.
             self._can_listen = _is_direct(connection)
             self._store_id: int = _value(connection, "SELECT to_regclass('turnwheel_runs')::oid")
             if self._listen_conninfo:
@@ -224,19 +189,15 @@ class PostgresStore:
             self._can_listen = _is_direct(connection)
             if not self._can_listen or _value(connection, _IDENTITY) != identity:
                 raise ConfigError(
-                    f"listen_url must lead to the database of {self._server.name}, on the same"
+                    f"listen_url must lead to the database of {self._name}, on the same"
                     " server and with no pooler between."
                 )
-
-    def _require_current_format(self) -> None:
-        if self._format < FORMAT:
-            self._server.call(lambda: self._set_up(create=True))
 
     def _rows(
         self, statement: str, values: Values, *, prepare: bool = False, reuse_cursor: bool = False
     ) -> Sequence[Any]:
         connections = self._shared.get()
-        return self._server.call(lambda: connections.rows(statement, values, prepare, reuse_cursor))
+        return self._retry(lambda: connections.rows(statement, values, prepare, reuse_cursor))
 
     def _channel(self, topic: str) -> str:
         """Channels have short names, and are shared by all the stores in one database."""
@@ -256,10 +217,9 @@ class PostgresStore:
 
     def _renew_many(self, leases: Sequence[_rules.Lease]) -> Sequence[_rules.Outcome]:
         outcomes: list[_rules.Outcome] = [()] * len(leases)
-        # Renewals have a connection of their own, so that a busy pool causes no wait.
         renew = partial(self._reserved.get().rows, _RENEW_MANY, [_remote.to_json(leases).decode()])
-        for index, *reply in self._server.call(renew):
-            outcomes[index] = _renewal(leases[index][0], reply)
+        for index, *reply in self._retry(renew):
+            outcomes[index] = _remote.outcome(reply, leases[index][0])
         return outcomes
 
 
@@ -282,15 +242,10 @@ def _describe(commit: Commit) -> str:
 
 
 def _outcome(commit: Commit, reply: Sequence[Any]) -> _rules.Outcome:
-    accepted, length, numbers, data = reply
-    if accepted is None:
-        return ()
-    return tuple(map(Signal, numbers, data)) if accepted else _remote.refusal(commit, length)
+    return () if reply[0] is None else _remote.outcome(reply, commit.run_id, commit)
 
 
-def _renewal(run_id: str, reply: Sequence[Any]) -> _rules.Outcome:
-    accepted, length, numbers, data = reply
-    return tuple(map(Signal, numbers, data)) if accepted else _remote.lease_refusal(run_id, length)
+open_store = PostgresStore
 
 
 # Setting up
@@ -314,10 +269,10 @@ def _migrate(connection: psycopg.Connection) -> int:
         connection.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
         connection.execute("SELECT pg_advisory_xact_lock(%s)", (_MIGRATION_LOCK,))
         connection.execute("CREATE TABLE IF NOT EXISTS turnwheel_formats (format int PRIMARY KEY)")
-        for number in range(_format(connection) + 1, FORMAT + 1):
+        for number in range(_format(connection) + 1, _rules.FORMAT + 1):
             connection.execute(_remote.script(f"postgres_format_{number}.sql"))
             connection.execute("INSERT INTO turnwheel_formats VALUES (%s)", (number,))
-            if number == FORMAT:
+            if number == _rules.FORMAT:
                 connection.execute(_remote.script("postgres_functions.sql"))
         return _format(connection)
 
@@ -328,12 +283,6 @@ def _format(connection: psycopg.Connection) -> int:
 
 def _value(connection: psycopg.Connection, select: str) -> Any:
     return connection.execute(select).fetchall()[0][0]
-
-
-def _transient(error: Exception) -> bool:
-    return isinstance(error, psycopg.OperationalError) and (
-        error.sqlstate is None or error.sqlstate.startswith(_TRANSIENT_STATES)
-    )
 
 
 # Connections
@@ -423,12 +372,12 @@ def _is_direct(connection: psycopg.Connection) -> bool:
 # Messages of any size over LISTEN and NOTIFY, whose payloads are short text
 
 
-def _notify(connections: _remote.PerProcess[_Connections], channel: str, data: bytes) -> None:
+def _notify(connections: _Connections, channel: str, data: bytes) -> None:
     """Each part starts with the number still to come, so no two are merged as duplicates."""
     text = b64encode(data).decode()
     parts = [text[at : at + _PART_SIZE] for at in range(0, len(text) or 1, _PART_SIZE)]
     payloads = [f"{len(parts) - number} {part}" for number, part in enumerate(parts, 1)]
-    connections.get().rows(_NOTIFY, (channel, payloads), prepare=True)
+    connections.rows(_NOTIFY, (channel, payloads), prepare=True)
 
 
 class _Link:

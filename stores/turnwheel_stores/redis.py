@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from heapq import merge, nlargest
-from itertools import chain, islice
+from itertools import chain, count, islice
 from operator import itemgetter
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
@@ -18,27 +18,13 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 import msgspec
 from attrs import evolve
 
-from turnwheel import (
-    AgentError,
-    Commit,
-    ConfigError,
-    Page,
-    Query,
-    RunSummary,
-    Signal,
-    Store,
-    StoreError,
-)
+from turnwheel import Commit, ConfigError, Page, Query, RunSummary, Signal, StoreError
 from turnwheel_stores import _index, _remote, _rules
 
 with _rules.needs_extra("redis"):
     import redis
     from redis.backoff import NoBackoff
     from redis.retry import Retry
-
-__all__ = ["RedisStore", "open_store"]
-
-FORMAT = 3  # No format changes the keys of the one before, so a migration raises the number.
 
 _FORMAT_KEY = "turnwheel:format"
 _RAISE_FORMAT = """
@@ -53,7 +39,6 @@ _SAFE_SETTINGS = {
     "maxmemory-policy": "noeviction",
 }
 _HARMLESS_PREFIX = "volatile-"
-_WRITES = ("append", "delete", "release", "renew", "signal")
 _CONFIRM_SECONDS = 25.0
 _DIGITS = 18  # Each half of a rank is padded to this, so that ranks sort as text.
 _SCAN_LIMIT = 500  # A script blocks the whole server, so each one is kept short.
@@ -63,54 +48,47 @@ _Range = tuple[str, str, str]  # It holds a sorted set's name, and the bounds to
 _Ranked = tuple[_index.Rank, RunSummary]
 
 
-def open_store(url: str, *, create: bool = True) -> Store:
-    """Open a `redis://` or `rediss://` URL, with `accept_loss` or any of redis-py's options."""
-    return RedisStore(url, create=create)
+def _is_demoted(error: Exception) -> bool:
+    """Whether the server has become a replica. Redis 6 wraps that error when a script meets it."""
+    replica_errors = redis.ReadOnlyError, redis.exceptions.MasterDownError
+    return isinstance(error, replica_errors) or "-READONLY" in str(error)
 
 
-class RedisStore:
+def _transient(error: Exception) -> bool:
+    lost = isinstance(error, redis.ConnectionError | redis.TimeoutError)
+    return (lost and not isinstance(error, redis.AuthenticationError)) or _is_demoted(error)
+
+
+class RedisStore(_remote.ServerStore[redis.Redis]):
     """Keeps runs under keys named `turnwheel:*`.
 
     After a lost connection, a call is tried again for `retry_seconds`.
     """
 
+    _driver = _remote.Driver(
+        redis.RedisError,
+        (redis.ResponseError, redis.DataError),
+        redis.exceptions.NoPermissionError,
+        _transient,
+    )
+
     def __init__(
         self, url: str, *, create: bool = True, retry_seconds: float = _remote.RETRY_SECONDS
     ) -> None:
-        bad_values = redis.ResponseError, redis.DataError
-        self._server = _remote.Server(url, redis.RedisError, _transient, bad_values, retry_seconds)
-        url, accepts_loss = _split_url(url)
-        connect = partial(_client, url)
-        self._shared, self._reserved = _remote.PerProcess(connect), _remote.PerProcess(connect)
-        link, send = partial(_Link, connect), partial(_publish, self._shared)
-        errors = redis.RedisError, redis.exceptions.NoPermissionError
-        self._listener = _remote.PerProcess(partial(_remote.Listener, link, send, *errors))
+        _remote.without_secrets(url)  # This refuses a URL whose password a driver would print.
+        url, self._accepts_loss = _split_url(url)
+        connect = self._connect = partial(_client, url)
+        link = partial(_Link, connect)
+        super().__init__(url, retry_seconds, connect, connect, link, redis.Redis.publish)
         try:
-            with connect() as client:
-                self._number = int(client.connection_pool.connection_kwargs.get("db", 0))
-                if not accepts_loss:
-                    self._server.call(lambda: self._check_settings(client), retry=False)
-                self._server.call(lambda: self._set_up(client, create), retry=False)
-                self._script = client.register_script(_remote.script("redis.lua"))
+            self._retry(partial(self._set_up, create), once=True)
         except ConfigError:
             raise
         except (TypeError, ValueError):
             raise _remote.bad_url() from None
 
-    @property
-    def notifies(self) -> bool:
-        return not self._listener.get().is_refused
-
-    @property
-    def indexes_questions(self) -> bool:
-        return self._format == FORMAT
-
     def append(self, commit: Commit, /) -> Sequence[Signal]:
         return _rules.single_outcome(self.append_many([commit]))
-
-    def append_many(self, commits: Sequence[Commit], /) -> Sequence[_rules.Outcome]:
-        """Append to several runs in one script. Each gets its signals or its refusal."""
-        return _rules.send_batch(self._append_many, commits)
 
     def read(self, run_id: str, start: int = 0, stop: int | None = None) -> Sequence[bytes]:
         # Redis includes both bounds, and takes -1 for the end.
@@ -159,54 +137,38 @@ class RedisStore:
     def renew(self, run_id: str, token: str, seconds: float) -> Sequence[Signal]:
         return _rules.single_outcome(self.renew_many([(run_id, token, seconds)]))
 
-    def renew_many(self, leases: Sequence[_rules.Lease], /) -> Sequence[_rules.Outcome]:
-        return _rules.send_batch(self._renew_many, leases)
-
     def release(self, run_id: str, token: str) -> None:
         self._call("release", run_id, token)
 
     def signal(self, run_id: str, data: bytes) -> None:
+        self._require_current_format()
         if not self._call("signal", run_id, secrets.token_hex(16), data):
             raise _rules.not_found(run_id)
 
     def read_signals(self, run_id: str) -> Sequence[Signal]:
-        reply = self._call("read_signals", run_id)
-        return _rules.single_outcome([_outcome(reply, partial(_remote.lease_refusal, run_id))])
+        return _rules.single_outcome([_outcome(self._call("read_signals", run_id), run_id)])
 
     def delete(self, run_id: str) -> None:
+        self._require_current_format()
         self._call("delete", run_id, self._call("rank", run_id))
 
-    def publish(self, topic: str, data: bytes) -> None:
-        """Send `data` to the topic's subscribers. If the server is out of reach, it is dropped."""
-        self._listener.get().publish(self._channel(topic), data)
-
-    def subscribe(self, topic: str, receive: Callable[[bytes], None]) -> Callable[[], None]:
-        """Call `receive` on the listening thread, until the returned function is called."""
-        return self._listener.get().subscribe(self._channel(topic), receive)
-
-    def close(self) -> None:
-        self._listener.close()
-        self._shared.close()
-        self._reserved.close()
-
-    def _set_up(self, client: redis.Redis, create: bool) -> None:
-        """Unless `create` is set, an old store is left as it is."""
-        found = int(client.get(_FORMAT_KEY) or 0)
-        if not (found or create):
-            raise _rules.no_store(self._server.name)
-        if create and found < FORMAT:
-            if found == 2:
-                _drop_checkpoints(client)
-            client.eval(_RAISE_FORMAT, 1, _FORMAT_KEY, FORMAT)
-            found = int(client.get(_FORMAT_KEY) or 0)
-        _rules.check_format(self._server.name, found, FORMAT)
-        self._format = found
+    def _set_up(self, create: bool) -> None:
+        with self._connect() as client:
+            if not self._accepts_loss:
+                self._check_settings(client)
+            self._number = int(client.connection_pool.connection_kwargs.get("db", 0))
+            self._script = client.register_script(_remote.script("redis.lua"))
+            self._format = int(client.get(_FORMAT_KEY) or 0)
+            _rules.check_format(self._name, self._format, create)
+            if create and self._format < _rules.FORMAT:
+                if self._format == 2:
+                    _drop_checkpoints(client)
+                client.eval(_RAISE_FORMAT, 1, _FORMAT_KEY, _rules.FORMAT)
+                self._format = _rules.FORMAT
 
     def _call(self, *arguments: str | bytes | float, urgent: bool = False) -> Any:
         """Run one operation. Urgent ones have their own pool, so that a busy one causes no wait."""
         client = (self._reserved if urgent else self._shared).get()
-        if self._format < FORMAT and arguments[0] in _WRITES:
-            self._server.call(lambda: self._set_up(client, create=True))
 
         def run() -> Any:
             try:
@@ -216,7 +178,7 @@ class RedisStore:
                     client.connection_pool.disconnect(inuse_connections=False)
                 raise
 
-        return self._server.call(run)
+        return self._retry(run)
 
     def _channel(self, topic: str) -> str:
         """Channels are shared by all the databases of one server."""
@@ -243,7 +205,7 @@ class RedisStore:
         else:
             return
         raise ConfigError(
-            f"{self._server.name} {problem}, and a tool call could then run twice. It needs"
+            f"{self._name} {problem}, and a tool call could then run twice. It needs"
             f" {wanted}. To use it as it is, add `?accept_loss=true` to the URL."
         )
 
@@ -253,17 +215,11 @@ class RedisStore:
         parts = [*map(_parts, commits)]
         described = _remote.to_json([*map(_describe, commits, parts)])
         replies = self._call("append", b"".join(chain([described, b"\n"], *parts)))
-        return [
-            _outcome(reply, partial(_remote.refusal, commit))
-            for commit, reply in zip(commits, replies, strict=True)
-        ]
+        return [*map(_outcome, replies, (commit.run_id for commit in commits), commits)]
 
     def _renew_many(self, leases: Sequence[_rules.Lease]) -> Sequence[_rules.Outcome]:
         replies = self._call("renew", _remote.to_json(leases), urgent=True)
-        return [
-            _outcome(reply, partial(_remote.lease_refusal, run_id))
-            for (run_id, _, _), reply in zip(leases, replies, strict=True)
-        ]
+        return [*map(_outcome, replies, (run_id for run_id, _, _ in leases))]
 
     def _rarest_tag(self, query: Query, phases: Sequence[int]) -> str:
         tags = _index.narrowing_tags(query)
@@ -284,8 +240,8 @@ class RedisStore:
         """The matches in some ranges, merged. One call reads the start of them all."""
         options = {"must_be_free": must_be_free, "upwards": upwards, "skip": skip}
 
-        def fetch(ranges: Sequence[_Range], count: int) -> Any:
-            request = {**options, "ranges": ranges, "count": min(count, _SCAN_LIMIT)}
+        def fetch(ranges: Sequence[_Range], most: int) -> Any:
+            request = {**options, "ranges": ranges, "count": min(most, _SCAN_LIMIT)}
             return self._call("scan", _remote.to_json(request))
 
         def follow(within: _Range, reply: Any) -> Iterator[_Ranked]:
@@ -331,11 +287,11 @@ def _describe(commit: Commit, parts: Sequence[bytes]) -> dict[str, object]:
     }
 
 
-def _outcome(reply: Any, refusal: Callable[[int], AgentError]) -> _rules.Outcome:
+def _outcome(reply: Any, run_id: str, commit: Commit | None = None) -> _rules.Outcome:
     if not reply:
         return ()
-    accepted, length, first, waiting = reply
-    return [Signal(*each) for each in enumerate(waiting, first)] if accepted else refusal(length)
+    is_accepted, length, first, waiting = reply
+    return _remote.outcome((is_accepted, length, count(first), waiting), run_id, commit)
 
 
 def _padded(*numbers: int) -> str:
@@ -348,6 +304,9 @@ def _decode(run_id: bytes, encoded: bytes) -> RunSummary:
     except msgspec.DecodeError as error:
         name = run_id.decode(errors="replace")
         raise StoreError(f"The index fields of run {name!r} are corrupt: {error}") from error
+
+
+open_store = RedisStore
 
 
 # Connections
@@ -379,21 +338,6 @@ def _drop_checkpoints(client: redis.Redis) -> None:
     """Those of format 2 are not bound to their runs, and some may have outlived them."""
     for key in client.scan_iter("turnwheel:checkpoints:*", count=1000):
         client.unlink(key, key.replace(b"checkpoints", b"covered", 1))
-
-
-def _is_demoted(error: Exception) -> bool:
-    """Whether the server has become a replica. Redis 6 wraps that error when a script meets it."""
-    replica_errors = redis.ReadOnlyError, redis.exceptions.MasterDownError
-    return isinstance(error, replica_errors) or "-READONLY" in str(error)
-
-
-def _transient(error: Exception) -> bool:
-    lost = isinstance(error, redis.ConnectionError | redis.TimeoutError)
-    return (lost and not isinstance(error, redis.AuthenticationError)) or _is_demoted(error)
-
-
-def _publish(clients: _remote.PerProcess[redis.Redis], channel: str, data: bytes) -> None:
-    clients.get().publish(channel, data)
 
 
 class _Link:

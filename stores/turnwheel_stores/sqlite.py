@@ -32,10 +32,8 @@ from turnwheel import (
     after_fork,
 )
 from turnwheel_stores import _index, _rules, _sql
+from turnwheel_stores._rules import FORMAT
 
-__all__ = ["SQLiteStore", "open_store"]
-
-FORMAT = 3
 APPLICATION_ID = int.from_bytes(b"Turn")
 LOCK_TIMEOUT = 30.0
 # Only the first quarter or so of a rewrite can be stopped. It gets this share of the lock timeout.
@@ -46,6 +44,7 @@ _LOG_WRITES, _LOG_BYTES = 256, 4 << 20
 # The log is measured once in this many writes, because a stat slows the next sync on Linux.
 _MEASURE_EVERY = 16
 
+_Places = set[_index.Place]
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 
@@ -155,7 +154,7 @@ class SQLiteStore:
         self._file.write(_signal, run_id, data)
 
     def read_signals(self, run_id: str) -> Sequence[Signal]:
-        return self._file.run(_read_signals, run_id)
+        return self._file.run(_signals, run_id)
 
     def delete(self, run_id: str) -> None:
         self._file.write(_delete, run_id)
@@ -171,7 +170,7 @@ class SQLiteStore:
                 " again with '?timeout=86400' at the end of the store's URL."
             )
         deadline = monotonic() + self._timeout
-        while not self._file.empty_log():
+        while not self._file.run(self._file.empty_log):
             if monotonic() >= deadline:
                 raise StoreError(
                     f"{unfinished}, because another process is in a long transaction, as a backup"
@@ -199,7 +198,7 @@ class _Head(NamedTuple):
         return self.number * _SPAN
 
     @property
-    def places(self) -> set[_index.Place]:
+    def places(self) -> _Places:
         return _index.places(self.phase, self.created_at_ms, self.wake_at_ms)
 
 
@@ -250,7 +249,7 @@ def _apply(db: Connection, commit: Commit) -> Sequence[Signal]:
         tail = _snapshots(db, commit.run_id, head.number, commit.seq, None) if ours else ()
         if not _rules.is_repeat(head, commit, tail):
             raise _rules.conflict(commit, head.length)
-        return () if head.lease_until is None else _signals(db, head)
+        return () if head.lease_until is None else _signals(db, commit.run_id)
 
     _write_snapshots(db, head, commit)
     acked = max(head.signals_acked, min(commit.ack, head.signals_sent))
@@ -267,10 +266,9 @@ def _apply(db: Connection, commit: Commit) -> Sequence[Signal]:
         WHERE number = ?""",
         (phase, run.wake_at_ms, commit.token, lease_until, acked, head.number),
     )
-    old_places = head.places if head.length else set()
     places = _index.places(phase, run.created_at_ms, run.wake_at_ms)
-    _move_in_index(db, run, head.number, old_places, places)
-    return _signals(db, head)
+    _move_in_index(db, run, head.number, head.places if head.length else set(), places)
+    return _signals(db, commit.run_id) if acked < head.signals_sent else ()
 
 
 def _create(db: Connection, commit: Commit) -> _Head:
@@ -305,11 +303,7 @@ def _write_snapshots(db: Connection, head: _Head, commit: Commit) -> None:
 
 
 def _move_in_index(
-    db: Connection,
-    run: RunSummary,
-    number: int,
-    old: set[_index.Place],
-    new: set[_index.Place],
+    db: Connection, run: RunSummary, number: int, old: _Places, new: _Places
 ) -> None:
     """Move the run in the index, from the `old` places to the `new`."""
     for statement, places in (
@@ -362,15 +356,7 @@ def _snapshots(
         return _sql.snapshots(run_id, rows, start, stop)
 
 
-def _signals(db: Connection, head: _Head) -> list[Signal]:
-    if head.signals_sent == head.signals_acked:
-        return []
-    select = """SELECT position - ?1, data FROM signals
-        WHERE position BETWEEN ?1 AND ?1 + ?2 ORDER BY position"""
-    return [Signal(*row) for row in db.execute(select, (head.base, head.signals_sent))]
-
-
-def _read_signals(db: Connection, run_id: str) -> list[Signal]:
+def _signals(db: Connection, run_id: str) -> list[Signal]:
     select = f"""SELECT position - number * {_SPAN}, data FROM runs JOIN signals
         ON {_IN_RUN} WHERE id = ? ORDER BY position"""
     return [Signal(*row) for row in db.execute(select, (run_id,))]
@@ -386,7 +372,7 @@ def _renew(db: Connection, run_id: str, token: str, seconds: float) -> list[Sign
     if head.token != token or head.lease_until is None:
         raise _rules.lease_lost(run_id)
     db.execute("UPDATE runs SET lease_until = ? WHERE number = ?", (time() + seconds, head.number))
-    return _signals(db, head)
+    return _signals(db, run_id) if head.signals_acked < head.signals_sent else []
 
 
 def _signal(db: Connection, run_id: str, data: bytes) -> None:
@@ -481,10 +467,6 @@ class _File:
             self.run(self._copy_log)
         return self.run(work, *arguments)
 
-    def empty_log(self) -> bool:
-        """Copy the log into the file, and cut off what it held. A reader can prevent that."""
-        return self.run(self._empty_log)
-
     def close(self) -> None:
         with self._lock:
             self._disconnect()
@@ -498,7 +480,8 @@ class _File:
         self._copier.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
         connection.rollback()
 
-    def _empty_log(self, connection: Connection) -> bool:
+    def empty_log(self, connection: Connection) -> bool:
+        """Copy the log into the file, and cut off what it held. A reader can prevent that."""
         # wal_checkpoint(TRUNCATE) goes on without the write lock if it cannot get it. Here, a
         # write that changes nothing starts the log again, and leaves one page in it.
         self._copy_log(connection)
@@ -542,8 +525,7 @@ class _File:
 
     def _prepare(self, connection: Connection, create: bool) -> None:
         self.format = self._read_format(connection)
-        if self.format == 0 and not create:
-            raise _rules.no_store(self.path)
+        _rules.check_format(self.path, self.format, create)
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA fullfsync = ON")  # On macOS, a plain sync stops at the cache.
         connection.execute("PRAGMA secure_delete = ON")
@@ -574,7 +556,6 @@ class _File:
             raise StoreError(
                 f"{self.path} is another program's database. Give Turnwheel a file of its own."
             )
-        _rules.check_format(self.path, version, FORMAT)
         return int(version)
 
     def _enter_wal_mode(self, connection: Connection) -> None:
