@@ -18,7 +18,10 @@ from turnwheel import (
     ModelSettings,
     NotRun,
     Sleep,
+    Steps,
     Tool,
+    ToolFailed,
+    define_program,
     define_tool,
     window,
 )
@@ -27,7 +30,7 @@ HOUR, LIMIT = 3600, 100
 TOOLS = (
     *("read", "write", "pay", "charge", "wire", "hang", "raise", "note", "nap"),
     *("ship", "sign", "helper", "missing"),
-    *("slow", "lag", "order", "errand"),
+    *("slow", "lag", "order", "errand", "program"),
 )
 TROUBLES = ("lost reply", "lost request", "refused")
 REPLIES = {
@@ -49,6 +52,8 @@ def ask(name):
     if name in ("helper", "errand"):
         return call(name, input="Go.")
     number = next(_intents)
+    if name == "program":
+        return call(name, intent=number)
     return call(name, intent=number, **{"cents": 5} if name == "pay" and number % 2 else {})
 
 
@@ -68,6 +73,23 @@ def told_failed(request):
 @define_tool(id="pay", expires_after=HOUR)
 def PAY(intent: int, cents: Annotated[int, AfterValidator(lambda n: n * 100)] = 700):
     """Its default and its validator both take it over the limit."""
+
+
+async def program(intent: int, steps: Steps) -> str:
+    """Its calls depend on how earlier ones came out. Each has an intent of its own."""
+    intents = itertools.count(-100 * (intent + 1))
+
+    def step(name):
+        if name == "helper":
+            return steps.call(name, input="Go.")
+        return steps.call(name, intent=next(intents))
+
+    plans = ("write", "pay"), ("note", "wire", "ship"), ("charge", "helper"), ("nap", "sign")
+    try:
+        await steps.gather(*map(step, steps.random.choice(plans)))
+    except ToolFailed as failure:
+        await step("write" if failure.outcome == "rejected" else "raise")
+    return await step("pay")
 
 
 @frozen
@@ -109,7 +131,9 @@ class World:
         features = self.features
         leaf = self._make(store, "leaf", self._tools(store), budget=Budget(tokens=12))
         helper = self._make(store, "helper", [*self._tools(store), leaf.as_tool("helper")])
+        job = define_program(program, tools=[*self._tools(store), leaf.as_tool("helper")])
         tools = [*self._tools(store), helper.as_tool(), leaf.as_tool("errand", background=True)]
+        tools.append(job)
         options = {
             "shape_messages": window(3) if features.windowed else None,
             "output_type": Total if features.typed else None,

@@ -40,7 +40,7 @@ DECLARED = {
 
 numbers = st.integers(0, 50)
 calls = st.lists(
-    st.sampled_from((*TOOLS, "helper", "helper", "pay", "charge", "read", "order")),
+    st.sampled_from((*TOOLS, "helper", "helper", "pay", "charge", "read", "order", "program")),
     min_size=1,
     max_size=3,
 )
@@ -291,7 +291,7 @@ class Runs(RuleBasedStateMachine):
     @rule(how=conditions, back=numbers, message=st.sampled_from([None, "What if?"]))
     def fork(self, how, back, message):
         last, new = self.runs.get(self.id).seq, f"fork-{len(self.roots)}"
-        options = {"message": message, "run_id": new, "live_tools": ["helper", "note"]}
+        options = {"message": message, "run_id": new, "live_tools": ["helper", "program", "note"]}
         self.attempt(how, lambda agent: agent.fork(self.id, last - back % (last + 1), **options))
         if self.runs.list(id_prefix=new):
             self.id = new
