@@ -24,6 +24,7 @@ from turnwheel import (
     ToolFailed,
     ToolOutput,
     define_program,
+    define_tool,
 )
 
 
@@ -402,3 +403,34 @@ def test_a_sub_agent_gets_the_users_attachments_only_if_asked(attachments):
     agent.follow_up(agent.run(Message.user("Here.", [photo], [invoice])), "What is it?")
     got = [(each.messages[0].images, each.messages[0].files) for each in reader.client.requests]
     assert got == [((photo,), (invoice,)) if attachments else ((), ())] * 2
+
+
+def test_a_sub_agent_in_the_background_gets_the_attachments_too():
+    photo, reader = Image("https://example.com/a.png"), kit.make(by_step("A cat."), id="reader")
+    script = by_step(call("reader", input="Look."), "Wait.", "A cat.")
+    agent = kit.make(script, reader.as_tool(attachments=True, background=True))
+    agent.run(Message.user("Here.", [photo]))
+    agent.recover()
+    assert reader.client.requests[0].messages[0].images == (photo,)
+
+
+def test_a_program_in_the_background_is_answered_on_its_own_run():
+    log = []
+    script = by_step(call("transfer", amount=5), "Wait.", "Done.")
+    agent = kit.make(script, define_tool(bank(log), background=True))
+    agent.run("Move it.", run_id="run")
+    agent.recover()
+    (question,) = agent.runs.questions()
+    agent.continue_run(question.run_id, approvals=[question.call.id])
+    agent.recover()
+    assert "Moved." in agent.runs.get("run").messages[-2].content and len(log) == 2
+
+
+def test_a_childs_start_renews_nothing_unless_its_parent_was_touched(sqlite_url):
+    clerk = kit.make(by_step("Filed."), id="clerk")
+    agent = kit.make(
+        by_step(call("clerk", input="File."), "Done."), clerk.as_tool(), store=sqlite_url
+    )
+    renewals = []
+    agent.runs.store.renew = lambda *args: renewals.append(args) or ()
+    assert agent.run("Go.").output == "Done." and not renewals

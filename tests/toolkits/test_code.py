@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from tests.guarantees.crashes import in_process
 from tests.support import kit
 from tests.support.kit import ANY_OBJECT, Clock, by_step, call, pending, recorder, results
 from turnwheel import ConfigError, Tool, define_tool
@@ -126,6 +127,14 @@ def test_the_process_outlives_its_sandbox(via):
 
     error = told(via(coder("pay()\npay()", pay)).run("Go."))["error"]
     assert "The sandbox died" in error and error.endswith("do not repeat them:\npay {}")
+
+
+def test_a_fork_of_a_process_that_has_run_code_says_so_and_does_not_hang():
+    def in_the_fork():
+        assert "forked" in told(coder("1").run("Go."))["error"]
+
+    assert told(coder("1").run("Go.")) == {"result": 1}
+    assert in_process(in_the_fork) == 0
 
 
 def test_any_tool_id_becomes_a_function():

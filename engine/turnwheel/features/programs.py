@@ -27,27 +27,27 @@ from turnwheel.definition.contexts import Deps
 from turnwheel.definition.tools import Delegate, Gate, Tool, ToolOptions, refuse_unknown_options
 from turnwheel.errors import AgentError, ConfigError, ToolFailed
 from turnwheel.features.context_edits import is_same
-from turnwheel.features.sub_agents import SubAgent, ask_about, give_up_on, report, tools_in_doubt
-from turnwheel.kernel.calls import result
-from turnwheel.kernel.changes import CallFinished, Change, Replied, Stopped
+from turnwheel.features.sub_agents import PROGRAM_CHANGED, SubAgent, report
+from turnwheel.kernel.changes import Replied, Stopped
 from turnwheel.kernel.plan import Facts
 from turnwheel.kernel.state import OpenCall, RunState, Stop
 from turnwheel.records.model import Message, ModelResponse, ToolCall
 from turnwheel.records.runs import COMPLETED, Duration, RunError
+from turnwheel.records.store import Store
 from turnwheel.records.values import MAX_CALLS_PER_TURN, copy_json, to_json, to_text
 from turnwheel.records.wording import brief, plain
 from turnwheel.runtime.driver import Driver, Outcome
-from turnwheel.runtime.journal import Host, Journal
+from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.parts import AgentParts, log
 from turnwheel.schema.signatures import is_method, tool_from_function
 
 MAX_CALLS = 10_000
-FAILED, CHANGED = "program_failed", "program_changed"
 _MOST_LISTED = 300
 _ONLY_STEPS = (
     "A program may await only steps.call and steps.gather. Move other work into a tool, and to "
     "wait, call a tool that returns Sleep."
 )
+_HAD_EFFECTS = "These calls had their effect, so do not repeat them:"
 _ENDED = "The run has paused or stopped, so this program can make no more calls here."
 _EDITED = "A person edited the arguments of these calls, which ran as shown here."
 
@@ -213,7 +213,7 @@ class Execution:
                 problem = f"{type(error).__name__}: {problem}"
             return Replied(
                 ModelResponse(Message.assistant()),
-                error=RunError(FAILED, problem),
+                error=RunError("program_failed", problem),
                 traceback=self._facts.traceback(error),
             )
 
@@ -247,7 +247,11 @@ class Execution:
         while self._results.stop < len(messages):
             recorded, today = messages[self._results.stop].tool_calls, self.next_reply()
             if today.message.tool_calls != recorded:
-                return f"Where it had asked for {_listed(recorded)}, it now {what_it_does(today)}"
+                return (
+                    f"Where it had asked for {_listed(recorded)}, it now {what_it_does(today)}. "
+                    "Nothing more has run. Put the earlier code back and approve this, or supply "
+                    "its result."
+                )
         return None
 
     def close(self) -> None:
@@ -283,13 +287,13 @@ class _ProgramDriver(Driver):
 
     def __init__(self, program: Program, journal: Journal, parent: Driver) -> None:
         super().__init__(program.parts, journal, parent.audience, parent)
-        self._program = program
+        self.program = program
 
     async def _open_client(self, state: RunState, model: str) -> Any:
         """A program has none."""
 
     async def _loop(self) -> None:
-        self._execution = Execution(self._program, self.state, self.facts)
+        self._execution = Execution(self.program, self.state, self.facts)
         try:
             if self.state.conversation.step_count and not self.state.is_cancelling:
                 await self._check_the_code()
@@ -301,7 +305,7 @@ class _ProgramDriver(Driver):
         """Not even an approved call runs, unless today's function still asks for it."""
         await self._commit(release=False)  # If the function kills the process, that is counted.
         if difference := await self.io.offload(self._execution.catch_up):
-            self.journal.record(Stopped(Stop.failure(RunError(CHANGED, difference))))
+            self.journal.record(Stopped(Stop.failure(RunError(PROGRAM_CHANGED, difference))))
 
     async def _ask_model(self) -> None:
         self.journal.record(await self.io.offload(self._execution.next_reply))
@@ -324,7 +328,7 @@ class Program(SubAgent):
         input = self._signature.shape.normalize(state.origin.input)
         return self._signature.execute(copy_json(input), steps)
 
-    def first_turn(self, parent: Driver, call: OpenCall) -> dict[str, Any]:
+    async def first_turn(self, parent: Driver, call: OpenCall) -> dict[str, Any]:
         input = call.arguments.shown
         message = Message.user(to_text(input, "The input"))
         return {"message": message, "input": (input,), "is_program": True}
@@ -335,8 +339,7 @@ class Program(SubAgent):
     async def conclude(self, parent: Driver, call: OpenCall, child: RunState) -> Outcome:
         """What the inner calls set in the context is saved with the program's result."""
         if child.status is COMPLETED and not call.is_in_program:
-            reported, _ = report(call, child)
-            outcome = Outcome(call.id, [reported, CallFinished(result(call, _told(child)))])
+            outcome = report(call, child, _with_edits(child))
         else:
             outcome = await super().conclude(parent, call, child)
         before, after = child.origin.first_context, child.context
@@ -348,65 +351,41 @@ class Program(SubAgent):
         context.writes += [(key, after[key]) for key in changed]
         return outcome._replace(context=context)
 
-    def wind_up(self, host: Host, call: OpenCall, child: RunState) -> Sequence[Change]:
+    def explain(self, store: Store, child: RunState) -> str:
         assert child.stop
-        error, effects = child.stop.error, [*self._effects(child)]
+        cause = child.stop.error.message if child.stop.error else child.stop.reason
+        effects, half = [*self._effects(child)], _MOST_LISTED // 2
         if len(effects) > _MOST_LISTED:
-            half = _MOST_LISTED // 2
             effects[half:-half] = [f"({len(effects) - _MOST_LISTED:,} more calls)"]
-        done = "None of its calls had an effect."
-        if effects:
-            done = "\n".join(["These calls had their effect, so do not repeat them:", *effects])
-        if error and error.kind == CHANGED:
-            problem = (
-                f"The program no longer fits its record, so nothing more has run. {error.message}. "
-                "Put the earlier code back and approve this, or supply its result."
-            )
-            return ask_about(call, child, f"{problem}\n{done}")
-        problem = f"The program failed: {error.message if error else child.stop.reason}\n{done}"
-        if any(tools_in_doubt(host.store, child)):
-            return ask_about(call, child, problem)
-        return give_up_on(host, call, child, problem)
+        heading = _HAD_EFFECTS if effects else "None of its calls had an effect."
+        return "\n".join([f"The program failed: {cause}", heading, *effects])
 
     def _effects(self, child: RunState) -> Iterator[str]:
         """A line for each call that changed something, or may have."""
-        for call, message in _calls_made(child):
-            tool, open_call = self.tools.get(call.name), child.calls.get(call.id)
+        results = {message.tool_call_id: message for message in child.conversation.messages}
+        for call in (call for each in child.conversation.messages for call in each.tool_calls):
+            tool, message = self.tools.get(call.name), results.get(call.id)
             if tool and tool.read_only:
                 continue
-            line = f"{call.name} {brief(plain(call.input), 200)}"
-            outcome = message.outcome if message else None
-            if outcome == "ok" or (open_call and open_call.held_result):
-                yield line
-            elif outcome == "unknown" or (open_call and open_call.may_have_run):
-                yield f"{line} (it may have)"
-            elif message and outcome == "error" and tool and isinstance(tool.execute, Delegate):
+            input = (
+                (_edit_in(message) or call.input) if message else child.calls[call.id].call.input
+            )
+            line = f"{call.name} {brief(plain(input), 200)}"
+            if not message:
+                if child.calls[call.id].may_have_run or child.calls[call.id].held_result:
+                    yield f"{line} (it may have)"
+            elif message.outcome in ("ok", "unknown"):
+                yield line if message.outcome == "ok" else f"{line} (it may have)"
+            elif message.outcome == "error" and tool and isinstance(tool.execute, Delegate):
                 yield f"{line} (in part: {_value_of(message)})"
 
 
-def _calls_made(child: RunState) -> Iterator[tuple[ToolCall, Message | None]]:
-    """Each call with the arguments that it was to run with, and its result if it has one."""
-    messages = list(child.conversation.messages)
-    results = {message.tool_call_id: message for message in messages}
-    for call in (call for message in messages for call in message.tool_calls):
-        if message := results.get(call.id):
-            yield evolve(call, input=_edit_in(message) or call.input), message
-        else:
-            yield child.calls[call.id].call, None
+def _edit_in(result: Message) -> Any:
+    return msgspec.json.decode(result.content).get("arguments")
 
 
-class _Edit(msgspec.Struct):
-    arguments: dict[str, Any] | None = None
-
-
-def _edit_in(message: Message) -> dict[str, Any] | None:
-    return msgspec.json.decode(message.content, type=_Edit).arguments
-
-
-def _told(child: RunState) -> Any:
+def _with_edits(child: RunState) -> Any:
     """The function does not learn of a person's edits, so the model is told of them."""
     results = (message for message in child.conversation.messages if message.role == "tool")
-    edited = [
-        {"name": each.name, "arguments": edit} for each in results if (edit := _edit_in(each))
-    ]
+    edited = [{"name": m.name, "arguments": edit} for m in results if (edit := _edit_in(m))]
     return {"note": _EDITED, "edited": edited, "result": child.output} if edited else child.output

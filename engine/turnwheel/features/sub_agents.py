@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -35,7 +35,7 @@ from turnwheel.kernel.state import (
     Spending,
     Stop,
 )
-from turnwheel.records.model import File, Image, Message, ToolCall
+from turnwheel.records.model import CallOutcome, File, Image, Message, ToolCall
 from turnwheel.records.runs import COMPLETED, PAUSED, Budget, PendingToolCall, RunError
 from turnwheel.records.store import Store
 from turnwheel.records.values import copy_json, to_text
@@ -47,6 +47,7 @@ from turnwheel.runtime.reading import load, on_store
 from turnwheel.schema.json_schema import Shape
 
 MAX_AGENT_DEPTH = 16
+PROGRAM_CHANGED = "program_changed"
 _POLLS_PER_LEASE = 20
 # The model did answer in these cases, so it is the child's task that failed, and not its provider.
 _BAD_ANSWERS = ("empty_reply", "invalid_output")
@@ -77,41 +78,98 @@ class SubAgent(Delegate):
         self.parts, self.takes_attachments = parts, takes_attachments
 
     async def drive(self, parent: Driver, call: OpenCall) -> Outcome:
+        if len(list(parent.ancestors())) >= MAX_AGENT_DEPTH:
+            return _closed(call, f"Not run: sub-agents nest at most {MAX_AGENT_DEPTH} deep.")
         try:
-            return await _run_child(parent, self, call)
+            child = await _once_free(parent, call, _cancel if call.is_abandoned else self._drive)
+            if child is None:
+                return _closed(call, TURN_WAS_OVER, "cancelled")
+            return await self.conclude(parent, call, child)
+        except Blocked as refusal:
+            return _closed(
+                call, f"The sub-agent refused the task: {parent.facts.describe(refusal)}"
+            )
         except StoreError as outage:
             return Outcome(call.id, (), outage=outage)
+        except (RunConflict, RunNotFound, ScriptFailed):
+            raise
+        except Exception as error:
+            # A hook, the deps or the client is broken. That fails the root, which can be continued.
+            assert call.child
+            cause = f"{self.parts.definition.id!r} cannot run: {parent.facts.describe(error)}"
+            broken = RunError(HOOK_ERROR, f"Sub-agent {cause}", retryable=True)
+            return Outcome(call.id, [ChildReported(call.id, call.child.spending, outage=broken)])
 
-    def first_turn(self, parent: Driver, call: OpenCall) -> dict[str, Any]:
+    async def _drive(self, parent: Driver, call: OpenCall) -> RunState:
+        """Start the child, or resume it if it can go on."""
+        assert call.child
+        deps = parent.facts.deps if self.parts.deps is None else None
+        journal = await self._open(parent, call, deps)
+        child, ended = journal.state, call.child.ended
+        answers = [
+            each
+            for each in call.child.answers
+            if (each.key or "") not in child.conversation.keys and each.pause_id == child.pause_id
+        ]
+        is_second_try = call.approval is not None and call.approval.question.kind == "interrupted"
+        may_restart = child.has_stopped and (is_second_try or not self._has_failed_for_good(child))
+        if answers or ended or may_restart or child.is_due(journal.clock()):
+            if journal.saved_count:  # An owner that has lost the parent must leave the child alone.
+                await parent.journal.renew(parent.io)
+            driver = parent.children[call.id] = self.driver(journal, parent)
+            await driver.run(Inputs(self._prices(parent), answers, deps=deps, ended=ended))
+        return child
+
+    async def _open(self, parent: Driver, call: OpenCall, deps: Any) -> Journal:
+        state, host = parent.state, parent.journal.host
+        child_id = state.child_id(call.id)
+        with suppress(RunNotFound):
+            journal = await open_run(parent.io, host, child_id)
+            self.parts.check_owns(journal.state)
+            return journal
+        return await create(
+            parent.io,
+            host,
+            self.parts,
+            child_id,
+            overrides=NO_OVERRIDES,
+            deps=deps,
+            context=state.context,
+            labels=state.origin.labels,
+            parent_id=state.id,
+            live_tools=state.origin.live_tools,
+            **await self.first_turn(parent, call),
+        )
+
+    async def first_turn(self, parent: Driver, call: OpenCall) -> dict[str, Any]:
         """The fields of the child's `Created` that come from the call."""
         task = call.arguments.shown["input"]
-        attached = _attachments_from_user(parent) if self.takes_attachments else ()
+        attached = await _attachments_from_user(parent) if self.takes_attachments else ()
         message = Message.user(to_text(task, "The input"), *attached)
         return {"message": message, "input": () if type(task) is str else (task,)}
 
     def driver(self, journal: Journal, parent: Driver) -> Driver:
         return Driver(self.parts, journal, parent.audience, parent)
 
+    def _prices(self, parent: Driver) -> Overrides | None:
+        """A child prices its replies as its parent would, unless it has prices of its own."""
+        shared, own = budget_of(parent.state, parent.facts), self.parts.definition.budget
+        if not (shared and shared.prices):
+            return None
+        return Overrides(budget=Budget(prices=shared.prices | (own.prices if own else {})))
+
+    def _has_failed_for_good(self, child: RunState) -> bool:
+        own_budget = self.parts.definition.budget
+        return child.has_stopped and not (_outage(child) or _spent_shared_budget(child, own_budget))
+
     async def conclude(self, parent: Driver, call: OpenCall, child: RunState) -> Outcome:
         """What the child came to means for the call."""
-        if not has_failed_for_good(child, self.parts.definition.budget):
-            return Outcome(call.id, report(call, child))
-        host = parent.journal.host
-        return Outcome(call.id, await parent.io.offload(self.wind_up, host, call, child))
+        if not self._has_failed_for_good(child):
+            return report(call, child, child.output)
+        return await parent.io.offload(_wind_up, parent.journal.host, call, child, self.explain)
 
-    def wind_up(self, host: Host, call: OpenCall, child: RunState) -> Sequence[Change]:
-        return _wind_up(host, call, child)
-
-
-def _attachments_from_user(parent: Driver) -> tuple[list[Image], list[File]]:
-    """Those that the calling agent's model is still shown. A program passes on its caller's."""
-    caller = next(
-        each for each in (parent, *parent.ancestors()) if not each.state.origin.is_program
-    )
-    state = caller.state
-    given = [message for message in request_of(state).messages if message.role == "user"]
-    images = dict.fromkeys(image for message in given for image in message.images)
-    return [*images], [*dict.fromkeys(file for message in given for file in message.files)]
+    def explain(self, store: Store, child: RunState) -> str:
+        return _explain(store, child)
 
 
 class _Dismissal(Delegate):
@@ -121,20 +179,12 @@ class _Dismissal(Delegate):
         self.problem = problem
 
     async def drive(self, parent: Driver, call: OpenCall) -> Outcome:
-        await parent.journal.renew(parent.io)  # An owner that has lost the parent leaves it alone.
-        host, child_id = parent.journal.host, parent.state.child_id(call.id)
-        try:
-            child = await parent.io.offload(lambda: cancel_family(host, load(host.store, child_id)))
-        except RunNotFound:
-            return Outcome(call.id, [CallFinished(failure(call, self.problem, "refused"))])
+        if not (child := await _once_free(parent, call, _cancel)):
+            return _closed(call, self.problem)
         if child.status is COMPLETED:
-            return Outcome(call.id, report(call, child))
-        if not child.stop:
-            raise RunConflict(f"Run {child_id!r} still has an owner. Try again later.")
-        child.stop = Stop(
-            "condition", text=self.problem.rstrip(".")
-        )  # This is only for the report.
-        return Outcome(call.id, await parent.io.offload(_wind_up, host, call, child))
+            return report(call, child, child.output)
+        child.stop = Stop("condition", text=self.problem.rstrip("."))  # Only the report reads this.
+        return await parent.io.offload(_wind_up, parent.journal.host, call, child, _explain)
 
 
 def dismiss(call: OpenCall, problem: str) -> Decision:
@@ -189,39 +239,20 @@ class ChildReported(Change):
         return self.call_id
 
 
-async def _run_child(parent: Driver, agent: SubAgent, call: OpenCall) -> Outcome:
-    """Start or resume the child, and report what it came to."""
-    host = parent.journal.host
-    if len(list(parent.ancestors())) >= MAX_AGENT_DEPTH:
-        problem = f"Not run: sub-agents nest at most {MAX_AGENT_DEPTH} deep."
-        return Outcome(call.id, [CallFinished(failure(call, problem, "refused"))])
-    # After a crash, the child's lease can outlast the parent's by up to one term.
+async def _once_free(
+    parent: Driver, call: OpenCall, act: Callable[[Driver, OpenCall], Awaitable[RunState | None]]
+) -> RunState | None:
+    """After a crash, the child's lease can outlast the parent's by up to one term."""
     for _ in range(2 * _POLLS_PER_LEASE):
-        try:
-            if not call.is_abandoned:
-                child = await _drive(parent, agent, call)
-            elif cancelled := await _cancel(parent, call):
-                child = cancelled
-            else:
-                return Outcome(call.id, [CallFinished(failure(call, TURN_WAS_OVER, "cancelled"))])
-        except Blocked as refusal:
-            problem = f"The sub-agent refused the task: {parent.facts.describe(refusal)}"
-            return Outcome(call.id, [CallFinished(failure(call, problem, "refused"))])
-        except RunConflict:
-            await parent.io.sleep(host.lease_seconds / _POLLS_PER_LEASE)
-            await parent.journal.renew(parent.io)
-            continue
-        except (StoreError, RunNotFound, ScriptFailed):
-            raise
-        except Exception as error:
-            cause = parent.facts.describe(error)
-            return Outcome(call.id, report_no_start(call, agent.parts.definition.id, cause))
-        return await agent.conclude(parent, call, child)
+        with suppress(RunConflict):
+            return await act(parent, call)
+        await parent.io.sleep(parent.journal.host.lease_seconds / _POLLS_PER_LEASE)
+        await parent.journal.renew(parent.io)
     raise RunConflict(f"A sub-agent of run {parent.state.id!r} has another owner. Try again later.")
 
 
 async def _cancel(parent: Driver, call: OpenCall) -> RunState | None:
-    """End the child of an earlier user turn, if it was ever made. None of its code is needed."""
+    """End a child that is no longer wanted, if it was ever made. None of its code is needed."""
     host, child_id = parent.journal.host, parent.state.child_id(call.id)
     await parent.journal.renew(parent.io)  # An owner that has lost the parent leaves it alone.
     try:
@@ -233,55 +264,14 @@ async def _cancel(parent: Driver, call: OpenCall) -> RunState | None:
     return child
 
 
-async def _drive(parent: Driver, sub_agent: SubAgent, call: OpenCall) -> RunState:
-    journal = await _open(parent, sub_agent, call)
-    child, agent = journal.state, sub_agent.parts
-    answers = unspent_answers(call, child)
-    ended = call.child.ended if call.child else ()
-    can_go_on = answers or ended or child.is_due(journal.clock())
-    if not (can_go_on or is_worth_resuming(call, child, agent.definition.budget)):
-        return child
-    if journal.saved_count:  # An owner that has lost the parent must leave the child alone.
-        await parent.journal.renew(parent.io)
-    driver = parent.children[call.id] = sub_agent.driver(journal, parent)
-    await driver.run(
-        Inputs(_prices(parent, agent), answers, deps=_deps(parent, agent), ended=ended)
-    )
-    return child
-
-
-def _deps(parent: Driver, agent: AgentParts) -> Any:
-    return parent.facts.deps if agent.deps is None else None
-
-
-def _prices(parent: Driver, agent: AgentParts) -> Overrides | None:
-    """A child prices its replies as its parent would, unless it has prices of its own."""
-    shared, own = budget_of(parent.state, parent.facts), agent.definition.budget or Budget()
-    if not (shared and shared.prices):
-        return None
-    return Overrides(budget=Budget(prices=shared.prices | own.prices))
-
-
-async def _open(parent: Driver, sub_agent: SubAgent, call: OpenCall) -> Journal:
-    state, host, agent = parent.state, parent.journal.host, sub_agent.parts
-    child_id = state.child_id(call.id)
-    with suppress(RunNotFound):
-        journal = await open_run(parent.io, host, child_id)
-        agent.check_owns(journal.state)
-        return journal
-    return await create(
-        parent.io,
-        host,
-        agent,
-        child_id,
-        overrides=NO_OVERRIDES,
-        deps=_deps(parent, agent),
-        context=state.context,
-        labels=state.origin.labels,
-        parent_id=state.id,
-        live_tools=state.origin.live_tools,
-        **sub_agent.first_turn(parent, call),
-    )
+async def _attachments_from_user(parent: Driver) -> tuple[list[Image], list[File]]:
+    """Those that the calling agent's model is still shown, through any programs in between."""
+    state = next(d.state for d in (parent, *parent.ancestors()) if not d.state.origin.is_program)
+    if state.origin.background:
+        state = await parent.io.offload(load, parent.journal.host.store, state.origin.parent_id)
+    given = [message for message in request_of(state).messages if message.role == "user"]
+    images = dict.fromkeys(image for message in given for image in message.images)
+    return [*images], [*dict.fromkeys(file for message in given for file in message.files)]
 
 
 async def catch_up_with_parent(child: Driver) -> bool:
@@ -289,7 +279,8 @@ async def catch_up_with_parent(child: Driver) -> bool:
     parent, store = child.parent, child.journal.host.store
     assert parent
     try:
-        await parent.journal.renew(child.io)
+        if not await child.io.offload(on_store, _is_untouched, store, parent.journal):
+            await parent.journal.renew(child.io)
     except RunNotFound:
         await child.io.offload_shielded(lambda: on_store(store.delete, child.state.id))
         raise
@@ -298,37 +289,64 @@ async def catch_up_with_parent(child: Driver) -> bool:
     return child.state.is_cancelling
 
 
-def _wind_up(host: Host, call: OpenCall, child: RunState) -> Sequence[Change]:
-    """Report a child that has failed for good."""
+def _is_untouched(store: Any, journal: Journal) -> bool:
+    """Whether nobody has signalled a run or written to it. Two reads cost less than a renewal.
+
+    The signals are read first, because whoever takes one away adds a snapshot as they do.
+    """
+    if not hasattr(store, "read_signals") or store.read_signals(journal.state.id):
+        return False
+    return len(store.read(journal.state.id, journal.saved_count - 1)) == 1
+
+
+def _closed(call: OpenCall, problem: str, outcome: CallOutcome = "refused") -> Outcome:
+    return Outcome(call.id, [CallFinished(failure(call, problem, outcome))])
+
+
+def report(call: OpenCall, child: RunState, output: Any) -> Outcome:
+    """The call stays open unless the child has completed."""
+    reported = ChildReported(call.id, child.spending, outage=_outage(child))
+    if child.status is COMPLETED:
+        return Outcome(call.id, [reported, CallFinished(result(call, output))])
+    if child.status is PAUSED and not child.has_work:
+        reported.pending, reported.pause_id = _surface(call, child), child.pause_id
+    return Outcome(call.id, [reported])
+
+
+def _wind_up(
+    host: Host, call: OpenCall, child: RunState, explain: Callable[[Store, RunState], str]
+) -> Outcome:
+    """Report a child that has failed for good. If a person is asked, an approval resumes it."""
+    assert child.stop
+    problem, spending = explain(host.store, child), child.spending
+    if child.stop.reason == PROGRAM_CHANGED or any(_tools_in_doubt(host.store, child)):
+        question = PendingToolCall(call.call, "interrupted", problem)
+        return Outcome(call.id, [ChildReported(call.id, spending, [question], f"stop_{child.seq}")])
+    cancel_children(host, child)  # Nobody can resume it, so they must not wait for ever.
+    return Outcome(
+        call.id, [ChildReported(call.id, spending), CallFinished(failure(call, problem))]
+    )
+
+
+def _explain(store: Store, child: RunState) -> str:
     assert child.stop
     cause = child.stop.error.message if child.stop.error else child.stop.reason
     problem = f"The sub-agent failed: {cause}"
-    if in_doubt := [*tools_in_doubt(host.store, child)]:
-        return ask_about(call, child, f"{problem}. It may have run: {', '.join(in_doubt)}")
-    if names := ", ".join(dict.fromkeys(_tools_that_ran(host.store, child))):
+    if in_doubt := ", ".join(_tools_in_doubt(store, child)):
+        return f"{problem}. It may have run: {in_doubt}"
+    if ran := ", ".join(dict.fromkeys(_tools_that_ran(store, child))):
         problem += (
-            f". These tools had already run, or may have, so do not have that repeated: {names}"
+            f". These tools had already run, or may have, so do not have that repeated: {ran}"
         )
-    return give_up_on(host, call, child, problem)
+    return problem
 
 
-def ask_about(call: OpenCall, child: RunState, reason: str) -> Sequence[Change]:
-    """A person decides on a child that has stopped. An approval resumes it."""
-    question = PendingToolCall(call.call, "interrupted", reason)
-    return (ChildReported(call.id, child.spending, (question,), f"stop_{child.seq}"),)
-
-
-def give_up_on(host: Host, call: OpenCall, child: RunState, problem: str) -> Sequence[Change]:
-    cancel_children(host, child)  # Nobody can resume it, so they must not wait for ever.
-    return ChildReported(call.id, child.spending), CallFinished(failure(call, problem))
-
-
-def tools_in_doubt(store: Store, state: RunState) -> Iterator[str]:
+def _tools_in_doubt(store: Store, state: RunState) -> Iterator[str]:
     """The tools, at any depth, whose effects may or may not have happened."""
     for call in state.calls.values():
         if call.child:
             with suppress(RunNotFound):
-                yield from tools_in_doubt(store, load(store, state.child_id(call.id)))
+                yield from _tools_in_doubt(store, load(store, state.child_id(call.id)))
         elif call.may_have_run and call.promise < Promise.READ_ONLY:
             yield call.name
 
@@ -353,7 +371,7 @@ def forward(state: RunState, parent: str, answers: Answers) -> Answers:
     )
     named = Answers(pause_id=child.pause_id, key=f"answer {state.seq}")
     for decision in (*approvals, *rejections):
-        if decision.tool_call_id == child.pause_id:  # `surface` showed a review as this call.
+        if decision.tool_call_id == child.pause_id:  # `_surface` showed a review as this call.
             (review,) = state.calls[parent].questions
             if approvals and decision.input not in (None, review.call.input):
                 raise InvalidAnswer(
@@ -366,7 +384,7 @@ def forward(state: RunState, parent: str, answers: Answers) -> Answers:
     return evolve(named, approvals=approvals, rejections=rejections, tool_outputs=outputs)
 
 
-def surface(parent_call: OpenCall, child: RunState) -> tuple[PendingToolCall, ...]:
+def _surface(parent_call: OpenCall, child: RunState) -> tuple[PendingToolCall, ...]:
     """A child's questions under its parent's call. A review becomes a call to approve or reject."""
     pending = child.questions
     if (review := child.review) and child.pause_id:
@@ -383,43 +401,6 @@ def surface(parent_call: OpenCall, child: RunState) -> tuple[PendingToolCall, ..
     return tuple(
         evolve(p, call=evolve(p.call, id=f"{parent_call.id}/{p.call.id}")) for p in pending
     )
-
-
-def unspent_answers(call: OpenCall, child: RunState) -> list[Answers]:
-    assert call.child
-    landed = child.conversation.keys
-    return [
-        answers
-        for answers in call.child.answers
-        if (answers.key or "") not in landed and answers.pause_id == child.pause_id
-    ]
-
-
-def is_worth_resuming(call: OpenCall, child: RunState, own_budget: Budget | None) -> bool:
-    """Whether a child that has stopped should go on from where it is."""
-    is_second_try = call.approval is not None and call.approval.question.kind == "interrupted"
-    return child.has_stopped and (is_second_try or not has_failed_for_good(child, own_budget))
-
-
-def has_failed_for_good(child: RunState, own_budget: Budget | None) -> bool:
-    return child.has_stopped and not (_outage(child) or _spent_shared_budget(child, own_budget))
-
-
-def report(call: OpenCall, child: RunState) -> Sequence[Change]:
-    """The changes to the parent. The call stays open unless the child has completed."""
-    if child.status is PAUSED and not child.has_work:
-        return (ChildReported(call.id, child.spending, surface(call, child), child.pause_id),)
-    reported = ChildReported(call.id, child.spending, outage=_outage(child))
-    if child.status is COMPLETED:
-        return reported, CallFinished(result(call, child.output))
-    return (reported,)
-
-
-def report_no_start(call: OpenCall, agent_id: str, cause: str) -> Sequence[Change]:
-    """A child's hook, deps or client is broken. That fails the root, which can be continued."""
-    assert call.child
-    error = RunError(HOOK_ERROR, f"Sub-agent {agent_id!r} cannot run: {cause}", retryable=True)
-    return (ChildReported(call.id, call.child.spending, outage=error),)
 
 
 def _outage(child: RunState) -> RunError | None:

@@ -23,8 +23,8 @@ from turnwheel.errors import (
 from turnwheel.features.background import BackgroundStarted
 from turnwheel.features.context_edits import with_context_updates
 from turnwheel.features.forks import check_live_tools
-from turnwheel.features.programs import CHANGED, Execution, Program, what_it_does
-from turnwheel.features.sub_agents import SubAgent
+from turnwheel.features.programs import Execution, Program, what_it_does
+from turnwheel.features.sub_agents import PROGRAM_CHANGED, SubAgent
 from turnwheel.features.unknown_outcomes import CallLost, raised
 from turnwheel.history import differences
 from turnwheel.history.differences import Difference, check_kinds
@@ -366,7 +366,10 @@ def _is_a_fact(state: RunState, recorded: Change) -> bool:
     """Whether the change came from outside the run, and so was not the core's to decide."""
     if isinstance(recorded, Stopped):
         stop = recorded.stop
-        return stop.kind in ("cancelled", "parent_budget") or stop.reason in (SETUP_ERROR, CHANGED)
+        return stop.kind in ("cancelled", "parent_budget") or stop.reason in (
+            SETUP_ERROR,
+            PROGRAM_CHANGED,
+        )
     if isinstance(recorded, CallHeld):
         return state.calls[recorded.pending.call.id].phase in IN_FLIGHT
     return False

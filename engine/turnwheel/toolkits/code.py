@@ -16,6 +16,7 @@ from turnwheel import (
     Steps,
     Tool,
     ToolFailed,
+    after_fork,
     define_program,
     define_tool,
 )
@@ -31,6 +32,17 @@ Do a whole job in one go, with loops and conditions, and give back only what you
 arguments by keyword, with no await. A call that fails or is rejected raises RuntimeError. The \
 code has no files, network or packages, and keeps no variables for the next time."""
 _TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool"}
+
+# The sandbox's library starts threads at its first use. A fork loses them, and would hang.
+_has_threads = _has_lost_threads = False
+
+
+def _note_fork() -> None:
+    global _has_lost_threads
+    _has_lost_threads = _has_threads
+
+
+after_fork(_note_fork)
 
 
 def code_tool(
@@ -84,6 +96,13 @@ class _Script:
     async def run(self, code: str, calls: int, seconds: float, memory: int) -> dict[str, Any]:
         import pydantic_monty as monty
 
+        global _has_threads
+        if _has_lost_threads:
+            raise ToolFailed(
+                "The sandbox cannot start, because this process was forked from one that had run "
+                "code. Whoever runs this agent must start its workers before that, or spawn them."
+            )
+        _has_threads = True
         limits = monty.ResourceLimits(
             max_feed_duration_secs=seconds, max_memory=memory, max_suspensions=calls + 1000
         )
