@@ -13,6 +13,7 @@ from tests.support.kit import call, make, recorder, tool
 from turnwheel import Compaction, Image, InvalidValue, Message, Sleep, define_tool, window
 from turnwheel.features.context_edits import apply_edits, edits_for, is_same
 from turnwheel.history.text import diff
+from turnwheel.kernel.state import OpenCall
 from turnwheel.records import packed as attachments
 from turnwheel.records import values
 from turnwheel.runtime.reading import load
@@ -226,14 +227,16 @@ def test_a_message_reads_only_the_tail_however_many_are_queued(begin):
     assert agent.runs.get("r") == result
 
 
-def test_answers_given_one_by_one_cost_no_more_than_the_questions_that_each_result_lists():
-    def cost_of_an_answer(calls):
-        ids = [f"c{number}" for number in range(calls)]
-        pay = recorder("pay", [], require_approval=True)
-        agent = make([[call("pay", id, to=id) for id in ids], "Paid."], pay)
-        agent.run("Go.", run_id="r")
-        made = calls_made_by(lambda: [agent.continue_run("r", approvals=[id]) for id in ids])
-        assert agent.runs.get("r").output == "Paid."
-        return made / calls
-
-    assert cost_of_an_answer(96) < 2.2 * cost_of_an_answer(48)
+def test_answers_given_one_by_one_read_only_the_tail_and_stamp_each_question_once(monkeypatch):
+    ids = [f"c{number}" for number in range(80)]
+    pay = recorder("pay", [], require_approval=True)
+    agent = make([[call("pay", id, to=id) for id in ids], "Paid."], pay)
+    stamped = spy(monkeypatch, OpenCall, "start_deadlines")
+    agent.run("Go.", run_id="r")
+    for id in ids[:10]:
+        agent.runs.answer("r", approvals=[id])
+        assert len(agent.runs.store.read_checkpointed("r")[1]) < 70
+    stamped.clear()
+    for id in ids[10:20]:
+        result = agent.continue_run("r", approvals=[id])
+    assert len(result.run.pause.pending_tool_calls) == 60 and not stamped
