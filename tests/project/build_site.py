@@ -32,9 +32,10 @@ def copy_pages(folder):
     shutil.copytree(ROOT / "docs", folder / "docs", ignore=left_out)
     for name in ("README.md", "CHANGELOG.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
-    # The site's Markdown takes one word after a fence, and `no-run` is only for the tests.
+    # Unlike GitHub's Markdown, the site's takes one word after a fence, and no escape in code.
     for page in folder.rglob("*.md"):
-        page.write_text(page.read_text().replace("```python no-run", "```python"))
+        text = page.read_text().replace("```python no-run", "```python")
+        page.write_text(text.replace(" \\| ", " | "))
 
 
 def build():
