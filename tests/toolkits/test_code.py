@@ -1,5 +1,6 @@
 """Code mode, in the real sandbox."""
 
+import asyncio
 import json
 import os
 import signal
@@ -10,7 +11,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from tests.guarantees.crashes import in_process
+from tests.guarantees.crashes import in_process, wait_for
 from tests.support import kit
 from tests.support.kit import ANY_OBJECT, Clock, by_step, call, pending, recorder, results
 from turnwheel import ConfigError, Tool, define_tool
@@ -98,6 +99,10 @@ def test_code_can_catch_a_rejection():
         ("def f(): f()\nf()", "RecursionError"),
         ("x = [1]\nfor _ in range(60): x = [x, x]\nx", "past the limit"),
         ("pay(x=['x' * 1_000_000] * 100_000)", "past the limit"),
+        (
+            "from collections import deque\nx = [1]\nfor _ in range(60): x = deque([x, x])\nx",
+            "past",
+        ),
         ("open('notes.txt').read()", "PermissionError"),
         ("import os\nos.environ", "not supported"),
         ("import socket", "No module named"),
@@ -127,6 +132,19 @@ def test_the_process_outlives_its_sandbox(via):
 
     error = told(via(coder("pay()\npay()", pay)).run("Go."))["error"]
     assert "The sandbox died" in error and error.endswith("do not repeat them:\npay {}")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It finds the sandbox through /proc.")
+def test_busy_code_blocks_no_event_loop_and_a_cancelled_task_leaves_no_sandbox():
+    async def main():
+        task = asyncio.create_task(coder("while True: pass", max_seconds=1).arun("Go."))
+        while not sandboxes():
+            await asyncio.sleep(0.01)
+        assert task.cancel()
+        await asyncio.wait([task])
+
+    asyncio.run(main())
+    wait_for(lambda: not sandboxes(), 10)
 
 
 def test_a_fork_of_a_process_that_has_run_code_says_so_and_does_not_hang():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import keyword
 import re
+from collections import deque
 from collections.abc import Callable, Iterable
 from textwrap import indent
 from typing import TYPE_CHECKING, Any, get_type_hints
@@ -135,11 +136,9 @@ class _Script:
             return {"exception": NameError(f"{name} is not defined. The functions: {known}.")}
         if call.args:
             return {"exception": TypeError(f"{name} takes only keyword arguments.")}
+        step = self._steps.call(self._functions[name], **_within_bounds(call.kwargs))
         try:
-            step = self._steps.call(self._functions[name], **_within_bounds(call.kwargs))
             return {"return_value": await step}
-        except InvalidValue as error:
-            return {"exception": ValueError(error.message)}
         except ToolFailed as error:
             return {"exception": RuntimeError(error.message)}
 
@@ -168,11 +167,11 @@ def _within_bounds(value: Any) -> Any:
     size, parts = 0, [value]
     while parts:
         part = parts.pop()
-        if isinstance(part, dict | list | tuple | set | frozenset):
+        if isinstance(part, str | bytes):
+            size += len(part)
+        elif isinstance(part, dict | list | tuple | set | frozenset | deque):
             parts += [*part, *part.values()] if isinstance(part, dict) else part
             size += _BYTES_PER_ITEM * len(part)
-        elif isinstance(part, str | bytes):
-            size += len(part)
         elif isinstance(part, int):
             size += part.bit_length() // 3
         if size > MAX_VALUE_BYTES:
