@@ -50,7 +50,18 @@ MODULES = {
     "turnwheel_stores.encrypted": ["EncryptedStore"],
 }
 PASS_OPTIONS_TO = {"GatewayAgentClient": HttpClient, "create_gateway_agent_client": HttpClient}
+# Users get these from Turnwheel, so their constructors are left out.
+MADE_FOR_YOU = {
+    "Agent",
+    "Runs",
+    "Replay",
+    "Steps",
+    "HumanReviewContext",
+    "RunView",
+    "RuntimeContext",
+}
 WIDTH = 96
+ALIASES = {}  # These are the aliases that signatures name, with what each stands for.
 
 
 def annotation(value, namespace):
@@ -58,8 +69,13 @@ def annotation(value, namespace):
 
     def expand(word):
         found = namespace.get(word[0])
-        meaning = annotation(found, {}) if get_origin(found) and get_args(found) else word[0]
-        return meaning if len(meaning) < WIDTH else word[0]
+        if not (get_origin(found) and get_args(found)):
+            return word[0]
+        meaning = annotation(found, {})
+        if len(meaning) < WIDTH and not found.__parameters__:
+            return meaning
+        ALIASES[word[0]] = meaning
+        return word[0]
 
     text = getattr(value, "__forward_arg__", value)
     if not isinstance(text, str):
@@ -81,7 +97,8 @@ def parameter(each, namespace):
     if each.default is each.empty:
         return text
     is_simple = isinstance(each.default, str | int | float | tuple | None)
-    return f"{text} = {each.default!r}" if is_simple else f"{text} = ..."
+    is_short = len(repr(each.default)) < WIDTH
+    return f"{text} = {each.default!r}" if is_simple and is_short else f"{text} = ..."
 
 
 def parameters(function):
@@ -136,9 +153,9 @@ def members(cls):
         if name.startswith(("_", "test_")) or is_twin:
             continue
         function = getattr(member, "__func__", member)
-        if isinstance(member, property | cached_property):
+        if isinstance(member, property | cached_property) and member.__doc__:
             yield f"#### {cls.__name__}.{name}"
-            yield docstring(member) or "A read-only attribute."
+            yield docstring(member)
         # Outside the top level, a method with no docstring only fills a protocol.
         elif inspect.isfunction(function) and (
             function.__doc__ or cls.__name__ in turnwheel.__all__
@@ -151,9 +168,12 @@ def members(cls):
 def entry(name, value):
     yield f"### {name}"
     has_init = inspect.isclass(value) and inspect.isfunction(value.__init__)
-    is_made_for_you = name in ("Agent", "Runs", "Replay", "Steps") or is_protocol(value)
-    if inspect.isfunction(value) or (has_init and not is_made_for_you and not is_enum(value)):
+    is_made_for_you = name in MADE_FOR_YOU or is_protocol(value) or is_enum(value)
+    if inspect.isfunction(value) or (has_init and not is_made_for_you):
         yield signature(name, value)
+    elif attrs.has(value):
+        fields = (parameter(each.replace(default=each.empty), ns) for each, ns in parameters(value))
+        yield "```py\n" + "\n".join(fields) + "\n```"
     yield docstring(value)
     if is_enum(value):
         yield ", ".join(f"`{member}`" for member in value)
@@ -185,6 +205,8 @@ def api_reference():
         parts += [f"## {path}", docstring(module).partition("\n\n")[0]]
         for name in names or module.__all__:
             parts += entry(name, getattr(module, name))
+    aliases = "".join(f"{name} = {meaning}\n" for name, meaning in sorted(ALIASES.items()))
+    parts += ["## Type aliases", "These only shorten the signatures above.", f"```py\n{aliases}```"]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
