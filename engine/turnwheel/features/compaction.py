@@ -7,16 +7,9 @@ from attrs import define, evolve
 
 from turnwheel.definition.agent import Compaction
 from turnwheel.definition.contexts import Selection
+from turnwheel.features.retries import retrying
 from turnwheel.kernel.calls import failure, result
-from turnwheel.kernel.changes import (
-    CallFinished,
-    Change,
-    Described,
-    Replied,
-    View,
-    error_details,
-    retrying,
-)
+from turnwheel.kernel.changes import CallFinished, Change, Described, Replied, View, error_details
 from turnwheel.kernel.model_turn import RequestDraft, after_fallbacks
 from turnwheel.kernel.plan import Deciding, Decision, Facts
 from turnwheel.kernel.results import as_sent

@@ -4,16 +4,40 @@ from __future__ import annotations
 
 from typing import Any
 
-from attrs import evolve
+from attrs import define, evolve
 
 from turnwheel.errors import ModelError
+from turnwheel.kernel.changes import Change, Described, guess_tokens
 from turnwheel.kernel.results import event
-from turnwheel.records.model import ModelClient, ModelDelta, ModelRequest
+from turnwheel.kernel.state import RunState
+from turnwheel.records.model import Message, ModelClient, ModelDelta, ModelRequest
 from turnwheel.records.runs import AgentEvent
 from turnwheel.records.values import clean_text
 from turnwheel.runtime.channels import Delta
 from turnwheel.runtime.driver import Driver
 from turnwheel.runtime.io import Interrupt, Parts
+
+
+@define
+class ReplyCut(Change):
+    """A cancel stopped the model in mid-reply. `text` is what had been shown of it."""
+
+    trigger = "cut_reply"
+    ends_active_time = True
+
+    text: str
+
+    def apply(self, state: RunState) -> None:
+        message = Message("assistant", self.text, partial=True)
+        guess = state.spending.guessed_tokens + guess_tokens(state, len(self.text))
+        state.spending = evolve(state.spending, guessed_tokens=guess)
+        state.conversation.add(message)
+
+    def event(self, state: RunState) -> Described:
+        return "model.response.cut", {
+            "step_index": state.conversation.step_count,
+            "text": self.text,
+        }
 
 
 def open_stream(driver: Driver, client: ModelClient, request: ModelRequest) -> ReplyStream | None:
@@ -39,10 +63,11 @@ class ReplyStream:
         self._shown: list[str] = []
         self._has_told_consumer = False
 
-    @property
-    def text(self) -> str:
-        """What has been shown of the reply."""
-        return "".join(self._shown)
+    def keep_if_cancelled(self) -> None:
+        """What the user has seen of a reply that they stopped stays in the conversation."""
+        journal, text = self._driver.journal, "".join(self._shown)
+        if text.strip() and journal.is_being_cancelled:
+            journal.record(ReplyCut(text))
 
     async def read(self, interrupt: Interrupt) -> tuple[Any] | None:
         """The whole reply, or `None` if it was interrupted or the consumer left."""

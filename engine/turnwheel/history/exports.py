@@ -16,6 +16,7 @@ from attrs import evolve, frozen
 
 from turnwheel.errors import ConfigError, IllegalTransition, InvalidValue, RunNotFound, StoreError
 from turnwheel.features.old_formats import stop_from_reason, upgrade
+from turnwheel.features.retries import Retried
 from turnwheel.kernel.changes import (
     CallFinished,
     CallHeld,
@@ -25,7 +26,6 @@ from turnwheel.kernel.changes import (
     Received,
     Replied,
     Requested,
-    Retried,
     Stopped,
 )
 from turnwheel.kernel.codec import FORMAT, converter, encode, fold, parse

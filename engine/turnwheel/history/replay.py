@@ -24,6 +24,7 @@ from turnwheel.features.background import BackgroundStarted
 from turnwheel.features.context_edits import with_context_updates
 from turnwheel.features.forks import check_live_tools
 from turnwheel.features.programs import Execution, Program, what_it_does
+from turnwheel.features.retries import GaveUp, after_failure
 from turnwheel.features.sub_agents import PROGRAM_CHANGED, SubAgent
 from turnwheel.features.unknown_outcomes import CallLost, raised
 from turnwheel.history import differences
@@ -38,7 +39,6 @@ from turnwheel.kernel.changes import (
     CallResult,
     CallStarted,
     Change,
-    GaveUp,
     Replied,
     Requested,
     Role,
@@ -47,7 +47,7 @@ from turnwheel.kernel.changes import (
 from turnwheel.kernel.codec import decode, encode, fold, parse, restore
 from turnwheel.kernel.decide import decide, next_undecided
 from turnwheel.kernel.machine import Phase
-from turnwheel.kernel.model_turn import after_failure, judge, next_request
+from turnwheel.kernel.model_turn import judge, next_request
 from turnwheel.kernel.plan import Facts, plan_for
 from turnwheel.kernel.results import result_of
 from turnwheel.kernel.state import IN_FLIGHT, SETUP_ERROR, UNDECIDED, OpenCall, RunState

@@ -555,115 +555,17 @@ class Replied(Change):
             request.attempts = Attempts()
         if state.origin.is_program:
             return
-        guess = 0 if response.usage.total_tokens else _guess_tokens(state, size)
+        guess = 0 if response.usage.total_tokens else guess_tokens(state, size)
         state.spending = state.spending.after(response.usage, request.options.model, guess)
 
 
-def _guess_tokens(state: RunState, reply_characters: int) -> int:
+def guess_tokens(state: RunState, reply_characters: int) -> int:
     """The size of a request and its reply, for a client that reports no usage."""
     request, characters = state.request, state.conversation.text_characters
     if request.view is not None:  # The messages shown are taken to be of average length.
         characters = characters * len(request.view) // len(state.conversation.messages)
     characters += len(request.options.instructions) + reply_characters
     return 1 + characters // CHARACTERS_PER_TOKEN
-
-
-@define(repr=False)
-class ReplyCut(Change):
-    """A cancel stopped the model in mid-reply. `text` is what had been shown of it."""
-
-    trigger = "cut_reply"
-    ends_active_time = True
-
-    text: str
-
-    def apply(self, state: RunState) -> None:
-        message = Message("assistant", self.text, partial=True)
-        guess = state.spending.guessed_tokens + _guess_tokens(state, len(self.text))
-        state.spending = evolve(state.spending, guessed_tokens=guess)
-        state.conversation.add(message)
-
-    def event(self, state: RunState) -> Described:
-        return "model.response.cut", {
-            "step_index": state.conversation.step_count,
-            "text": self.text,
-        }
-
-
-@define(repr=False)
-class Retried(Change):
-    """An attempt failed. The same request goes out again after `delay` seconds."""
-
-    trigger = "retry"
-    role = "failure"
-    ends_active_time = True
-
-    error: RunError
-    delay: float
-
-    def apply(self, state: RunState) -> None:
-        attempts = state.request.attempts
-        attempts.failed += 1
-        attempts.retries += 1
-        attempts.delay = self.delay
-
-    def event(self, state: RunState) -> Described:
-        return retrying(state, self.error, self.delay)
-
-    def line(self) -> str:
-        return error_line(self.error)
-
-
-@define(repr=False)
-class FellBack(Change):
-    """A model is out of retries, and the next fallback takes the step."""
-
-    trigger = "fall_back"
-    role = "failure"
-    ends_active_time = True
-
-    error: RunError
-
-    def apply(self, state: RunState) -> None:
-        attempts = state.request.attempts
-        state.request.attempts = Attempts(attempts.failed + 1, 0, attempts.fallbacks + 1)
-
-    def event(self, state: RunState) -> Described:
-        return retrying(state, self.error)
-
-    def line(self) -> str:
-        return error_line(self.error)
-
-
-@define(repr=False)
-class GaveUp(Change):
-    """No model answered. The failed step uses no allowance, and a later try replaces it."""
-
-    trigger = "give_up"
-    role = "failure"
-    ends_active_time = True
-
-    error: RunError
-
-    def apply(self, state: RunState) -> None:
-        request, conversation = state.request, state.conversation
-        request.attempts.failed += 1
-        # Shorter requests did not help, so nothing was learned.
-        request.fitting_tokens = request.attempts.fitting_tokens = None
-        conversation.put_step(
-            RunStep(
-                conversation.step_count,
-                "failed",
-                request.attempts.failed,
-                request_id=self.error.request_id,
-                model=request.model,
-                error=self.error.message,
-            )
-        )
-        state.stop = Stop.failure(self.error)
-
-    def line(self) -> str:
-        return error_line(self.error)
 
 
 def _make_final(call: OpenCall, input: Any) -> None:
@@ -909,12 +811,6 @@ def _result_details(state: RunState, result: Message) -> dict[str, Any]:
 
 def error_details(error: RunError | None) -> dict[str, Any]:
     return {"error": copy_json(error)} if error else {}
-
-
-def retrying(state: RunState, error: RunError, delay: float = 0) -> Described:
-    step, attempt = state.conversation.step_count, state.request.attempts.failed
-    details = {"step_index": step, "attempt": attempt, "delay": delay}
-    return "model.request.retrying", {**details, **error_details(error)}
 
 
 def _decision_line(verb: str, decision: ToolDecision) -> str:

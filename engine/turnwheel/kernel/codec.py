@@ -58,10 +58,12 @@ def all_changes() -> dict[str, type[Change]]:
     from turnwheel.features import (  # noqa: F401
         background,
         compaction,
+        deltas,
         forks,
         going_back,
         held_answers,
         inquiries,
+        retries,
         sub_agents,
         timers,
         unknown_outcomes,

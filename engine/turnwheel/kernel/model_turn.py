@@ -1,4 +1,4 @@
-"""Decides what a model request holds, and what its reply or its failure means for the run."""
+"""Decides what a model request holds, and what its reply means for the run."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from attrs import evolve
 
 from turnwheel.definition.agent import AgentDefinition
 from turnwheel.definition.tools import is_portable_name
-from turnwheel.errors import ConfigError, InvalidValue, ModelError
-from turnwheel.kernel.changes import Change, FellBack, GaveUp, Replied, Requested, Retried, View
+from turnwheel.errors import InvalidValue, ModelError
+from turnwheel.kernel.changes import Change, Replied, Requested, View
 from turnwheel.kernel.plan import Deciding, Facts, follow_steps
 from turnwheel.kernel.state import RunState
 from turnwheel.records.model import (
@@ -24,7 +24,6 @@ from turnwheel.records.model import (
 from turnwheel.records.runs import RunError
 from turnwheel.records.values import MAX_CALLS_PER_TURN, clean_text, to_json, to_text
 
-MAX_RETRY_AFTER = 120
 # No real reply comes near these, and millions of replies at them still add up to a number that
 # every store can hold. A larger figure counts as the limit, so a budget still trips.
 _MAX_TOKENS = 10**9
@@ -200,29 +199,3 @@ def judge(state: RunState, facts: Facts, response: ModelResponse) -> Deciding[Ch
         if not change.error:
             yield from follow_steps([step], state, facts, change)
     return change
-
-
-def as_data(facts: Facts, cause: Exception) -> RunError:
-    text = facts.describe(cause)
-    if not isinstance(cause, ModelError):
-        is_callers_fault = isinstance(cause, ConfigError | InvalidValue)
-        return RunError("model_error", text, retryable=not is_callers_fault)
-    return RunError(
-        cause.kind, text, cause.status, cause.retryable, cause.request_id, cause.retry_after
-    )
-
-
-def after_failure(state: RunState, facts: Facts, error: RunError, jitter: float) -> Change:
-    """Retry, shorten the request, fall back or give up. `jitter` is a random number from 0 to 1."""
-    definition, attempts, hint = facts.definition, state.request.attempts, error.retry_after or 0.0
-    for step in facts.plan.after_failure:
-        if change := step(state, facts, error):
-            return change  # type: ignore[no-any-return]
-    if error.retryable and attempts.retries < definition.model_retries and hint <= MAX_RETRY_AFTER:
-        delay = definition.retry_backoff
-        if delay is None:
-            growing = min(0.5 * 2 ** min(attempts.retries, 4), 8) * (1 - jitter / 4)
-            delay = 0.0 if hint > 0 else growing
-        return Retried(error, round(max(hint, delay), 3))
-    has_fallback = attempts.fallbacks < len(definition.fallback_models)
-    return FellBack(error) if has_fallback else GaveUp(error)

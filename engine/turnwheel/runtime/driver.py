@@ -31,13 +31,11 @@ from turnwheel.kernel.changes import (
     Driven,
     Paused,
     Replied,
-    ReplyCut,
-    Retried,
     Suspended,
     call_details,
 )
 from turnwheel.kernel.decide import decide, has_room
-from turnwheel.kernel.model_turn import admit, after_failure, as_data, judge
+from turnwheel.kernel.model_turn import admit, judge
 from turnwheel.kernel.plan import Dispatch, Errand, Facts, plan_for
 from turnwheel.kernel.results import asks_a_person, ending_of, event, request_of, result_of
 from turnwheel.kernel.state import IN_FLIGHT, Answers, OpenCall, RunState
@@ -304,19 +302,17 @@ class Driver:
                 stream = open_stream(self, client, request)
             with tracer.model(state, request) if tracer else UNTRACED as span:
                 if not (reply := await self._await_reply(client, request, stream)):
-                    if stream and stream.text.strip() and journal.is_being_cancelled:
-                        journal.record(ReplyCut(stream.text))
+                    if stream:
+                        stream.keep_if_cancelled()
                     return
                 response = admit(reply[0], state.conversation.call_ids, state.origin.nonce)
                 span.record(response)
         except ScriptFailed:
             raise
         except Exception as error:
-            from random import random
+            from turnwheel.features.retries import record_failure
 
-            failure = after_failure(state, facts, as_data(facts, error), random())
-            self._cause, self._backoff = error, failure.delay if type(failure) is Retried else 0
-            journal.record(failure)
+            self._cause, self._backoff = error, record_failure(journal, facts, error)
             return
         change = await resolve(self.io, judge(state, facts, response))
         if stream and type(change) is Replied and change.discards_its_text:

@@ -16,7 +16,8 @@ import msgspec
 from attrs import Factory, define
 
 from turnwheel.errors import InvalidValue, RunNotFound
-from turnwheel.kernel.changes import Change, Replied, ReplyCut, Stopped
+from turnwheel.features.deltas import ReplyCut
+from turnwheel.kernel.changes import Change, Replied, Stopped
 from turnwheel.kernel.codec import follow
 from turnwheel.kernel.results import POSITIONS_PER_SNAPSHOT, ending_of, event, events_of
 from turnwheel.kernel.state import RunState
