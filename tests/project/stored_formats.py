@@ -40,7 +40,7 @@ def to_the_end(agent, run_id):
     result = agent.continue_run(result, max_steps=8)
     while pause := result.run.pause:
         pending = pause.pending_tool_calls
-        outputs = [p.call.id for p in pending if p.kind in ("external_output", "timer")]
+        outputs = [p.call.id for p in pending if p.kind in ("external_output", "timer", "input")]
         result = agent.continue_run(
             result,
             accept=pause.kind == "human_review",

@@ -1,6 +1,6 @@
-"""Writes `format-2/`. Never run this again once a release has stored format 2.
+"""Writes `format-3/`. Never run this again once a release has stored format 3.
 
-Usage: python -m tests.project.make_format_2
+Usage: python -m tests.project.make_format_3
 """
 
 import json
@@ -16,12 +16,13 @@ import msgspec
 
 from tests.guarantees.crashes import KILLED, in_process, kill_self, wait_for
 from tests.project.format_1_agents import KEY
-from tests.project.format_2_agents import HOUR, PHOTO, START_MS, TERMS, build, model, outage
+from tests.project.format_2_agents import HOUR, PHOTO, START_MS, TERMS, model, outage
+from tests.project.format_3_agents import build
 from turnwheel import Message, ModelDelta, ModelError, ToolDecision, ToolOutput, open_store
 from turnwheel_clients import ScriptedClient
 from turnwheel_stores.encrypted import EncryptedStore
 
-FOLDER = Path(__file__).parent / "format-2"
+FOLDER = Path(__file__).parent / "format-3"
 
 
 def finished_runs(agent):
@@ -72,6 +73,26 @@ def long_run(store):
     build(store, client=ScriptedClient(script)).follow_up("long", "And now?")
 
 
+def conversations(store):
+    """Programs, background calls, edits, and an answer that came while a call ran."""
+    agent = build(store)
+    agent.run("call settle", run_id="paused-in-program")
+    agent.run("call form", run_id="paused-input")
+    agent.continue_run(*agent.run("call order", run_id="background-open").background)
+    (order,) = agent.run("call order", run_id="background-done").background
+    agent.continue_run(agent.continue_run(order), approvals=["c-order"])
+    agent.continue_run("background-done")
+    agent.follow_up(agent.run("call ship", run_id="edited"), "call order")
+    agent.regenerate(agent.follow_up("edited", "Hello", replacing=0))
+
+    def answer_meanwhile(input, ctx):
+        return bool(agent.runs.answer(ctx.run_id, approvals=["c-refund"]))
+
+    paused = agent.run("call pay refund", run_id="answer-held")
+    effects = iter([answer_meanwhile, lambda input, ctx: "ok"])
+    build(store, lambda *args: next(effects)(*args)).continue_run(paused, approvals=["c-pay"])
+
+
 def troubled_runs(store):
     with suppress(ModelError):
         build(store, client=ScriptedClient(outage)).run("Hello", run_id="failed-model")
@@ -113,7 +134,7 @@ def without_the_checkout(*args, **options):
     ]
 
 
-@patch("turnwheel.features.unknown_outcomes.format_exception", without_the_checkout)
+@patch("turnwheel.kernel.plan.format_exception", without_the_checkout)
 def main():
     shutil.rmtree(FOLDER, ignore_errors=True)
     (FOLDER / "exports").mkdir(parents=True)
@@ -121,7 +142,7 @@ def main():
     agent = build(store)
     finished_runs(agent)
     waiting_runs(agent)
-    for make in (runs_that_waited, long_run, troubled_runs, killed_runs):
+    for make in (runs_that_waited, long_run, conversations, troubled_runs, killed_runs):
         make(store)
     lines = []
     for run in sorted(agent.runs.list(), key=lambda run: run.id):
