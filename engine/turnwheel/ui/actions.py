@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
+import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
-from threading import Event, Thread
-from time import monotonic
+from threading import Thread
 from typing import Any
 
 import msgspec
@@ -77,104 +76,84 @@ def _answers(form: Form, call_id: str) -> dict[str, Any]:
     raise InvalidAnswer("An answer's action is approve, edit, reject, reply or output.")
 
 
-class Actions:
-    def __init__(self, site: Site) -> None:
-        self.site, self.runs = site, site.runs
+def _open(site: Site, address: Address) -> tuple[RunState, Wait]:
+    with suppress(RunNotFound):
+        state = load(site.runs.store, address.run_id)
+        if wait := open_waits(state, site.runs.host.clock()).get(address):
+            return state, wait
+    verdict = fate_of(site, address).verdict
+    raise RunConflict(f"Your answer came too late, and changed nothing. {verdict}.")
 
-    async def answer(self, request: Request) -> Response:
-        form = await _form(request)
-        address = Address.read(form.get("question", ""))
-        answers = {**_answers(form, address.call_id), "pause_id": address.pause}
-        # Another owner may hold the run for a moment.
-        deadline = monotonic() + SECONDS_TO_WAIT
-        while not await run_in_threadpool(self._try_answer, address, answers):
-            if monotonic() > deadline:
-                raise RunConflict("Nothing was changed: the run is still busy. Answer again later.")
-            await asyncio.sleep(0.2)
-        fate = await run_in_threadpool(fate_of, self.site, address)
-        return self.site.show(request, "answered", fate=fate)
 
-    async def preview(self, request: Request) -> Response:
-        """What an edit would change."""
-        form = await _form(request)
-        _, wait = await run_in_threadpool(self._open, Address.read(form.get("question", "")))
-        values = {"before": wait.call and wait.call.input, "after": _arguments(form)}
-        return await run_in_threadpool(self.site.show, request, "preview", **values)
-
-    async def fork(self, request: Request) -> Response:
-        return RedirectResponse(await run_in_threadpool(self._fork, await _form(request)), 303)
-
-    def _open(self, address: Address) -> tuple[RunState, Wait]:
-        with suppress(RunNotFound):
-            state = load(self.runs.store, address.run_id)
-            if wait := open_waits(state, self.runs.host.clock()).get(address):
-                return state, wait
-        fate = fate_of(self.site, address)
-        raise RunConflict(f"Your answer came too late, and changed nothing. {fate.verdict}.")
-
-    def _try_answer(self, address: Address, answers: dict[str, Any]) -> bool:
-        """Save the answer, unless the run is busy."""
-        state, _ = self._open(address)
-        agent = self.site.agent_for(state)
+def answer(site: Site, request: Request, form: Form) -> Response:
+    address = Address.read(form.get("question", ""))
+    answers = {**_answers(form, address.call_id), "pause_id": address.pause}
+    deadline = time.monotonic() + SECONDS_TO_WAIT
+    while time.monotonic() < deadline:
+        state, _ = _open(site, address)
         try:
-            if agent and not self.site.why_outdated():
+            if (agent := site.agent_for(state)) and not site.why_outdated():
                 _start(partial(agent.continue_run, state.id, **answers))
             else:
-                self.runs.answer(state.id, **answers)
-        except RunConflict:
-            return False
+                site.runs.answer(state.id, **answers)
+        except RunConflict:  # Another owner holds the run, usually for a moment.
+            time.sleep(0.2)
         except InvalidAnswer:
-            self._open(address)  # Someone else may have got in first.
+            _open(site, address)  # Someone else may have got in first.
             raise
-        return True
-
-    def _fork(self, form: Form) -> str:
-        """The form names the new run, so that sending it twice makes one fork."""
-        origin, name = form.get("id", ""), form.get("name", "").strip()
-        call, output = form.get("call"), form.get("output", "")
-        if not name:
-            raise InvalidValue("The new run's id is blank. Give the fork a name.")
-        if output.strip() and not call:
-            raise InvalidValue("Choose the call whose result this replaces.")
-        if outdated := self.site.why_outdated():
-            raise ConfigError(f"{outdated} Restart the inspector, or use `turnwheel fork`.")
-        fork = partial(
-            self.site.require_agent(origin).fork,
-            origin,
-            number(form, "seq"),
-            run_id=name,
-            message=form.get("text", "").strip() or None,
-            tool_outputs=[ToolOutput(call, output)] if call else [],
-        )
-        _start(fork)
-        return url("run", id=name)
+        else:
+            return site.show(request, "answered", fate=fate_of(site, address))
+    raise RunConflict("Nothing was changed: the run is still busy. Answer again later.")
 
 
-async def _form(request: Request) -> Form:
+def preview(site: Site, request: Request, form: Form) -> Response:
+    """What an edit would change."""
+    _, wait = _open(site, Address.read(form.get("question", "")))
+    before = wait.call.input if wait.call else None
+    return site.show(request, "preview", before=before, after=_arguments(form))
+
+
+def fork(site: Site, request: Request, form: Form) -> Response:
+    """The form names the new run, so that sending it twice makes one fork."""
+    origin, name = form.get("id", ""), form.get("name", "").strip()
+    call, output = form.get("call"), form.get("output", "")
+    if not name:
+        raise InvalidValue("The new run's id is blank. Give the fork a name.")
+    if output.strip() and not call:
+        raise InvalidValue("Choose the call whose result this replaces.")
+    if outdated := site.why_outdated():
+        raise ConfigError(f"{outdated} Restart the inspector, or use `turnwheel fork`.")
+    agent, seq = site.require_agent(origin), number(form, "seq")
+    message = form.get("text", "").strip() or None
+    outputs = [ToolOutput(call, output)] if call else []
+    _start(partial(agent.fork, origin, seq, run_id=name, message=message, tool_outputs=outputs))
+    return RedirectResponse(url("run", id=name), 303)
+
+
+async def posted(action: Callable[..., Response], site: Site, request: Request) -> Response:
+    """Read a form, and act on it in a thread."""
     async with request.form(max_files=0) as sent:
-        return {name: str(value).replace("\r\n", "\n") for name, value in sent.items()}
+        form = {name: str(value).replace("\r\n", "\n") for name, value in sent.items()}
+    return await run_in_threadpool(action, site, request, form)
 
 
 def _start(drive: Callable[..., object]) -> None:
     """Drive a run in the background. Return at its first commit, or raise what prevented one."""
-    committed = Event()
-    outcome: SimpleQueue[Exception | None] = SimpleQueue()
+    began: Future[None] = Future()
 
-    def hear(_: object) -> None:
-        if not committed.is_set():
-            committed.set()
-            outcome.put(None)
+    def hear(_: object = None) -> None:
+        if not began.done():
+            began.set_result(None)
 
     def work() -> None:
         try:
             drive(on_event=hear)
-        except Exception as error:
-            if committed.is_set():
+            hear()
+        except BaseException as error:
+            if began.done():
                 log.warning("A run that the inspector drove has stopped: %s", describe(error))
-            outcome.put(error)
-        finally:
-            outcome.put(None)
+            else:
+                began.set_exception(error)
 
     Thread(target=work, name="turnwheel-inspector", daemon=False).start()
-    if error := outcome.get():
-        raise error
+    began.result()

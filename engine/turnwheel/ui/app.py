@@ -7,6 +7,7 @@ import socket
 import webbrowser
 from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from hashlib import sha256
 from secrets import compare_digest
 from threading import Thread
@@ -24,10 +25,20 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from turnwheel import Agent, AgentError, ConfigError, Runs
-from turnwheel.ui.actions import Actions
-from turnwheel.ui.pages import Lists, RunPages
-from turnwheel.ui.site import Site, Sources
+from turnwheel.ui import actions, pages
+from turnwheel.ui.site import Site, source_times
 
+_PAGES = {
+    "/": pages.run_list,
+    "/overview": pages.overview,
+    "/inbox": pages.inbox,
+    "/run": pages.run,
+    "/compare": pages.compare,
+    "/replay": pages.replay,
+    "/request": pages.model_request,
+    "/attachment": pages.attachment,
+    "/export": pages.export,
+}
 _EVERY_INTERFACE = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -50,24 +61,13 @@ def create_app(
     """
     if not token:
         raise ConfigError("The inspector needs a token. Make one with secrets.token_urlsafe().")
-    site = Site(runs, agent, read_only, target, originals, Sources(target) if target else None)
-    lists, pages, actions = Lists(site), RunPages(site), Actions(site)
+    site = Site(runs, agent, read_only, target, originals, source_times(target) if target else {})
+    routes = [Route(path, partial(page, site)) for path, page in _PAGES.items()]
+    for action in (actions.answer, actions.preview, actions.fork):
+        endpoint = partial(actions.posted, action, site)
+        routes.append(Route(f"/{action.__name__}", endpoint, methods=["POST"]))
     return Starlette(
-        routes=[
-            Route("/", lists.runs),
-            Route("/overview", lists.overview),
-            Route("/inbox", lists.inbox),
-            Route("/run", pages.run),
-            Route("/compare", pages.compare),
-            Route("/replay", pages.replay),
-            Route("/request", pages.request),
-            Route("/attachment", pages.attachment),
-            Route("/export", pages.export),
-            Route("/answer", actions.answer, methods=["POST"]),
-            Route("/preview", actions.preview, methods=["POST"]),
-            Route("/fork", actions.fork, methods=["POST"]),
-            Mount("/static", StaticFiles(packages=[("turnwheel.ui", "static")])),
-        ],
+        routes=[*routes, Mount("/static", StaticFiles(packages=[("turnwheel.ui", "static")]))],
         middleware=[Middleware(Guard, token, hosts, read_only)],
         exception_handlers={AgentError: site.error, HTTPException: site.error},
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import groupby
 from math import inf
 from typing import NamedTuple
 
@@ -114,21 +115,20 @@ class Fate:
     is_bad: bool = False
 
 
-def cards_and_fates(site: Site, addresses: Iterable[Address]) -> dict[str, list[Card | Fate]]:
+def cards_and_fates(site: Site, addresses: Iterable[Address]) -> dict[str, list[Card] | list[Fate]]:
     """A card for each question that is open, and the fate of each other."""
-    store, now_ms = site.runs.store, site.runs.host.clock()
-    found: dict[str, list[Card | Fate]] = {"cards": [], "fates": []}
-    state, waits = RunState(""), dict[Address, Wait]()
-    for address in dict.fromkeys(addresses):
+    cards, fates = [], []
+    for run_id, together in groupby(dict.fromkeys(addresses), lambda each: each.run_id):
+        waits = {}
         with suppress(RunNotFound):
-            if state.id != address.run_id:
-                state = load(store, address.run_id)
-                waits = open_waits(state, now_ms)
-        if wait := waits.get(address):
-            found["cards"].append(_card(store, address, state, wait))
-        else:
-            found["fates"].append(fate_of(site, address))
-    return found
+            state = load(site.runs.store, run_id)
+            waits = open_waits(state, site.runs.host.clock())
+        for address in together:
+            if address in waits:
+                cards.append(_card(site.runs.store, address, state, waits[address]))
+            else:
+                fates.append(fate_of(site, address))
+    return {"cards": cards, "fates": fates}
 
 
 def fate_of(site: Site, address: Address) -> Fate:

@@ -39,17 +39,9 @@ from turnwheel.history.text import word_diff
 from turnwheel.kernel.codec import converter
 from turnwheel.kernel.machine import RUN_TABLE
 from turnwheel.kernel.state import RunState
+from turnwheel.records import wording
 from turnwheel.records.values import to_json
-from turnwheel.records.wording import (
-    PART_OF_PROSE,
-    brief,
-    count,
-    dollars,
-    duration,
-    moment,
-    percent,
-    reveal,
-)
+from turnwheel.records.wording import reveal
 from turnwheel.runtime.process import now_ms
 from turnwheel.runtime.reading import load
 
@@ -84,7 +76,7 @@ def pretty(value: Any) -> str:
 
 def prose(text: str) -> Markup:
     """Text, with control and invisible characters spelled out."""
-    return Markup(reveal(escape(text), _MARKED, keep=f"\n\r\t{PART_OF_PROSE}"))
+    return Markup(reveal(escape(text), _MARKED, keep=f"\n\r\t{wording.PART_OF_PROSE}"))
 
 
 def source(value: Any) -> str:
@@ -154,10 +146,13 @@ def age(at_ms: int) -> str:
 
 
 _FILTERS: dict[str, Callable[..., object]] = {
-    **{f.__name__: f for f in (prose, source, exact, pretty, readable, digest, age)},
-    **{f.__name__: f for f in (pieces, changed, brief, count, duration, percent)},
-    "moment": partial(moment, utc=True),
-    "dollars": partial(dollars, unknown="–"),
+    **{
+        f.__name__: f
+        for f in (prose, source, exact, pretty, readable, digest, age, pieces, changed)
+    },
+    **{f.__name__: f for f in (wording.brief, wording.count, wording.duration, wording.percent)},
+    "moment": partial(wording.moment, utc=True),
+    "dollars": partial(wording.dollars, unknown="–"),
     "number": "{:,}".format,
     "words": lambda name: name.replace("_", " "),
 }
@@ -198,19 +193,12 @@ _TEMPLATES.filters.update(_FILTERS)
 _TEMPLATES.globals.update(url=url, states=_STATES, arrows=_ARROWS, limit=CHARACTERS_SHOWN)
 
 
-class Sources:
-    """The agent's file, if it has one, and the file of each module, as they were at the start."""
-
-    def __init__(self, target: str) -> None:
-        # A plain getattr would make a lazy module load.
-        found = [getattr_static(module, "__file__", None) for module in [*sys.modules.values()]]
-        files = [os.path.abspath(file) for file in (target, *found) if isinstance(file, str)]
-        self._times = {file: _changed_at(file) for file in files}
-
-    def edited(self) -> str | None:
-        """The name of a file that has changed since."""
-        changed = (file for file, at in self._times.items() if _changed_at(file) != at)
-        return next(map(os.path.basename, changed), None)
+def source_times(target: str) -> dict[str, int | None]:
+    """When the agent's file, if it has one, and the file of each loaded module last changed."""
+    # A plain getattr would make a lazy module load.
+    found = [getattr_static(module, "__file__", None) for module in [*sys.modules.values()]]
+    files = [os.path.abspath(file) for file in (target, *found) if isinstance(file, str)]
+    return {file: _changed_at(file) for file in files}
 
 
 def _changed_at(file: str) -> int | None:
@@ -227,12 +215,12 @@ class Site:
     read_only: bool
     target: str | None
     originals: Runs | None
-    sources: Sources | None
+    sources: dict[str, int | None]
 
     def why_outdated(self) -> str | None:
         """A replay checks today's files, so no run may be driven with yesterday's."""
-        file = self.sources.edited() if self.sources else None
-        return file and f"{file} has changed since the inspector loaded it."
+        file = next((file for file, at in self.sources.items() if _changed_at(file) != at), None)
+        return file and f"{os.path.basename(file)} has changed since the inspector loaded it."
 
     def is_unattended(self, root_id: str) -> bool:
         """Whether a run has work and no live lease: it is queued, or its process has died."""
@@ -251,11 +239,8 @@ class Site:
 
     def agent_for(self, state: RunState) -> Agent[Any] | None:
         """The agent, if it can drive this run."""
-        origin = state.origin
-        ours = (
-            self.agent and self.agent.definition.id == origin.agent_id and not origin.is_sub_agent
-        )
-        return self.agent if ours else None
+        is_ours = self.agent and self.agent.definition.id == state.origin.agent_id
+        return self.agent if is_ours and not state.origin.is_sub_agent else None
 
     def require_agent(self, run_id: str) -> Agent[Any]:
         state = load(self.runs.store, run_id)
