@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import date
 
@@ -16,6 +17,7 @@ from turnwheel import (
     Image,
     InvalidAnswer,
     Message,
+    RunConflict,
     RuntimeContext,
     Sleep,
     Steps,
@@ -112,6 +114,33 @@ def test_the_model_is_told_of_an_edit():
     done = agent.continue_run(agent.run("Move it."), approvals=[edit])
     assert log[-1] == {"into": 4} and told(done)["result"] == "Moved."
     assert told(done)["edited"] == [{"name": "deposit", "arguments": {"into": 4}}]
+
+
+def test_the_model_is_told_of_an_edit_in_an_inner_program():
+    async def job(steps: Steps):
+        return [await steps.call("transfer", amount=5)]
+
+    agent, edit = running(job, bank([])), ToolDecision("c1/call_1/call_2", input={"into": 4})
+    done = agent.continue_run(agent.run("Go."), approvals=[edit])
+    assert told(done)["result"] == ["Moved."]
+    assert told(done)["edited"] == [{"name": "deposit", "arguments": {"into": 4}}]
+
+
+def test_a_long_program_resumes_from_its_checkpoints_and_lists_both_ends_of_its_effects(store):
+    async def job(steps: Steps):
+        for n in range(400):
+            await steps.call("gated" if n in (300, 350) else "pay", n=n)
+        raise ToolFailed(f"Not for {steps.context}.")
+
+    log = []
+    tools = recorder("pay", log), recorder("gated", log, require_approval=True)
+    agent = running(job, *tools, store=store)
+    result = agent.run("Go.", context=["Kim"])
+    for number in (301, 351):
+        result = agent.continue_run(result, approvals=[f"c1/call_{number}"])
+    lines = told(result)["error"].splitlines()
+    assert log == [{"n": n} for n in range(400)] and "Not for ['Kim']" in lines[0]
+    assert lines[2::150] == ['pay {"n": 0}', "(100 more calls)", 'pay {"n": 399}']
 
 
 def test_changed_code_runs_nothing_until_it_is_put_back(store, via):
@@ -434,3 +463,20 @@ def test_a_childs_start_renews_nothing_unless_its_parent_was_touched(sqlite_url)
     renewals = []
     agent.runs.store.renew = lambda *args: renewals.append(args) or ()
     assert agent.run("Go.").output == "Done." and not renewals
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_cancel_that_comes_before_the_child_exists_reaches_it(sqlite_url, has_ended):
+    def cancel(message, run):
+        if has_ended:  # The parent's lease runs out, so the cancel is acted on at once.
+            agent.runs.store.release("run", tokens[-1])
+        agent.runs.cancel("run")
+        return message
+
+    clerk = kit.make(by_step("Filed."), id="clerk", check_input=cancel)
+    agent = kit.make(by_step(call("clerk", input="File.")), clerk.as_tool(), store=sqlite_url)
+    tokens, append = [], agent.runs.store.append
+    agent.runs.store.append = lambda commit: tokens.append(commit.token) or append(commit)
+    with pytest.raises(RunConflict) if has_ended else nullcontext():
+        agent.run("Go.", run_id="run")
+    assert agent.runs.get("run").run.stop_reason == "cancelled" and not clerk.client.requests

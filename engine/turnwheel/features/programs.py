@@ -8,29 +8,29 @@ later drive runs it from the top against the recorded results.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Coroutine, Generator, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import copy_context
 from datetime import UTC, datetime
-from functools import cached_property, partial
+from functools import partial
 from inspect import iscoroutinefunction
 from random import Random
 from threading import Lock
-from types import coroutine
-from typing import Any, Generic, TypedDict, Unpack, cast, overload
+from typing import Any, Generic, Required, TypedDict, Unpack, overload
 
 import msgspec
 from attrs import evolve
 
 from turnwheel.definition.agent import AgentDefinition, Tools
 from turnwheel.definition.contexts import Deps
-from turnwheel.definition.tools import Delegate, Gate, Tool, ToolOptions, refuse_unknown_options
+from turnwheel.definition.tools import Delegate, Gate, Tool, refuse_unknown_options
 from turnwheel.errors import AgentError, ConfigError, ToolFailed
 from turnwheel.features.context_edits import is_same
-from turnwheel.features.sub_agents import PROGRAM_CHANGED, SubAgent, report
-from turnwheel.kernel.changes import Replied, Stopped
+from turnwheel.features.sub_agents import PROGRAM_CHANGED, ChildReported, SubAgent
+from turnwheel.kernel.calls import result, tool_message
+from turnwheel.kernel.changes import CallFinished, Replied, Stopped
 from turnwheel.kernel.plan import Facts
-from turnwheel.kernel.state import OpenCall, RunState, Stop
+from turnwheel.kernel.state import OpenCall, Origin, RunState, Stop
 from turnwheel.records.model import Message, ModelResponse, ToolCall
 from turnwheel.records.runs import COMPLETED, Duration, RunError
 from turnwheel.records.store import Store
@@ -41,7 +41,7 @@ from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.parts import AgentParts, log
 from turnwheel.schema.signatures import is_method, tool_from_function
 
-MAX_CALLS = 10_000
+_MAX_CALLS = 10_000
 _MOST_LISTED = 300
 _ONLY_STEPS = (
     "A program may await only steps.call and steps.gather. Move other work into a tool, and to "
@@ -53,8 +53,10 @@ _EDITED = "A person edited the arguments of these calls, which ran as shown here
 
 
 class ProgramOptions(TypedDict, total=False):
-    """What `define_program` takes besides the function and its tools."""
+    """What `define_program` takes besides the function."""
 
+    tools: Required[Tools]
+    max_calls: int
     id: str
     description: str
     require_approval: Gate
@@ -64,26 +66,10 @@ class ProgramOptions(TypedDict, total=False):
 
 
 @overload
-def define_program(
-    function: Callable[..., Any],
-    /,
-    *,
-    tools: Tools,
-    max_calls: int = MAX_CALLS,
-    **options: Unpack[ProgramOptions],
-) -> Tool: ...
+def define_program(function: Callable[..., Any], /, **options: Unpack[ProgramOptions]) -> Tool: ...
 @overload
-def define_program(
-    *, tools: Tools, max_calls: int = MAX_CALLS, **options: Unpack[ProgramOptions]
-) -> Callable[[Callable[..., Any]], Tool]: ...
-def define_program(
-    function: Any = None,
-    /,
-    *,
-    tools: Tools,
-    max_calls: int = MAX_CALLS,
-    **options: Unpack[ProgramOptions],
-) -> Any:
+def define_program(**options: Unpack[ProgramOptions]) -> Callable[[Callable[..., Any]], Tool]: ...
+def define_program(function: Any = None, /, **options: Unpack[ProgramOptions]) -> Any:
     """Make a `Tool` from a typed async function that calls `tools` through a `Steps` parameter.
 
     Each inner call is validated, gated and saved. The function runs again from the top after a
@@ -91,17 +77,19 @@ def define_program(
     """
     refuse_unknown_options("define_program", options, ProgramOptions)
     if function is None:
-        return partial(define_program, tools=tools, max_calls=max_calls, **options)
+        return partial(define_program, **options)
     if not iscoroutinefunction(function) or is_method(function):
         raise ConfigError(f"A program is an async function or a bound method, unlike {function!r}.")
-    if callable(tools):
-        raise ConfigError("A program's tools must be a list.")
+    rest: Any = dict(options)
+    tools, max_calls = rest.pop("tools", None), rest.pop("max_calls", _MAX_CALLS)
+    if not isinstance(tools, Iterable):
+        raise ConfigError("A program needs tools=, a list of the tools that it calls.")
     if type(max_calls) is not int or max_calls < 1:
         raise ConfigError(f"max_calls must be 1 or more, not {max_calls!r}.")
-    tool = tool_from_function(function, cast("ToolOptions", options), Steps)
+    tool = tool_from_function(function, rest, Steps)
     program = Program(tool, tools, max_calls)
-    # A tool that must run alone must not be started beside others through a program.
     only_reads = all(each.read_only for each in program.tools.values())
+    # A tool that must run alone must not be started beside others through a program.
     is_solitary = any(each.parallel is False for each in program.tools.values())
     parallel = options.get("parallel", False if is_solitary else None)
     return evolve(tool, execute=program, read_only=only_reads, parallel=parallel)
@@ -124,22 +112,12 @@ class Steps(Generic[Deps]):
     same after a restart, and so are the numbers that `random` gives.
     """
 
-    def __init__(self, state: RunState, deps: Deps) -> None:
-        self.deps, self.labels = deps, dict(state.origin.labels)
-        self.started_at = datetime.fromtimestamp(state.origin.created_at_ms / 1000, UTC)
-        self._origin = state.origin
+    def __init__(self, origin: Origin, deps: Deps) -> None:
+        self.deps, self.labels = deps, dict(origin.labels)
+        self.started_at = datetime.fromtimestamp(origin.created_at_ms / 1000, UTC)
+        self.context, self.random = copy_json(origin.first_context), Random(origin.nonce)
         self._not_awaited: dict[Step, None] = {}
         self._is_called_outside_cleanup = False
-
-    @cached_property
-    def context(self) -> Any:
-        """A copy of the context."""
-        return copy_json(self._origin.first_context)
-
-    @cached_property
-    def random(self) -> Random:
-        """Random numbers, which are not fit for secrets."""
-        return Random(self._origin.nonce)
 
     def call(self, tool: Tool | Callable[..., Any] | str, /, **arguments: Any) -> Step:
         """Await it for the JSON value that the tool returned. Other outcomes raise `ToolFailed`."""
@@ -161,7 +139,7 @@ class Steps(Generic[Deps]):
             del self._not_awaited[step]
         values: list[Any] = []
         for start in range(0, len(calls), MAX_CALLS_PER_TURN):
-            values += map(_value_of, await _ask(_Batch(calls[start : start + MAX_CALLS_PER_TURN])))
+            values += map(_value_of, await _Batch(calls[start : start + MAX_CALLS_PER_TURN]))
         for value in values:
             if isinstance(value, ToolFailed) and not return_exceptions:
                 raise value
@@ -175,14 +153,16 @@ class _DriveEnded(BaseException):
 class _Batch(tuple[Step, ...]):
     """The calls of one reply. Anything else that the function yields is a foreign `await`."""
 
+    def __await__(self) -> Generator[_Batch, Sequence[Message], Sequence[Message]]:
+        return (yield self)
 
-@coroutine
-def _ask(batch: _Batch) -> Generator[_Batch, Sequence[Message], Sequence[Message]]:
-    return (yield batch)
+
+def _body(message: Message) -> Any:
+    return msgspec.json.decode(message.content)
 
 
 def _value_of(message: Message) -> Any:
-    body = msgspec.json.decode(message.content)
+    body = _body(message)
     if message.outcome == "ok":
         return body["result"]
     return ToolFailed(f"{message.name}: {body['error']}", message.outcome or "error")
@@ -193,7 +173,7 @@ class Execution:
 
     def __init__(self, program: Program, state: RunState, facts: Facts) -> None:
         self._program, self._state, self._facts = program, state, facts
-        self._steps = Steps(state, facts.deps)
+        self._steps = Steps(state.origin, facts.deps)
         self._function: Coroutine[Any, Any, Any] | None = None
         self._variables = copy_context()  # Each step may run in another thread.
         self._running = Lock()
@@ -338,12 +318,13 @@ class Program(SubAgent):
 
     async def conclude(self, parent: Driver, call: OpenCall, child: RunState) -> Outcome:
         """What the inner calls set in the context is saved with the program's result."""
-        if child.status is COMPLETED and not call.is_in_program:
-            outcome = report(call, child, _with_edits(child))
+        if child.status is COMPLETED:
+            spent = ChildReported(call.id, child.spending)
+            outcome = Outcome(call.id, [spent, CallFinished(_result(call, child))])
         else:
             outcome = await super().conclude(parent, call, child)
         before, after = child.origin.first_context, child.context
-        if before is after:
+        if before is after or is_same(before, after):
             return outcome
         context = parent.facts.context(evolve(parent.state, context=before), call, None)
         seen = context.context or {}  # With this, a change by another call meanwhile is noticed.
@@ -367,25 +348,28 @@ class Program(SubAgent):
             tool, message = self.tools.get(call.name), results.get(call.id)
             if tool and tool.read_only:
                 continue
-            input = (
-                (_edit_in(message) or call.input) if message else child.calls[call.id].call.input
-            )
+            if message:
+                input, outcome = _body(message).get("arguments", call.input), message.outcome
+            else:
+                open_call = child.calls[call.id]
+                has_begun = open_call.may_have_run or open_call.held_result
+                input, outcome = open_call.call.input, "unknown" if has_begun else None
             line = f"{call.name} {brief(plain(input), 200)}"
-            if not message:
-                if child.calls[call.id].may_have_run or child.calls[call.id].held_result:
-                    yield f"{line} (it may have)"
-            elif message.outcome in ("ok", "unknown"):
-                yield line if message.outcome == "ok" else f"{line} (it may have)"
-            elif message.outcome == "error" and tool and isinstance(tool.execute, Delegate):
+            if outcome in ("ok", "unknown"):
+                yield line if outcome == "ok" else f"{line} (it may have)"
+            elif message and outcome == "error" and tool and isinstance(tool.execute, Delegate):
                 yield f"{line} (in part: {_value_of(message)})"
 
 
-def _edit_in(result: Message) -> Any:
-    return msgspec.json.decode(result.content).get("arguments")
-
-
-def _with_edits(child: RunState) -> Any:
-    """The function does not learn of a person's edits, so the model is told of them."""
-    results = (message for message in child.conversation.messages if message.role == "tool")
-    edited = [{"name": m.name, "arguments": edit} for m in results if (edit := _edit_in(m))]
-    return {"note": _EDITED, "edited": edited, "result": child.output} if edited else child.output
+def _result(call: OpenCall, child: RunState) -> Message:
+    """The function does not learn of a person's edits, so the model is told, at any depth."""
+    edited = []
+    for message in child.conversation.messages:
+        body = _body(message) if message.role == "tool" else {}
+        if "arguments" in body:
+            edited.append({"name": message.name, "arguments": body["arguments"]})
+        edited += body.get("edited", ())
+    if edited and not call.is_in_program:
+        return result(call, {"note": _EDITED, "edited": edited, "result": child.output})
+    message = result(call, child.output)
+    return tool_message(call, {**_body(message), "edited": edited}) if edited else message

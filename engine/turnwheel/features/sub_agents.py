@@ -165,7 +165,7 @@ class SubAgent(Delegate):
     async def conclude(self, parent: Driver, call: OpenCall, child: RunState) -> Outcome:
         """What the child came to means for the call."""
         if not self._has_failed_for_good(child):
-            return report(call, child, child.output)
+            return _report(call, child)
         return await parent.io.offload(_wind_up, parent.journal.host, call, child, self.explain)
 
     def explain(self, store: Store, child: RunState) -> str:
@@ -182,7 +182,7 @@ class _Dismissal(Delegate):
         if not (child := await _once_free(parent, call, _cancel)):
             return _closed(call, self.problem)
         if child.status is COMPLETED:
-            return report(call, child, child.output)
+            return _report(call, child)
         child.stop = Stop("condition", text=self.problem.rstrip("."))  # Only the report reads this.
         return await parent.io.offload(_wind_up, parent.journal.host, call, child, _explain)
 
@@ -303,11 +303,11 @@ def _closed(call: OpenCall, problem: str, outcome: CallOutcome = "refused") -> O
     return Outcome(call.id, [CallFinished(failure(call, problem, outcome))])
 
 
-def report(call: OpenCall, child: RunState, output: Any) -> Outcome:
+def _report(call: OpenCall, child: RunState) -> Outcome:
     """The call stays open unless the child has completed."""
     reported = ChildReported(call.id, child.spending, outage=_outage(child))
     if child.status is COMPLETED:
-        return Outcome(call.id, [reported, CallFinished(result(call, output))])
+        return Outcome(call.id, [reported, CallFinished(result(call, child.output))])
     if child.status is PAUSED and not child.has_work:
         reported.pending, reported.pause_id = _surface(call, child), child.pause_id
     return Outcome(call.id, [reported])
