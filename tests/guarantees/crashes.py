@@ -78,7 +78,7 @@ class Mortal:
             return self._write(self.store.signal, run_id, data)
 
     def __getattr__(self, name):
-        if name not in ("read", "list", "list_due", "renew", "release", "delete"):
+        if name not in ("read", "read_signals", "list", "list_due", "renew", "release", "delete"):
             raise AttributeError(name)
 
         def method(*args):

@@ -8,6 +8,7 @@ from collections import Counter, deque
 from contextlib import closing, contextmanager, suppress
 from importlib.resources import files
 
+from attrs import evolve
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -152,13 +153,7 @@ class Runs(RuleBasedStateMachine):
             finished = result.run.status in ("completed", "failed")
             return self.follow_up(how, None) if finished else self.recover(how)
         answers = answers_to(result.run.pause, verdicts)
-        approved = {decision.tool_call_id for decision in answers.get("approvals", ())}
-        for pending in result.run.pause.pending_tool_calls:
-            if pending.call.id in approved:
-                intent = pending.call.input.get("intent")
-                self.approved.add((intent, pending.call.input.get("cents")))
-                if pending.kind == "interrupted" and pending.call.name != "charge":
-                    self.second_tries[intent] += 1
+        self.note_approvals(result.run.pause, answers)
 
         def request(agent):
             return (agent.continue_run if drive else agent.runs.answer)(result, **answers)
@@ -166,6 +161,32 @@ class Runs(RuleBasedStateMachine):
         if self.attempt(how, request) and self.runs.get(self.id).seq > result.seq:
             self.earlier_answers.append((result, answers))
         return None
+
+    def note_approvals(self, pause, answers):
+        approved = {decision.tool_call_id for decision in answers.get("approvals", ())}
+        for pending in pause.pending_tool_calls:
+            if pending.call.id in approved:
+                intent = pending.call.input.get("intent")
+                self.approved.add((intent, pending.call.input.get("cents")))
+                if pending.kind == "interrupted" and pending.call.name != "charge":
+                    self.second_tries[intent] += 1
+
+    @rule(how=conditions, verdicts=verdicts, events=st.integers(2, 4))
+    def answer_while_a_call_runs(self, how, verdicts, events):
+        result = self.runs.get(self.id)
+        if not (pause := result.run.pause) or len(pause.pending_tool_calls) < 2:
+            return
+        first, *rest = pause.pending_tool_calls
+        now = answers_to(evolve(pause, pending_tool_calls=[first]), ["yes"])
+        later = answers_to(evolve(pause, pending_tool_calls=rest), verdicts)
+        for answers in (now, later):
+            self.note_approvals(pause, answers)
+        with suppress(InvalidAnswer, RunConflict, ModelError, Crash):
+            stream = self.process((*how[:3], False)).stream(run=result, **now)
+            with closing(stream):
+                list(itertools.islice(stream, events))
+                self.runs.answer(result, **later)
+                list(stream)
 
     @rule(how=conditions, verdicts=verdicts)
     def move_on_twice(self, how, verdicts):
@@ -284,8 +305,10 @@ class Runs(RuleBasedStateMachine):
         self.use(open_store("memory:"))
         assert not source.copy_to(self.store).skipped
         # A waiting cancel may close calls, whose results then go among those that were there.
+        # A waiting edit drops some.
         after = iter(self.runs.get(self.id).messages)
-        assert all(message in after for message in before.messages)
+        has_edit = any(t.trigger == "go_back" for t in self.runs.history(self.id, before.seq + 1))
+        assert has_edit or all(message in after for message in before.messages)
         self.earlier_answers.clear()
 
     @rule(how=conditions, back=numbers, message=st.sampled_from([None, "What if?"]))
