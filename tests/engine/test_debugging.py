@@ -5,6 +5,7 @@ import pytest
 from tests.support import kit
 from tests.support.kit import ANY_OBJECT, by_step, call, pending, recorder, reply, results
 from turnwheel import (
+    AgentError,
     Budget,
     ConfigError,
     HumanReviewRequest,
@@ -262,3 +263,21 @@ def test_a_long_history_that_arrives_in_part_is_never_driven():
         target.fork(done, 4, tool_outputs=[ToolOutput(next(iter(results(done))), "x")], max_steps=1)
     )
     assert len(log) == 150
+
+
+def test_a_hook_that_fails_as_it_did_in_an_earlier_release_is_no_divergence():
+    def agent_failing_with(error):
+        def instructions(run):
+            raise error
+
+        return kit.make([], instructions=instructions)
+
+    agent = agent_failing_with(ValueError("No template."))
+    with pytest.raises(AgentError):
+        agent.run("Go.", run_id="r")
+    export = agent.runs.export("r").replace("The instructions hook of", "A hook of")
+    assert "A hook of" in export
+    for text, diverges in (("No template.", False), ("No locale.", True)):
+        today = agent_failing_with(ValueError(text))
+        today.runs.load(export)
+        assert bool(today.replay("r").divergence) == diverges

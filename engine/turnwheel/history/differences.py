@@ -25,9 +25,10 @@ from turnwheel.kernel.changes import (
 )
 from turnwheel.kernel.codec import converter
 from turnwheel.kernel.results import as_sent
-from turnwheel.kernel.state import RunState
+from turnwheel.kernel.state import HOOK_ERROR, RunState, Stop
 from turnwheel.kernel.waits import WAITS
 from turnwheel.records.model import Message, ToolSpec
+from turnwheel.records.runs import RunError
 
 KINDS = (
     *("instructions", "tools", "model", "settings", "messages", "compaction", "arguments"),
@@ -177,6 +178,13 @@ def _is_same_decision(recorded: Change, today: Change | None) -> bool:
         case CallHeld(), CallHeld():
             if recorded.pending.kind == today.pending.kind == "interrupted":
                 return True
+        case Stopped(stop=Stop(error=RunError() as was)), Stopped(
+            stop=Stop(error=RunError() as now)
+        ):
+            if was.kind == now.kind == HOOK_ERROR:  # Formats 1 and 2 did not name the hook.
+                return (
+                    was.message.partition(" failed: ")[2] == now.message.partition(" failed: ")[2]
+                )
     return recorded == today
 
 
