@@ -252,8 +252,11 @@ class History:
         assert sorted(made) == sorted(self.approved), (self.name, made, self.approved)
         self.figures.update(histories=1, effects=len(made), tabs_compared=len(self.tabs))
         with suppress(RunNotFound):
-            messages = self.runs.get(self.run_id).messages
-            told = Counter(m.tool_call_id for m in messages if m.background and m.role == "user")
+            result = self.runs.get(self.run_id)
+            messages = result.messages
+            told = Counter(m.tool_call_id for m in messages if m.role == "user" and m.tool_call_id)
+            undecided = {each.run_id for each in self.asked() if each.call.name == "credit"}
+            assert set(result.background) == undecided, self.name
             assert set(told.values()) <= {1}, (self.name, told)
             assert not any("forbidden" in message.content for message in messages)
             assert self.agent.replay(self.run_id).divergence is None, self.name
