@@ -124,17 +124,17 @@ class History:
         self.until("a page load", is_loaded)
 
     def press(self, name, which=-1):
-        """Click a button if it is there. It may go at any moment, so this is one step."""
+        """Click a button if it is there, with no waiting, since it may go at any moment."""
         click = "(all, at) => { const one = all.at(at % all.length); one?.click(); return !!one }"
         return self.tab.get_by_role("button", name=name).evaluate_all(click, which)
 
-    def send(self, word=None, button="Send"):
+    def send(self, word=None):
         self.said += 1
         order = f"{self.name}-{self.said}"
-        say(self.tab, f"{word or self.random.choice(WORDS)} {order}", button)
+        say(self.tab, f"{word or self.random.choice(WORDS)} {order}")
 
     def edit(self):
-        return self.press("Edit", self.random.randrange(9)) and self.send(button="Save")
+        return self.press("Edit", self.random.randrange(9)) and self.send()
 
     def regenerate(self):
         return self.press("Regenerate")

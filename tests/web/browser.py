@@ -61,6 +61,6 @@ def new_page():
         yield browser.new_context(extra_http_headers={"x-user": "ada"}).new_page()
 
 
-def say(page, text, button="Send"):
+def say(page, text):
     page.fill("[name=text]", text)
-    page.get_by_role("button", name=button).click()
+    page.press("[name=text]", "Enter")

@@ -21,8 +21,9 @@ function Chat({ id }) {
     const picker = event.target.elements.files;
     setText("");
     setEdited();
-    if (await chat.sendMessage({ text, files: picker.files, messageId: edited })) picker.value = "";
-    else setText((typed) => typed || text); // A message that did not go out is not lost.
+    if (await chat.sendMessage({ text, files: picker.files, messageId: edited })) return (picker.value = "");
+    setText((typed) => typed || text); // A message that did not go out is not lost.
+    setEdited(edited);
   }
 
   function edit({ id, parts }) {
@@ -46,6 +47,7 @@ function Chat({ id }) {
         <input name="text" aria-label="Message" value={text} onChange={(event) => setText(event.target.value)} />
         <input name="files" aria-label="Attachments" type="file" multiple />
         <button>{edited ? "Save" : "Send"}</button>
+        {edited && <button type="button" onClick={() => setEdited()}>Cancel</button>}
         <button type="button" onClick={chat.stop}>Stop</button>
         <button type="button" onClick={() => chat.regenerate()} disabled={!chat.messages.length}>Regenerate</button>
       </form>
