@@ -102,7 +102,7 @@ class History:
         for _ in range(moves):
             self.tab, move = self.random.choice(self.tabs), self.random.choice(self.MOVES)
             self.figures[move] += getattr(self, move)() is not False
-            self.tab.wait_for_timeout(self.random.choice([0, 0, 50, 300]))
+            self.tabs[0].wait_for_timeout(self.random.choice([0, 0, 50, 300]))
         self.check()
         for tab in self.tabs:
             tab.close()
@@ -212,7 +212,7 @@ class History:
         self.network.cut()
         self.figures["approvals while offline"] += self.press("Approve")
         self.send()
-        self.until("an error", lambda: self.tab.get_attribute("main", "data-status") != "submitted")
+        self.until("an error", self.tab.get_by_text("could not reach").count)
         self.tab.wait_for_timeout(300)
         self.network.is_cut = False
         self.send("hello")
