@@ -157,11 +157,10 @@ __all__ = [
 
 # A process starts sooner without these, so they load on first use.
 _ON_FIRST_USE = {
-    **dict.fromkeys(("Divergence", "Replay", "ReplayReport"), "history.replay"),
+    **dict.fromkeys(("Divergence", "Replay", "ReplayReport", "ReplaySummary"), "history.replay"),
     **dict.fromkeys(("Digest", "Interval", "Transition"), "history.story"),
     **dict.fromkeys(("Steps", "define_program"), "features.programs"),
     "Question": "services.questions",
-    "ReplaySummary": "history.replay",
     "Rerun": "history.rerun",
     "Stats": "history.search",
     "stand_ins": "history.text",

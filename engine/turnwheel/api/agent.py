@@ -9,7 +9,7 @@ from collections.abc import (
     Iterator,
     Mapping,
 )
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import datetime
 from functools import partial
 from threading import Lock
@@ -92,6 +92,7 @@ class Agent(Generic[Output]):
         self.definition: AgentDefinition[Output] = parts.definition
         self._parts, self._runs, self._owns_store = parts, runs, owns_store
         self._opening = Lock()
+        self._loaded_with = ExitStack()  # This holds the MCP servers of an agent file.
 
     @property
     def runs(self) -> Runs:
@@ -403,11 +404,12 @@ class Agent(Generic[Output]):
 
     def close(self) -> None:
         """Close the clients and the store that this agent opened itself."""
-        while self._parts.opened:
-            if close := getattr(self._parts.opened.popitem()[1], "close", None):
-                close()
-        if self._owns_store and isinstance(self._runs, Runs):
-            self._runs.close()
+        with self._loaded_with:
+            while self._parts.opened:
+                if close := getattr(self._parts.opened.popitem()[1], "close", None):
+                    close()
+            if self._owns_store and isinstance(self._runs, Runs):
+                self._runs.close()
 
     async def aclose(self) -> None:
         """`close`, with the clients' async connections too."""
@@ -431,9 +433,9 @@ class Agent(Generic[Output]):
         await self.aclose()
 
     def _id(self, run_id: str | None) -> str:
-        return (
-            f"run_{self.runs.host.new_id()}" if run_id is None else check_name(run_id, "A run id")
-        )
+        if run_id is None:
+            return f"run_{self.runs.host.new_id()}"
+        return check_name(run_id, "A run id")
 
     async def _create(
         self, io: IO, input: Any, options: NewRunOptions, deps: Any, **fields: Any
@@ -490,20 +492,17 @@ class Agent(Generic[Output]):
         raise failure from driver.safe_cause()
 
     async def _result(self, io: IO, state: RunState) -> RunResult[Output]:
-        if (
-            state.origin.background
-        ):  # Showing it reads its conversation, and its output has no type.
+        # Showing a background run reads its conversation, and its output has no type.
+        if state.origin.background:
             return await io.offload(self.runs._shown, state)
         return result_of(state, self._typed)
 
     def _typed(self, output: Any) -> Any:
         """An output that no longer fits today's type stays JSON."""
         shape, output = self.definition.output_shape, copy_json(output)
-        return (
-            shape.convert(output)
-            if shape and shape.convert and not shape.problem(output)
-            else output
-        )
+        if shape and shape.convert and not shape.problem(output):
+            return shape.convert(output)
+        return output
 
 
 def _inputs(

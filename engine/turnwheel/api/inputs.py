@@ -168,10 +168,8 @@ def checked_history(history: Sequence[Message] | None) -> tuple[Message, ...]:
             calls = {given.id: call for given, call in renamed}
             used_ids.update(call.id for call in calls.values())
         elif message.role == "tool":
-            call, said = (
-                calls[message.tool_call_id or ""],
-                user_turn(evolve(message, role="user"))[0],
-            )
+            call = calls[message.tool_call_id or ""]
+            said, _ = user_turn(evolve(message, role="user"))
             outcome: CallOutcome = "error" if message.is_error else "ok"
             if message.is_error and message.outcome in get_args(CallOutcome)[1:]:
                 outcome = message.outcome or outcome

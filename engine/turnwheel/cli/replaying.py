@@ -33,6 +33,7 @@ from turnwheel.history.differences import KINDS
 from turnwheel.history.exports import export_files, read_file
 from turnwheel.history.replay import Replayer, check_all_ran
 from turnwheel.records.wording import brief, count, dollars
+from turnwheel.runtime.plugins import DEFAULT_FOLDER, make_private_folder
 
 _LIVE = options.live("Run this tool for real, and compare its results. Repeatable.")
 _NAMED_RUNS = 3
@@ -144,10 +145,8 @@ def rerecord(
 
     No model is asked. Any other export is left as it is, and the exit code is then 5.
     """
-    replayer, rows = (
-        Replayer(agent_in("memory:", target, create=True)._parts, live_tools, accept),
-        [],
-    )
+    replayer = Replayer(agent_in("memory:", target, create=True)._parts, live_tools, accept)
+    rows = []
     for file in export_files(paths):
         try:
             outcome, divergences, text = replayer.rerecord(read_file(file))
@@ -181,7 +180,6 @@ def _replace(file: Path, data: bytes) -> None:
     os.replace(new.name, file)
 
 
-_FOLDER = Path(".turnwheel")
 _NOT_FINISHED = {"failed", "unfinished"}
 _COLOURS = {"same": "green", "failed": "red", "unfinished": "red"}
 
@@ -230,12 +228,10 @@ def _default_store(source: Store) -> str:
 
     Reruns repeat what their sources hold, so those of an encrypted store are encrypted too.
     """
-    _FOLDER.mkdir(mode=0o700, exist_ok=True)
-    if not (_FOLDER / ".gitignore").exists():
-        (_FOLDER / ".gitignore").write_text("*\n")
+    make_private_folder(DEFAULT_FOLDER)
     if type(source).__name__ == "EncryptedStore":  # The engine imports no store.
-        return f"encrypted+sqlite:///{_FOLDER}/reruns-encrypted.db"
-    return f"sqlite:///{_FOLDER}/reruns.db"
+        return f"encrypted+sqlite:///{DEFAULT_FOLDER}/reruns-encrypted.db"
+    return f"sqlite:///{DEFAULT_FOLDER}/reruns.db"
 
 
 def _print_reruns(screen: Screen, reports: Sequence[Rerun]) -> None:

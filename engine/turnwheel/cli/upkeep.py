@@ -19,6 +19,7 @@ from turnwheel.history.exports import MAX_EXPORT_BYTES, read_export, read_file
 from turnwheel.history.story import RERUN_OF
 from turnwheel.history.text import Redact, fixed_texts, stand_ins
 from turnwheel.records.wording import count, reveal
+from turnwheel.runtime.plugins import DEFAULT_FOLDER
 from turnwheel.services.listing import asking
 
 
@@ -169,7 +170,7 @@ def delete(screen: Screen, store: str, run: str | None, labels: dict[str, str], 
 def _erase_reruns(run_ids: Sequence[str], labels: Mapping[str, str]) -> None:
     """`rerun` keeps copies of what runs held. Those of these runs, or with these labels, go too."""
     originals = set(run_ids)
-    for file in Path(".turnwheel").glob("reruns*.db"):  # Deleting needs no key.
+    for file in DEFAULT_FOLDER.glob("reruns*.db"):  # Deleting needs no key.
         with open_runs(f"sqlite:///{file}", create=False) as reruns:
             found = [
                 run.id

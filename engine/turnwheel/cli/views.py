@@ -206,15 +206,8 @@ def _inner_rows(
     calls, mark = programs.get(id, ()), ("  " * id.count("/") + "  ↳", "dim")
     skipped = 0 if full else max(len(calls) - _INNER_CALLS, 0)
     if skipped:
-        yield (
-            "",
-            "",
-            mark,
-            "",
-            "",
-            "",
-            (f"{count(skipped, 'earlier call')}; --full lists them", "dim"),
-        )
+        note = f"{count(skipped, 'earlier call')}; --full lists them"
+        yield "", "", mark, "", "", "", (note, "dim")
     for call in calls[skipped:]:
         detail = joined(f"{call.name} {plain(call.input)}", call.outcome, call.result)
         took = "" if call.took_ms is None else duration(call.took_ms)

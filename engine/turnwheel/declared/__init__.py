@@ -20,16 +20,6 @@ from turnwheel.runtime.plugins import open_store
 __all__ = ["load_agent", "load_definition"]
 
 
-class _LoadedAgent(Agent[Any]):
-    """An agent that also closes what was opened to load it."""
-
-    opened: ExitStack
-
-    def close(self) -> None:
-        with self.opened:
-            super().close()
-
-
 def load_definition(target: str | Path) -> AgentDefinition[Any]:
     """The definition that `target` names. Its MCP servers stay open until Python exits."""
     found = _find(str(target), ExitStack())
@@ -53,8 +43,8 @@ def load_agent(
         parts = evolve(base._parts, opened={})
         runs = Runs(evolve(base.runs.host, store=bound), parts)
         runs.on_due += base.runs.on_due if bound is base.runs.store else []
-        agent = _LoadedAgent(parts, runs, owns_store=bound is not store)
-        agent.opened = opened.pop_all()
+        agent = Agent[Any](parts, runs, owns_store=bound is not store)
+        agent._loaded_with = opened.pop_all()
         return agent
 
 

@@ -7,7 +7,7 @@ from attrs import define, evolve
 
 from turnwheel.definition.agent import Compaction
 from turnwheel.definition.contexts import Selection
-from turnwheel.features.retries import retrying
+from turnwheel.features.retries import AttemptFailed, retrying
 from turnwheel.kernel.calls import failure, result
 from turnwheel.kernel.changes import CallFinished, Change, Described, Replied, View, error_details
 from turnwheel.kernel.model_turn import RequestDraft, after_fallbacks
@@ -121,17 +121,14 @@ class Compacted(Change):
 
 
 @define
-class Overflowed(Change):
+class Overflowed(AttemptFailed):
     """A request was too long for the model. Later ones are kept within `fitting_tokens`.
 
     The size of an attachment is only a guess, so with one in the request, that `is_for_now`.
     """
 
     trigger = "overflow"
-    role = "failure"
-    ends_active_time = True
 
-    error: RunError
     fitting_tokens: int
     is_for_now: bool = False
 
@@ -143,9 +140,6 @@ class Overflowed(Change):
 
     def event(self, state: RunState) -> Described:
         return retrying(state, self.error)
-
-    def line(self) -> str:
-        return error_line(self.error)
 
 
 def _settings(facts: Facts) -> Compaction:

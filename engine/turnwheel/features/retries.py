@@ -16,14 +16,24 @@ MAX_RETRY_AFTER = 120
 
 
 @define
-class Retried(Change):
-    """An attempt failed. The same request goes out again after `delay` seconds."""
+class AttemptFailed(Change):
+    """The base of the changes that say what follows a failed attempt."""
 
-    trigger = "retry"
     role = "failure"
     ends_active_time = True
 
     error: RunError
+
+    def line(self) -> str:
+        return error_line(self.error)
+
+
+@define
+class Retried(AttemptFailed):
+    """An attempt failed. The same request goes out again after `delay` seconds."""
+
+    trigger = "retry"
+
     delay: float
 
     def apply(self, state: RunState) -> None:
@@ -35,19 +45,12 @@ class Retried(Change):
     def event(self, state: RunState) -> Described:
         return retrying(state, self.error, self.delay)
 
-    def line(self) -> str:
-        return error_line(self.error)
-
 
 @define
-class FellBack(Change):
+class FellBack(AttemptFailed):
     """A model is out of retries, and the next fallback takes the step."""
 
     trigger = "fall_back"
-    role = "failure"
-    ends_active_time = True
-
-    error: RunError
 
     def apply(self, state: RunState) -> None:
         attempts = state.request.attempts
@@ -56,19 +59,12 @@ class FellBack(Change):
     def event(self, state: RunState) -> Described:
         return retrying(state, self.error)
 
-    def line(self) -> str:
-        return error_line(self.error)
-
 
 @define
-class GaveUp(Change):
+class GaveUp(AttemptFailed):
     """No model answered. The failed step uses no allowance, and a later try replaces it."""
 
     trigger = "give_up"
-    role = "failure"
-    ends_active_time = True
-
-    error: RunError
 
     def apply(self, state: RunState) -> None:
         request, conversation = state.request, state.conversation
@@ -86,9 +82,6 @@ class GaveUp(Change):
             )
         )
         state.stop = Stop.failure(self.error)
-
-    def line(self) -> str:
-        return error_line(self.error)
 
 
 def retrying(state: RunState, error: RunError, delay: float = 0) -> Described:

@@ -365,10 +365,8 @@ def _tools_that_ran(store: Store, state: RunState) -> Iterator[str]:
 def forward(state: RunState, parent: str, answers: Answers) -> Answers:
     child = state.calls[parent].child
     assert child
-    approvals, rejections = (
-        answers_under(answers.approvals, parent),
-        answers_under(answers.rejections, parent),
-    )
+    approvals = answers_under(answers.approvals, parent)
+    rejections = answers_under(answers.rejections, parent)
     named = Answers(pause_id=child.pause_id, key=f"answer {state.seq}")
     for decision in (*approvals, *rejections):
         if decision.tool_call_id == child.pause_id:  # `_surface` showed a review as this call.

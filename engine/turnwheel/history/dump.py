@@ -11,7 +11,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from attrs import define
 from sqlite_utils import Database
 
@@ -23,6 +22,7 @@ from turnwheel.kernel.results import summary_of
 from turnwheel.kernel.state import RunState
 from turnwheel.records.runs import COMPLETED
 from turnwheel.records.store import RunSummary
+from turnwheel.records.values import json_text
 from turnwheel.records.wording import moment
 
 log = logging.getLogger("turnwheel")
@@ -190,12 +190,12 @@ def _run_row(digest: Digest, state: RunState) -> Row:
         **_row(("total_tokens", "cost", "tool_errors", "rejections", "waited_ms"), own),
         **_row(("version", "stop_reason", "request"), digest),
         status=run.status.value,
-        output=output if isinstance(output, str | None) else _json(output),
+        output=output if isinstance(output, str | None) else json_text(output),
         created=_time(run.created_at_ms),
         updated=_time(run.updated_at_ms),
         steps=run.step_count,
-        labels=_json(run.labels),
-        context=_json(state.context),
+        labels=json_text(run.labels),
+        context=json_text(state.context),
     )
 
 
@@ -210,15 +210,11 @@ def _part_rows(digest: Digest, state: RunState) -> dict[str, list[Row]]:
         add("steps", attempt, **tokens, cost=attempt.usage.get("cost"))
     for position, each in enumerate([*conversation.messages, *conversation.waiting]):
         place = {"position": position, "is_waiting": position >= len(conversation.messages)}
-        files = _json([file.name for file in each.files]) if each.files else None
+        files = json_text([file.name for file in each.files]) if each.files else None
         add("messages", each, **place, tool=each.name, call_id=each.tool_call_id, files=files)
     for call in digest.own_calls:
-        add("calls", call, call_id=call.id, tool=call.name, input=_json(call.input))
+        add("calls", call, call_id=call.id, tool=call.name, input=json_text(call.input))
     return rows
-
-
-def _json(value: Any) -> str:
-    return msgspec.json.encode(value).decode()
 
 
 def _time(ms: int) -> str:

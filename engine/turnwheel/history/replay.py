@@ -24,7 +24,7 @@ from turnwheel.features.background import BackgroundStarted
 from turnwheel.features.context_edits import with_context_updates
 from turnwheel.features.forks import check_live_tools
 from turnwheel.features.programs import Execution, Program, what_it_does
-from turnwheel.features.retries import GaveUp, after_failure
+from turnwheel.features.retries import AttemptFailed, after_failure
 from turnwheel.features.sub_agents import PROGRAM_CHANGED, SubAgent
 from turnwheel.features.unknown_outcomes import CallLost, raised
 from turnwheel.history import differences
@@ -340,7 +340,7 @@ class Replay(Iterator[Transition]):
         today.response = recorded.response
         return today, () if today == recorded else differences.in_reply(recorded, today)
 
-    def _failure(self, recorded: GaveUp) -> Finding:
+    def _failure(self, recorded: AttemptFailed) -> Finding:
         today = after_failure(self._state, self._facts, recorded.error, 0)
         return today, differences.in_failure(recorded, today)
 
@@ -365,11 +365,8 @@ class Replay(Iterator[Transition]):
 def _is_a_fact(state: RunState, recorded: Change) -> bool:
     """Whether the change came from outside the run, and so was not the core's to decide."""
     if isinstance(recorded, Stopped):
-        stop = recorded.stop
-        return stop.kind in ("cancelled", "parent_budget") or stop.reason in (
-            SETUP_ERROR,
-            PROGRAM_CHANGED,
-        )
+        is_setup = recorded.stop.reason in (SETUP_ERROR, PROGRAM_CHANGED)
+        return is_setup or recorded.stop.kind in ("cancelled", "parent_budget")
     if isinstance(recorded, CallHeld):
         return state.calls[recorded.pending.call.id].phase in IN_FLIGHT
     return False
@@ -505,9 +502,10 @@ class Replayer:
         if report.divergences or not report.ignored:
             return "not_accepted" if report.divergences else "unchanged", report.divergences, None
         try:
-            rewritten = {**histories, **_Recorder(self, self.agent, root, read, None).written()}
+            recorder = _Recorder(self, self.agent, root, read, None).to_the_end()
         except StoreError:  # A later snapshot does not fit the changed run.
             return "other_path", report.ignored, None
+        rewritten = {**histories, **recorder.runs}
         strict = Replayer(self.agent, deps=self.deps).run(root, reader_of(rewritten))
         if left := strict.to_the_end().divergences:
             return "other_path", left, None
@@ -520,11 +518,8 @@ class _Recorder(Replay):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         parent, self._attachments = self._parent, Attachments()
-        self._runs: dict[str, list[bytes]] = parent._runs if isinstance(parent, _Recorder) else {}
-        self._runs[self._state.id] = [self._attachments.shrink(encode(self._created), 0)]
-
-    def written(self) -> dict[str, list[bytes]]:
-        return self.to_the_end()._runs
+        self.runs: dict[str, list[bytes]] = parent.runs if isinstance(parent, _Recorder) else {}
+        self.runs[self._state.id] = [self._attachments.shrink(encode(self._created), 0)]
 
     def _take(self, recorded: Change, today: Change | None, found: Iterable[Difference]) -> Change:
         is_accepted = any(each.kind in self._replayer.ignore for each in found)
@@ -536,4 +531,4 @@ class _Recorder(Replay):
 
     def _apply(self, change: Change) -> None:
         super()._apply(change)
-        self._runs[self._state.id].append(self._attachments.shrink(encode(change), change.seq))
+        self.runs[self._state.id].append(self._attachments.shrink(encode(change), change.seq))

@@ -119,7 +119,6 @@ class Call:
     end_seq: int | None = None
     took_ms: int | None = None
     waited_ms: int = 0
-    has_started: bool = False
     is_delegated: bool = False
     is_inherited: bool = False
     is_in_background: bool = False
@@ -250,14 +249,14 @@ class Story:
             story.calls[id] = Call(id, begun.name, begun.input, story._step - 1)
         for call in state.calls.values():
             known = story.calls[call.id] = Call(call.id, call.name, call.asked, story._step - 1)
-            known.has_started, known.decision = call.tries > 0, call.decision
+            known.decision = call.decision
             if call.approval:
                 story._approved[call.id] = WAITS[call.approval.question.kind]
             if call.child:
                 known.is_delegated, story._spent[call.id] = True, call.child.spending
         for id in state.background:
             known = story.calls[id]
-            known.has_started = known.is_delegated = known.is_in_background = True
+            known.is_delegated = known.is_in_background = True
         return story
 
     def read(self, snapshots: Iterable[bytes]) -> Self:
@@ -415,7 +414,7 @@ class Story:
 
     def _start_call(self, data: Snapshot) -> None:
         call = self.calls[data["call_id"]]
-        call.has_started, call.is_delegated = True, data.get("child", False)
+        call.is_delegated = data.get("child", False)
         self._approved.pop(call.id, None)
         self._tries[call.id] = self._begin("tool", call.name, call.step, call.id)
 

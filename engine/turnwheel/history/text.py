@@ -227,12 +227,11 @@ def _rewritten(rewriter: Rewriter, data: dict[str, Any]) -> dict[str, Any]:
         new["labels"] = {k: rewriter.replace(v) for k, v in data["labels"].items() if k != REDACTED}
     if data["trigger"] == "reply" and data.get("output"):
         # A typed answer is read from the reply's text, so that text must stay the answer's JSON.
-        holder, name = (
-            (new, "replacement")
-            if "replacement" in new
-            else (new["response"]["message"], "content")
-        )
-        holder[name] = msgspec.json.encode(new["output"][0]).decode()
+        text = msgspec.json.encode(new["output"][0]).decode()
+        if "replacement" in new:
+            new["replacement"] = text
+        else:
+            new["response"]["message"]["content"] = text
     return new
 
 

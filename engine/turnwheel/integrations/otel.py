@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-import msgspec
 from attrs import define
 
 from turnwheel import (
@@ -21,6 +20,7 @@ from turnwheel import (
 )
 from turnwheel.kernel.state import RunState
 from turnwheel.records.model import split_model
+from turnwheel.records.values import json_text
 
 try:
     from opentelemetry import trace
@@ -91,8 +91,8 @@ class OpenTelemetry:
             "gen_ai.request.reasoning.level": settings.reasoning_effort,
         }
         if self._content:
-            attributes["gen_ai.system_instructions"] = _json([_text(request.instructions)])
-            attributes["gen_ai.input.messages"] = _json([*map(_message, request.messages)])
+            attributes["gen_ai.system_instructions"] = json_text([_text(request.instructions)])
+            attributes["gen_ai.input.messages"] = json_text([*map(_message, request.messages)])
         return self._span("chat", model, attributes, self._replied, trace.SpanKind.CLIENT)
 
     def tool(self, run: RunState, context: RuntimeContext) -> AbstractContextManager[_Span]:
@@ -102,7 +102,7 @@ class OpenTelemetry:
             "gen_ai.tool.name": call.name,
             "gen_ai.tool.call.id": call.id,
             "gen_ai.tool.type": "function",
-            "gen_ai.tool.call.arguments": _json(call.input) if self._content else None,
+            "gen_ai.tool.call.arguments": json_text(call.input) if self._content else None,
         }
         return self._span("execute_tool", call.name, attributes, self._returned)
 
@@ -120,7 +120,7 @@ class OpenTelemetry:
             "turnwheel.request_id": response.request_id,
             "gen_ai.response.model": response.model,
             "gen_ai.response.finish_reasons": [reason] if reason else None,
-            "gen_ai.output.messages": _json([output]) if self._content else None,
+            "gen_ai.output.messages": json_text([output]) if self._content else None,
             **_usage(response.usage),
         }
 
@@ -202,10 +202,6 @@ def _message(message: Message) -> _Attributes:
 
 def _text(content: str) -> _Attributes:
     return {"type": "text", "content": content}
-
-
-def _json(value: Any) -> str:
-    return msgspec.json.encode(value).decode()
 
 
 def _present(attributes: _Attributes) -> _Attributes:

@@ -68,15 +68,13 @@ class Attachments:
         found: list[Any] = [*message.images, *message.files]
         if not (found and any(each.url.startswith("stored:") for each in found)):
             return message
-        found = [
-            evolve(each, url=(self._url(each.url.removeprefix("stored:")) or b"").decode())
-            if each.url.startswith("stored:")
-            else each
-            for each in found
-        ]
-        return evolve(
-            message, images=found[: len(message.images)], files=found[len(message.images) :]
-        )
+
+        def whole(each: Any) -> Any:
+            if not each.url.startswith("stored:"):
+                return each
+            return evolve(each, url=(self._url(each.url.removeprefix("stored:")) or b"").decode())
+
+        return evolve(message, images=map(whole, message.images), files=map(whole, message.files))
 
     def inline_length(self, url: str) -> int:
         """The length of a `data:` URL, or of the one that a reference stands for. A link has 0."""

@@ -127,10 +127,8 @@ def _members(value: Any) -> Iterator[tuple[object, object]]:
     for cls in type.__getattribute__(kind, "__mro__"):
         for name, slot in type.__getattribute__(cls, "__dict__").items():
             with suppress(AttributeError, TypeError):  # A slot may be empty, or another class's.
-                if name == "__dict__" and type(slot) in (
-                    GetSetDescriptorType,
-                    MemberDescriptorType,
-                ):
+                is_builtin = type(slot) in (GetSetDescriptorType, MemberDescriptorType)
+                if name == "__dict__" and is_builtin:
                     yield from dict.items(slot.__get__(value))
                 elif type(slot) is MemberDescriptorType and not name.endswith("__"):
                     yield name, slot.__get__(value)

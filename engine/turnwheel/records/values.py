@@ -169,6 +169,10 @@ def to_text(value: Any, what: str) -> str:
     return clean_text(value)
 
 
+def json_text(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
+
+
 def copy_json(value: Any) -> Any:
     """A deep copy of a value that already follows the rule."""
     return msgspec.to_builtins(value)

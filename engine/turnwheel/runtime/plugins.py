@@ -14,7 +14,7 @@ from turnwheel.records.model import ModelClient, split_model
 from turnwheel.records.store import Store
 
 STORES, CLIENTS = "turnwheel.stores", "turnwheel.clients"
-_DEFAULT_FOLDER = Path(".turnwheel")
+DEFAULT_FOLDER = Path(".turnwheel")
 _SCHEME = re.compile(r"([A-Za-z][\w.-]*)[\w.+-]*:")
 
 
@@ -65,18 +65,23 @@ def open_store(store: str | Store | None = None, *, create: bool = True) -> Stor
 
 def default_store(create: bool = True) -> Callable[[], Store]:
     """A function that opens the default store, as the environment and the folder now give it."""
-    url, folder = os.environ.get("TURNWHEEL_STORE"), _DEFAULT_FOLDER.absolute()
+    url, folder = os.environ.get("TURNWHEEL_STORE"), DEFAULT_FOLDER.absolute()
     return lambda: open_store(url or _folder_url(folder, create), create=create)
+
+
+def make_private_folder(folder: Path) -> None:
+    """Only its owner can read it, and git passes over it."""
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        if not (folder / ".gitignore").exists():
+            (folder / ".gitignore").write_text("*\n")
+    except OSError as error:
+        raise ConfigError(f"Cannot make the default store: {error}. Pass a store.") from error
 
 
 def _folder_url(folder: Path, create: bool) -> str:
     if create:
-        try:
-            folder.mkdir(mode=0o700, exist_ok=True)
-            if not (folder / ".gitignore").exists():
-                (folder / ".gitignore").write_text("*\n")
-        except OSError as error:
-            raise ConfigError(f"Cannot make the default store: {error}. Pass a store.") from error
+        make_private_folder(folder)
     return f"sqlite:///{os.path.relpath(folder)}/runs.db"
 
 

@@ -20,7 +20,7 @@ import typing_extensions
 from typing_extensions import get_type_hints, is_typeddict
 
 from turnwheel.errors import InvalidValue
-from turnwheel.records.values import to_json
+from turnwheel.records.values import json_text, to_json
 
 MISSING: Any = inspect.Parameter.empty
 PLAIN = (str, int, float, bool, type(None))
@@ -352,7 +352,7 @@ def _dump(value: Any) -> Any:
 
 
 def _key(key: Any) -> str:
-    return key if isinstance(key, str) else msgspec.json.encode(key).decode()
+    return key if isinstance(key, str) else json_text(key)
 
 
 def _scalar(value: Any) -> Any:

@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, PlainValidator, TypeAdapter, ValidationErr
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import SchemaError
 
-from turnwheel.schema.classes import is_field_info
+from turnwheel.schema.classes import config_of, is_field_info
 from turnwheel.schema.json_schema import Schema
 from turnwheel.schema.types import DECIMAL_TEXT, DURATION, Definitions, Kind, Misfit, Noted
 
@@ -62,19 +62,17 @@ class _Generator(GenerateJsonSchema):
 
     def model_schema(self, schema: Any) -> Any:
         made = super().model_schema(schema)
-        return made if schema.get("root_model") else _closed(made, schema["cls"].model_config)
+        return made if schema.get("root_model") else _closed(made, schema["cls"])
 
     def dataclass_schema(self, schema: Any) -> Any:
-        config = getattr(schema["cls"], "__pydantic_config__", {})
-        return _closed(super().dataclass_schema(schema), config)
+        return _closed(super().dataclass_schema(schema), schema["cls"])
 
     def typed_dict_schema(self, schema: Any) -> Any:
-        config = getattr(schema.get("cls"), "__pydantic_config__", {})
-        return _closed(super().typed_dict_schema(schema), config)
+        return _closed(super().typed_dict_schema(schema), schema.get("cls"))
 
 
-def _closed(schema: Schema, config: Any) -> Schema:
-    if "properties" in schema and not config.get("extra"):
+def _closed(schema: Schema, cls: Any) -> Schema:
+    if "properties" in schema and not config_of(cls).get("extra"):
         schema.setdefault("additionalProperties", False)
     return schema
 

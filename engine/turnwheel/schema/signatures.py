@@ -427,10 +427,8 @@ class _Reader:
         """Give the type variables of a generic class, and those of its bases, their kinds."""
         self.variables.update(zip(getattr(cls, "__parameters__", ()), kinds, strict=False))
         for base in getattr(cls, "__orig_bases__", ()):
-            if (
-                isinstance(origin := get_origin(base) or base, type)
-                and origin is not typing.Generic
-            ):
+            origin = get_origin(base) or base
+            if isinstance(origin, type) and origin is not typing.Generic:
                 self._bind(origin, [self.kind(arg) for arg in get_args(base)])
 
     def _annotated(self, base: Any, marks: list[Any]) -> Kind:

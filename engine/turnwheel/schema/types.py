@@ -433,10 +433,7 @@ class Root(Kind):
         self.cls, self.inner = cls, inner
 
     def read(self, value: Any, validate: bool) -> Any:
-        instance = self.cls.__new__(self.cls)
-        state = {"root": self.inner.read(value, False)}
-        instance.__setstate__({"__dict__": state, "__pydantic_fields_set__": {"root"}})
-        return instance
+        return assemble(self.cls, {"root": self.inner.read(value, False)}, {})
 
 
 class Keyed(Kind):

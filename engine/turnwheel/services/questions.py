@@ -61,13 +61,8 @@ def _questions_of(host: Host, state: RunState) -> Iterator[Question]:
         is_too_late = wait.due_at_ms is not None and wait.due_at_ms <= host.clock()
         if not (wait.asked and wait.kind.is_for_a_person) or is_too_late:
             continue
-        what = (
-            state.id,
-            state.origin.nonce,
-            wait.asked.seq,
-            wait.kind.name,
-            wait.call and wait.call.id,
-        )
+        call_id = wait.call and wait.call.id
+        what = state.id, state.origin.nonce, wait.asked.seq, wait.kind.name, call_id
         yield Question(
             id=f"q_{sha256(msgspec.json.encode(what)).hexdigest()[:24]}",
             run_id=state.id,
