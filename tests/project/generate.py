@@ -9,7 +9,7 @@ from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from types import UnionType
-from typing import Union, get_args, get_origin
+from typing import Union, Unpack, get_args, get_origin
 
 import attrs
 import click
@@ -106,8 +106,8 @@ def parameters(function):
     namespace = namespace_of(function)
     for each in inspect.signature(function).parameters.values():
         unpacked = re.fullmatch(r"Unpack\[(\w+)\]", annotation(each.annotation, {}))
-        if unpacked:
-            options = namespace[unpacked[1]]
+        if unpacked or get_origin(each.annotation) is Unpack:  # It is text, or was evaluated.
+            options = namespace[unpacked[1]] if unpacked else get_args(each.annotation)[0]
             for name, kind in options.__annotations__.items():
                 option = each.replace(name=name, kind=each.KEYWORD_ONLY, annotation=kind)
                 yield option.replace(default=...), namespace_of(options)
