@@ -120,9 +120,8 @@ def recover(screen: Screen, store: str, target: str, run: str | None, **given: A
         driven = agent.recover(run_id, **given)
     finally:
         screen.busy(None)
-    screen.json(driven) if screen.as_json else screen.table(
-        views.RUN_COLUMNS, map(views.run_row, driven)
-    )
+    rows = map(views.run_row, driven)
+    screen.json(driven) if screen.as_json else screen.table(views.RUN_COLUMNS, rows)
     if not driven:
         screen.notes.line("No run was driven.")
     return max((EXIT_CODES.get(each.status, 0) for each in driven), default=0)

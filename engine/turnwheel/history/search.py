@@ -170,9 +170,8 @@ def find(
     if (since := filters.get("since")) is not None:
         after_ms = max(bound_ms(since, now_ms) - 1, query.created_after_ms or -1)
         query = evolve(query, created_after_ms=after_ms)
-    runs = _listed(host, query)
-    if cursor := filters.get("cursor"):
-        runs = _after(host, query, cursor)
+    cursor = filters.get("cursor")
+    runs = _after(host, query, cursor) if cursor else _listed(host, query)
     if (until := filters.get("until")) is not None:
         before_ms = bound_ms(until, now_ms, end=True)
         runs = (each for each in runs if each.run.created_at_ms < before_ms)

@@ -65,10 +65,8 @@ def answer_pause(state: RunState, answers: Answers) -> Answered:
     if held := {id for each in state.held_answers for id in each.call_ids} & {*answers.call_ids}:
         raise InvalidAnswer(f"Call {min(held)!r} of run {state.id!r} is already answered.")
     _check_calls({pending.call.id: pending for pending in pause.pending_tool_calls}, answers)
-    approvals, rejections = (
-        answers_under(answers.approvals, ""),
-        answers_under(answers.rejections, ""),
-    )
+    approvals = answers_under(answers.approvals, "")
+    rejections = answers_under(answers.rejections, "")
     edits = {d.tool_call_id: _edited(state, d) for d in approvals if d.input is not None}
     results = [_rejection(state, decision) for decision in rejections]
     inputs = []

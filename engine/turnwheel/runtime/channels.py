@@ -178,9 +178,6 @@ class Feed:
             if self._relay:
                 self._relay.queue_news(channel.topic)
 
-    async def call_for_a_worker(self, io: IO) -> None:
-        await announce_everywhere(io, self._store, work_topic(self._state.origin.agent_id))
-
     def close(self) -> None:
         if self._channel:
             _leave(self._channel, None)

@@ -17,7 +17,7 @@ from turnwheel.kernel.state import Answers, Checkpointed, GoingBack, RunState, S
 from turnwheel.records.model import Message
 from turnwheel.records.runs import AgentEvent
 from turnwheel.records.store import Commit, RunSummary, Signal, Store
-from turnwheel.runtime.channels import APP_LABEL, Feed, announce_everywhere, run_topic
+from turnwheel.runtime.channels import APP_LABEL, Feed, announce_everywhere, run_topic, work_topic
 from turnwheel.runtime.io import IO
 from turnwheel.runtime.leases import Lease
 from turnwheel.runtime.process import Clock, now_ms, random_id, steady
@@ -166,7 +166,7 @@ class Journal:
         if release and not signals:
             lease.drop()
             if summary.needs_worker:
-                await self.feed.call_for_a_worker(io)
+                await announce_everywhere(io, self.host.store, work_topic(summary.agent_id))
         elif take:
             lease.keep()
         if (take or release) and commit.seq and snapshots and APP_LABEL in summary.labels:

@@ -78,9 +78,8 @@ class _Mirror(ChatStream):
 
     def after_change(self, change: Change) -> Sequence[str]:
         self._is_stale = True
-        if not isinstance(
-            change, CancelReceived
-        ):  # A cancel goes on to save the text that was shown.
+        # A cancel goes on to save the text that was shown.
+        if not isinstance(change, CancelReceived):
             self._draft = []
         message = getattr(change, "message", None)
         if isinstance(change, WentBack) or (message and message.background):
