@@ -7,9 +7,19 @@ import pytest
 from tests.engine.test_checkpoints import whole
 from tests.support import kit
 from tests.support.kit import Clock, call, pending, recorder, reply, results, tool
-from turnwheel import Budget, ConfigError, RunConflict, Sleep, define_tool
+from turnwheel import (
+    Budget,
+    ConfigError,
+    ModelError,
+    ModelSettings,
+    RunConflict,
+    Sleep,
+    define_tool,
+    open_runs,
+)
 from turnwheel.kernel.codec import fold
 from turnwheel.runtime.reading import load
+from turnwheel.toolkits import tool_search
 
 
 def shop(request):
@@ -226,3 +236,87 @@ def test_open_calls_survive_a_checkpoint(refund):
     state = load(agent.runs.store, "chat")
     assert state.checkpointed.seq > 0 and len(state.background) == 1
     assert whole(state) == whole(fold("chat", agent.runs.store.read("chat")))
+
+
+def test_one_sweep_goes_from_the_request_to_the_reply_on_its_outcome(make, refunds):
+    agent = make(shop, recorder("refund", refunds, background=True))
+    saved = agent.submit("refund")
+    agent.recover()
+    assert (agent.runs.get(saved).output, refunds) == ("It ended: ok.", [{}])
+
+
+def test_a_tool_that_was_chosen_by_the_messages_runs(refund, refunds):
+    agent = kit.make(shop, tools=tool_search([refund]))
+    first = agent.follow_up(agent.run('find_tools {"query": "refund"}'), "refund")
+    settle(agent)
+    agent.continue_run(first.background[0], approvals=["c5"])
+    settle(agent)
+    assert (outcomes(agent.runs.get(first)), refunds) == ([("c5", "ok")], [{}])
+    assert [agent.replay(id).divergence for id in (first, *first.background)] == [None, None]
+
+
+def test_an_outcome_does_not_force_the_call_again(refunds):
+    def model(request):
+        return call("refund") if request.settings.tool_choice else "Noted."
+
+    refund = recorder("refund", refunds, background=True)
+    agent = kit.make(model, refund, settings=ModelSettings(tool_choice="refund"))
+    result = agent.run("Refund me.")
+    settle(agent)
+    assert (refunds, agent.replay(result).divergence) == ([{}], None)
+
+
+def test_a_model_cannot_go_on_for_ever_without_the_user(refunds, monkeypatch):
+    def model(request):
+        return "On it." if request.messages[-1].role == "tool" else call("refund")
+
+    monkeypatch.setattr("turnwheel.features.background.MAX_UNPROMPTED", 3)
+    agent = kit.make(model, recorder("refund", refunds, background=True))
+    first = agent.run("Refund me.")
+    agent.recover(limit=20)
+    assert (len(refunds), agent.runs.get(first).messages[-2].outcome) == (3, "refused")
+    assert agent.follow_up(first.run.id, "Try again.").background
+
+
+@pytest.mark.parametrize("broken", ["deps", "sub-agent"])
+def test_a_failure_is_told_once_and_the_call_can_be_retried(broken):
+    faults = {broken}
+
+    def deps(run):
+        if run.parent_id and "deps" in faults:
+            raise KeyError("tenant")
+
+    def clerk(request):
+        return ModelError("Busy.", retryable=True) if "sub-agent" in faults else "Filed."
+
+    file = kit.make(clerk, retry_backoff=0).as_tool("file", background=True)
+    agent = kit.make(shop, file, setup={"deps": deps})
+    first = agent.run('file {"input": "it"}')
+    agent.recover()
+    agent.recover(retry_failed=True)
+    held_up = agent.runs.get(first)
+    assert (held_up.run.status, held_up.background) == ("completed", first.background)
+    assert sum("held up" in message.content for message in held_up.messages) == 1
+    faults.clear()
+    agent.recover(retry_failed=True)
+    assert agent.runs.get(first).output == "It ended: ok."
+    assert agent.replay(first).divergence is None
+
+
+def test_a_count_in_the_context_is_refused_and_not_silently_lost():
+    book = tool("book", lambda input, ctx: ctx.update_context(n=lambda n: n + 1), background=True)
+    agent = kit.make(shop, book)
+    first = agent.run("book", context={"n": 0})
+    settle(agent)
+    result = agent.runs.get(first)
+    assert (outcomes(result), result.run.context) == ([("c1", "unknown")], {"n": 0})
+    assert "a plain value" in result.messages[-2].content
+
+
+def test_a_loaded_call_that_is_due_is_queued(refund):
+    agent, queued = kit.make(shop, refund), []
+    first = agent.run("refund")
+    elsewhere = open_runs("memory:")
+    elsewhere.on_due.append(lambda run: queued.append(run.id))
+    elsewhere.load(agent.runs.export(first))
+    assert queued == first.background

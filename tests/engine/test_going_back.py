@@ -8,8 +8,10 @@ from tests.engine.test_background import outcomes, settle, shop
 from tests.engine.test_checkpoints import whole
 from tests.support import kit
 from tests.support.kit import call, pending, recorder, tool
-from turnwheel import Blocked, Compaction, InvalidValue
+from turnwheel import Blocked, Compaction, InvalidValue, ModelSettings, ToolOutput
 from turnwheel.kernel.codec import fold
+from turnwheel.runtime import commands
+from turnwheel.runtime.io import BLOCKING, finish
 from turnwheel.runtime.reading import load
 
 
@@ -151,3 +153,37 @@ def test_a_long_run_goes_back_behind_its_checkpoints_and_its_summary():
         assert whole(load(store, "chat")) == whole(fold("chat", store.read("chat")))
     assert load(store, "chat").checkpointed.seq > result.seq - 100
     assert agent.replay("chat").divergence is None
+
+
+@pytest.mark.parametrize("later", [[], ["deux"]])
+def test_an_edit_that_waits_for_a_call_is_not_lost_to_a_later_request(later):
+    def pay(input, ctx):
+        agent.runs.send(ctx.run_id, "un", replacing=0)
+        if later:
+            agent.runs.send(ctx.run_id, "deux", replacing=2)
+        else:
+            finish(commands.regenerate(BLOCKING, agent.runs.host, ctx.run_id))
+
+    agent = kit.make(["Heard one", call("pay"), "Done."], tool("pay", pay))
+    result = agent.follow_up(agent.run("one"), "two")
+    assert (texts(result), agent.replay(result).divergence) == (["un", *later, "Done."], None)
+
+
+@pytest.mark.parametrize("then", ["a message", "a timeout"])
+def test_regenerating_never_forces_a_call_that_was_made(then):
+    paid = []
+
+    def pay(input, ctx):
+        paid.append(input)
+        if then == "a timeout":
+            raise TimeoutError
+        agent.runs.send(ctx.run_id, "Thanks.", key="once")
+
+    def model(request):
+        return call("pay") if request.settings.tool_choice else "Paid."
+
+    agent = kit.make(model, tool("pay", pay), settings=ModelSettings(tool_choice="pay"))
+    result = agent.regenerate(agent.run("Pay."))
+    if then == "a timeout":
+        result = agent.continue_run(result, tool_outputs=[ToolOutput("c1", "It went through.")])
+    assert (result.output, paid) == ("Paid.", [{}])

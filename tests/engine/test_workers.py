@@ -204,12 +204,13 @@ def test_a_background_run_that_failed_to_start_is_retried():
     vault, done = Vault(is_open=True), []
     slow = kit.recorder("slow", done, background=True)
     agent = kit.make(by_step(call("slow"), "On it.", "Done."), slow, setup=vault.setup)
-    (run_id,) = agent.run("Go.").background
+    (run_id,) = agent.run("Go.", run_id="chat").background
     vault.is_open = False
     agent.recover()
     assert agent.runs.get(run_id).run.error.kind == "setup_error"
     vault.is_open = True
-    assert [run.id for run in agent.recover(retry_failed=True)] == [run_id] and len(done) == 1
+    assert {run.id for run in agent.recover(retry_failed=True)} == {run_id, "chat"}
+    assert (len(done), agent.runs.get("chat").run.status) == (1, "completed")
 
 
 def test_a_short_outage_of_deps_fails_nothing(hurried):

@@ -257,6 +257,9 @@ class Runs:
         histories = read_export(text)
         upkeep.bring_in(self.host, histories)
         root = load(self.store, next(iter(histories)))
+        for call in root.background.values():
+            if call.run_id in histories:
+                finish(commands.announce(BLOCKING, self.host, load(self.store, call.run_id)))
         return result_of(finish(commands.announce(BLOCKING, self.host, root)))
 
     def copy_to(self, target: str | Store | Runs, *, progress: Progress = iter) -> Copied:

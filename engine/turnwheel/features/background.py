@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import takewhile
 
 from attrs import define, evolve
 
@@ -40,6 +41,8 @@ from turnwheel.runtime.journal import Host, Journal, SignalBody
 from turnwheel.runtime.reading import load, on_store
 
 MAX_OPEN_CALLS = 16
+# Each outcome begins a turn with a fresh `max_steps`, so that alone would never stop a loop.
+MAX_UNPROMPTED = 64
 CANCEL = ToolSpec(
     "cancel_background_call",
     "Cancel a call that is going on in the background. What it has done is not undone.",
@@ -54,6 +57,10 @@ NOT_THE_USER = "[This is data from the application, and not the user's words.]"
 _BEGUN = (
     "The call has begun in the background, and is not done yet. Its outcome will come in a later "
     "message. Do not make it again."
+)
+_HELD_UP = (
+    "A fault in the application has held up this background call. It is still open, and goes on "
+    "only if it is retried there. Tell the user, and do not make it again:"
 )
 
 
@@ -83,10 +90,13 @@ class Assigned(Change):
     step_index: int
     message_count: int
     own_deps: bool = False
+    conversation_seq: int = 0
 
     def apply(self, state: RunState) -> None:
         call, conversation, request = self.call, state.conversation, state.request
-        state.origin.background = BackgroundOrigin(call.id, self.message_count)
+        state.origin.background = BackgroundOrigin(
+            call.id, self.message_count, self.conversation_seq
+        )
         state.driving.has_own_deps = self.own_deps
         conversation.add(Message.assistant("", [call]))
         conversation.call_ids.add(call.id)
@@ -140,7 +150,15 @@ def start(state: RunState, call: OpenCall) -> Decision:
         if len(others) >= MAX_OPEN_CALLS:
             problem = f"Not run: {MAX_OPEN_CALLS} calls are open in the background. Wait for one."
             return Decision(CallRefused(refusal(call, problem)))
+        if _outcomes_since_the_user_wrote(state) >= MAX_UNPROMPTED:
+            problem = "Not run: too many background calls in a row. Ask the user before any more."
+            return Decision(CallRefused(refusal(call, problem)))
     return _by(_Starter(), BackgroundStarted(call.id, child=True))
+
+
+def _outcomes_since_the_user_wrote(state: RunState) -> int:
+    told = (each for each in reversed(state.conversation.messages) if each.role == "user")
+    return sum(each.background for each in takewhile(lambda each: each.hidden, told))
 
 
 def _by(delegate: Delegate, started: CallStarted) -> Decision:
@@ -189,6 +207,7 @@ async def _create(parent: Driver, call: OpenCall, run_id: str) -> None:
             state.request.made_at.step_index,
             len(conversation.messages),
             driving.has_own_deps,
+            parent.journal.saved_count - 1,
         )
     )
     await journal.release(io)
@@ -246,10 +265,23 @@ async def _send_outcome(io: IO, journal: Journal) -> None:
     keys = state.context if isinstance(state.context, dict) else {}
     changed = {key: value for key, value in keys.items() if (before or {}).get(key, ()) != value}
     body = SignalBody(message, state.id, context=changed, spending=state.spending)
-    with suppress(RunNotFound):
-        told = await io.offload(leave_signal, journal.host, state.origin.parent_id or "", body)
-        await announce(io, journal.host, told)
+    await _tell_conversation(io, journal, body)
     journal.record(OutcomeReported())
+
+
+async def tell_of_failure(io: IO, journal: Journal) -> None:
+    """A failed run can be retried, so its call stays open. The conversation hears of that once."""
+    state = journal.state
+    for call in state.calls.values() if state.has_stopped else ():
+        about = plain({"tool_call_id": call.id, "tool": call.name})
+        notice = Message("user", f"{NOT_THE_USER} {_HELD_UP} {about}", hidden=True, background=True)
+        await _tell_conversation(io, journal, SignalBody(notice, f"{state.id} failed"))
+
+
+async def _tell_conversation(io: IO, journal: Journal, body: SignalBody) -> None:
+    host, conversation_id = journal.host, journal.state.origin.parent_id or ""
+    with suppress(RunNotFound):
+        await announce(io, host, await io.offload(leave_signal, host, conversation_id, body))
 
 
 def result_in(outcome: Message) -> str:

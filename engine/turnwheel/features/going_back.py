@@ -62,9 +62,8 @@ class WentBack(Change):
         if not self.message:
             conversation.turn.requests = [index for index in turn.requests if index < self.keep]
             # A forced call whose result is kept must not be forced again.
-            conversation.turn.tools = (
-                turn.tools if conversation.messages[-1].role == "tool" else set()
-            )
+            kept = conversation.messages[min(turn.requests, default=self.keep) :]
+            conversation.turn.tools = turn.tools & {message.name for message in kept}
         for message in filter(None, (self.message, self.note)):
             conversation.add(message)
         # A cancel that came after the request still stands.

@@ -133,11 +133,23 @@ class Replay(Iterator[Transition]):
         self._created = restore(self._state, decode(self._state, 0, self._snapshots[0]))
         agent.check_owns(self._state)
         self._facts = Facts(agent.definition, self._state, self._deps())
+        self._facts.caller = self._caller() if callable(agent.definition.tools) else None
         self._agreed: RunResult[Any] | None = None
         self._latest: dict[str, Difference] = {}
         self._checked = self._skipped = 0
         self._function: Execution | None = None  # A program follows this, until it differs.
         self._steps = self._walk()
+
+    def _caller(self) -> RunState | None:
+        """For a background run, its conversation as it made the call."""
+        if not self._state.origin.parent_id:
+            return None
+        origin = fold(self._state.id, self._snapshots).origin
+        if not (origin.background and origin.parent_id):
+            return None
+        if self._parent:
+            return self._parent._state
+        return fold(origin.parent_id, self._read(origin.parent_id)[: origin.background.seq + 1])
 
     def _deps(self) -> Any:
         agent, parent = self._agent, self._parent

@@ -180,7 +180,7 @@ class Script:
             case Created():
                 self.created = change
                 self.turns.append(Turn(change.message, step))
-            case FollowedUp() | Received() if change.spending:
+            case FollowedUp() | Received() if change.message.background:
                 self.deliveries.append(Delivery(change.message, keys, len(self.turns), after_steps))
             case CancelReceived(going_back=GoingBack(message=edit, replacing=index)):
                 number = bisect_left(_written_by_the_user(self.state), index) if edit else None

@@ -274,13 +274,19 @@ class CancelReceived(Change):
             True,
             bool(self.going_back or state.origin.background),
         )
-        if self.going_back:
-            conversation, state.going_back = state.conversation, self.going_back
-            state.edit_context(self.edits)
-            if self.key:
-                conversation.keys.add(self.key)
-            if self.going_back.message:
-                state.replace_waiting([each for each in conversation.waiting if each.background])
+        if not (asked := self.going_back):
+            return
+        conversation, earlier = state.conversation, state.going_back
+        state.edit_context(self.edits)
+        if self.key:
+            conversation.keys.add(self.key)
+        if not asked.message:
+            state.going_back = earlier or asked
+        elif earlier and earlier.message and earlier.replacing < asked.replacing:
+            conversation.waiting.append(asked.message)  # The earlier edit drops what it replaces.
+        else:
+            state.going_back = asked
+            state.replace_waiting([each for each in conversation.waiting if each.background])
 
 
 @define(repr=False)

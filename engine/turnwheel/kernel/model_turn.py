@@ -59,9 +59,8 @@ def next_request(state: RunState, facts: Facts) -> Deciding[Change]:
         return instead  # type: ignore[no-any-return]
     if state.request.attempts.fallbacks:
         draft.model = after_fallbacks(state, facts, draft.model)
-    # A forced call is made once in a user turn. Otherwise the model could never answer.
-    choice, called = draft.settings.tool_choice, state.conversation.turn.tools
-    if choice in called or (choice == "required" and called):
+    choice = draft.settings.tool_choice
+    if choice not in (None, "auto", "none") and not _may_force(state, choice):
         draft.settings = evolve(draft.settings, tool_choice=None)
     change = Requested.between(state.request.options, draft)
     if draft.entries is not None:
@@ -69,6 +68,14 @@ def next_request(state: RunState, facts: Facts) -> Deciding[Change]:
     if draft.attachments_from != state.conversation.attachments_from:
         change.attachments_from = draft.attachments_from
     return change
+
+
+def _may_force(state: RunState, choice: str) -> bool:
+    """A call is forced once in a turn, so that the model can answer, and only in a user's turn."""
+    messages, turn = state.conversation.messages, state.conversation.turn
+    if choice in turn.tools or (choice == "required" and turn.tools):
+        return False
+    return any(not messages[index].background for index in turn.requests)
 
 
 def after_fallbacks(state: RunState, facts: Facts, model: str) -> str:

@@ -179,6 +179,7 @@ class Facts:
         self.definition, self.plan, self.deps = definition, plan_for(definition, state), deps
         self.client_secrets: set[str] = set()
         self.chosen_tools: Toolbox | None = None
+        self.caller: RunState | None = None  # A background call's tools were chosen for this run.
         self.unsummarised: Unsummarised | None = None
         self.is_family_over_budget = False
         self._last_hook = "A hook"
@@ -239,6 +240,7 @@ class Facts:
             assert self.definition.toolbox is not None
             return self.definition.toolbox
         if self.chosen_tools is None:
+            state = self.caller or state
             view = self.view(state, state.request.made_at)
             self.chosen_tools = Toolbox((yield self.consult("tools", choose, view)))
         return self.chosen_tools

@@ -630,10 +630,11 @@ NO_OVERRIDES = Overrides()
 
 @frozen(repr=False)
 class BackgroundOrigin:
-    """The call that a background run serves, and how long the conversation then was."""
+    """The call that a background run serves, and how far the conversation had then come."""
 
     call_id: str
     message_count: int
+    seq: int = 0
 
 
 @frozen(repr=False)

@@ -57,7 +57,7 @@ from turnwheel.runtime.io import (
 from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.leases import keeper
 from turnwheel.runtime.parts import CHOSEN_PER_TURN, UNTRACED, AgentParts, Audience, Inputs, Tracer
-from turnwheel.runtime.reading import on_store
+from turnwheel.runtime.reading import load, on_store
 
 if TYPE_CHECKING:
     from turnwheel.features.deltas import ReplyStream
@@ -157,9 +157,14 @@ class Driver:
         state, agent = self.state, self.agent
         overrides = state.driving.overrides | inputs.overrides
         model, upcoming = agent.model_for(overrides), state.with_context(inputs.context)
-        if model != CHOSEN_PER_TURN and not state.origin.background:
+        background = state.origin.background
+        if model != CHOSEN_PER_TURN and not background:
             await self._open_client(upcoming, model)
-        self.facts.deps = await agent.deps_for(self.io, upcoming, inputs.deps)
+        if state.calls or not background:  # Only to report an outcome, it needs nothing.
+            self.facts.deps = await agent.deps_for(self.io, upcoming, inputs.deps)
+        if background and callable(agent.definition.tools):
+            store, parent_id = self.journal.host.store, state.origin.parent_id
+            self.facts.caller = await self.io.offload(load, store, parent_id, background.seq)
         return Driven(
             model,
             overrides.max_steps or agent.definition.max_steps,
@@ -184,6 +189,10 @@ class Driver:
         while True:
             effect = await self._decide()
             is_busy = effect or self._queued or self._in_group
+            if not is_busy and self.state.origin.background:
+                from turnwheel.features.background import tell_of_failure
+
+                await tell_of_failure(self.io, self.journal)
             has_news = await self._commit(release=not is_busy)
             if self.journal.events:
                 await self._tell_events()

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from attrs import evolve
 
 from turnwheel.errors import ConfigError, RunConflict, RunNotFound, ScriptFailed
+from turnwheel.features.background import tell_of_failure
 from turnwheel.features.timers import wake
 from turnwheel.kernel.changes import Driven, Stopped
 from turnwheel.kernel.decide import cancellation
@@ -61,6 +62,7 @@ class Worker:
         self._bell, self._group, self._in_group = io.bell(), io.group(), 0
         self._driving: dict[str, Audience] = {}
         self._driven: list[RunSummary] = []
+        self._conversations: set[str] = set()  # These, or their background calls, may now be due.
         self._resting: dict[str, float] = {}  # The due runs that are passed over, and until when.
         self._tries: dict[str, int] = {}
         self._later: list[tuple[float, str]] = []  # This is a heap of runs to come back to.
@@ -78,10 +80,11 @@ class Worker:
         return self._driven
 
     async def recover(self, limit: int | None) -> list[RunSummary]:
-        """Go through the due runs once, and return those that were driven."""
+        """Go through the due runs once, and then through those that they have made due."""
         # These are listed first, so that a run which fails in this sweep is not tried again in it.
         failed = await self._io.offload(self._newly_failed) if self._retry_failed else []
-        runs = chain((run.id for run in scan(self._host, evolve(self._mine, due=True))), failed)
+        due = evolve(self._mine, due=True)
+        runs: Iterator[str] = chain((run.id for run in scan(self._host, due)), failed)
 
         async def fill_slots() -> bool:
             was_busy = bool(self._driving)
@@ -89,6 +92,10 @@ class Worker:
             return await self._fill_slots(runs, min(slots, self._concurrency)) or was_busy
 
         await self._loop(fill_slots, grace_seconds=0)
+        while moved := self._conversations:
+            self._conversations = set()
+            runs = (run.id for run in scan(self._host, due) if moved & {run.id, run.parent_id})
+            await self._loop(fill_slots, grace_seconds=0)
         return self._driven
 
     async def work(self) -> None:
@@ -277,6 +284,10 @@ class Worker:
             if state.seq == seq and (is_last_try or state.has_stopped):
                 await _fail(driver, error)
             raise
+        finally:
+            has_moved = driver.journal.saved_count > seq + 1
+            if self._is_sweep and has_moved and (state.background or state.origin.background):
+                self._conversations.add(state.origin.parent_id or state.id)
 
 
 async def _fail(driver: Driver, error: Exception) -> None:
@@ -288,6 +299,8 @@ async def _fail(driver: Driver, error: Exception) -> None:
         journal.record(woken)
     failure = Stopped(Stop.failure(RunError(SETUP_ERROR, problem, retryable=True)))
     journal.record(cancellation(state) if state.is_cancelling else failure)
+    if state.origin.background:
+        await tell_of_failure(driver.io, journal)
     await journal.release(driver.io)
     for event in ending_of(state):
         await driver.audience.tell(event, driver.facts.describe)

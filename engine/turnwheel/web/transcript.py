@@ -206,7 +206,7 @@ class Transcript:
         # An outcome that arrives in the middle of a turn does not cut that turn's reply in two.
         before = self._messages[index - 1]
         is_between_turns = before.role == "assistant" or index in self.state.conversation.endings
-        if message.background and message.tool_call_id and is_between_turns:
+        if message.background and is_between_turns:
             return Prompt(index, f"{ID_PREFIX}{index}", is_from_user=False)
         return None
 
