@@ -229,7 +229,9 @@ def test_an_unspent_approval_lasts_in_its_own_run_and_store_only():
 
 
 def test_a_sub_agent_that_a_deploy_removed_is_not_said_to_have_failed(make, sqlite_url):
-    pay = recorder("pay", [], require_approval=True)
+    def pay() -> None:
+        raise TimeoutError
+
     clerk = kit.make([call("pay")], pay, id="clerk").as_tool()
     before, after = (
         make([call("clerk", input="Go")], clerk, store=sqlite_url),

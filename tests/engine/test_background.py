@@ -9,6 +9,7 @@ from tests.support import kit
 from tests.support.kit import Clock, call, pending, recorder, reply, results, tool
 from turnwheel import (
     Budget,
+    Compaction,
     ConfigError,
     ModelError,
     ModelSettings,
@@ -320,3 +321,16 @@ def test_a_loaded_call_that_is_due_is_queued(refund):
     elsewhere.on_due.append(lambda run: queued.append(run.id))
     elsewhere.load(agent.runs.export(first))
     assert queued == first.background
+
+
+def test_a_long_outcome_is_clipped_under_compaction_and_can_be_paged(refunds):
+    report = recorder("report", refunds, "x" * 5000 + "The end.", background=True)
+    paging = call("read_clipped_result", "c2", tool_call_id="c1", offset=4900)
+    agent = kit.make(
+        [call("report"), "On it.", paging, "Read."], report, compaction=Compaction(3000)
+    )
+    first = agent.run("Report.")
+    settle(agent)
+    *_, outcome, _, page = agent.client.requests[-1].messages
+    assert len(outcome.content) <= 3000 and page.content.endswith("The end.")
+    assert agent.replay(first).divergence is None

@@ -159,23 +159,28 @@ class Unsummarised:
     `entries` is what the model is shown, and `before[n]` the tokens of the first n messages.
     """
 
-    def __init__(self, conversation: Conversation, basis: object) -> None:
+    def __init__(self, conversation: Conversation, basis: object, most: int) -> None:
         summary, self.turn = conversation.summary, conversation.turn
         self.basis, self.start = basis, summary.through if summary else 0
         self.entries: list[int | Message] = []
         if summary:
-            self.entries += [Message.user(_PREFACE + summary.text), *summary.requests]
+            self.entries.append(Message.user(_PREFACE + summary.text))
+            self.entries += [_entry(at, conversation.messages[at], most) for at in summary.requests]
         self.before = [0]
         self.cuts: list[int] = []  # Here they can be parted, with no call away from its result.
 
     def add(self, message: Message, most: int) -> None:
-        count, is_result = len(self.before) - 1, message.role == "tool"
-        if count and not is_result:
+        count = len(self.before) - 1
+        if count and message.role != "tool":
             self.cuts.append(count)
-        is_clipped = is_result and len(message.content) > most
-        entry = evolve(message, content=clip(message, most)) if is_clipped else self.start + count
-        self.entries.append(entry)
-        self.before.append(self.before[-1] + _tokens(message, most if is_result else None))
+        self.entries.append(_entry(self.start + count, message, most))
+        self.before.append(self.before[-1] + _tokens(message, most))
+
+
+def _entry(index: int, message: Message, most: int) -> int | Message:
+    """A long result is clipped, and so is the outcome of a background call."""
+    is_clipped = message.tool_call_id and len(message.content) > most
+    return evolve(message, content=clip(message, most)) if is_clipped else index
 
 
 def _unsummarised(state: RunState, facts: Facts, attachments_from: int) -> Unsummarised:
@@ -183,7 +188,7 @@ def _unsummarised(state: RunState, facts: Facts, attachments_from: int) -> Unsum
     known, basis = facts.unsummarised, (talk.summary, most, attachments_from)
     # Within one turn, messages are only added.
     if not (known and known.turn is talk.turn and known.basis == basis):
-        known = facts.unsummarised = Unsummarised(talk, basis)
+        known = facts.unsummarised = Unsummarised(talk, basis, most)
     for message in as_sent(state, attachments_from)[known.start + len(known.before) - 1 :]:
         known.add(message, most)
     return known
@@ -242,9 +247,9 @@ def transcript(state: RunState, asked: SummaryRequest) -> str:
     parts = [f"Summary so far: {summary.text}"] if summary else []
     older = range(summary.through if summary else 0, asked.through)
     for message in Selection(as_sent(state), older if asked.view is None else asked.view):
-        speaker = f"Result of {message.name}" if message.role == "tool" else message.role.title()
+        speaker = f"Result of {message.name}" if message.tool_call_id else message.role.title()
         # A user's words are never shown clipped, so the summary gets more of them.
-        most = asked.clip if message.role == "tool" else asked.clip * CHARACTERS_PER_TOKEN
+        most = asked.clip if message.tool_call_id else asked.clip * CHARACTERS_PER_TOKEN
         said = [message.content[:most], "[clipped]" * (len(message.content) > most)]
         said += [
             f"[calls {c.name} with {to_text(c.input, 'It')[:most]}]" for c in message.tool_calls
@@ -274,7 +279,7 @@ def after_overflow(state: RunState, facts: Facts, error: RunError) -> Overflowed
     known = _unsummarised(state, facts, state.conversation.attachments_from)
     smaller = max(min(limit, _fixed_tokens(state) + known.before[-1]) // 2, _LEAST_TOKENS)
     sent = as_sent(state)
-    lengths = (len(message.content) for message in sent[known.start :] if message.role == "tool")
+    lengths = (len(message.content) for message in sent[known.start :] if message.tool_call_id)
     can_clip = clip_length(smaller) < min(max(lengths, default=0), clip_length(limit))
     if not (can_clip or (known.cuts and not (state.request.summarising and smaller >= limit))):
         return None
@@ -282,8 +287,8 @@ def after_overflow(state: RunState, facts: Facts, error: RunError) -> Overflowed
     return Overflowed(error, smaller, has_attachments)
 
 
-def _tokens(message: Message, most_characters: int | None) -> int:
-    size = len(message.content[:most_characters].encode())
+def _tokens(message: Message, most_of_a_result: int) -> int:
+    size = len(message.content[: most_of_a_result if message.tool_call_id else None].encode())
     if message.tool_calls:
         size += len(msgspec.json.encode(message.tool_calls))
     attachments = len(message.images) + len(message.files)
@@ -323,9 +328,7 @@ def read_clipped_result(state: RunState, facts: Facts, call: OpenCall) -> Decisi
 def _page(state: RunState, call: OpenCall, most: int) -> Message:
     asked = call.asked if isinstance(call.asked, dict) else {}
     call_id, offset = asked.get("tool_call_id"), asked.get("offset")
-    results = (
-        message for message in reversed(state.conversation.messages) if message.role == "tool"
-    )
+    results = (message for message in reversed(state.conversation.messages) if message.tool_call_id)
     found = next((message for message in results if message.tool_call_id == call_id), None)
     if found is None:
         return failure(call, f"No result has the tool_call_id {call_id!r:.80}.")
