@@ -89,8 +89,9 @@ def test_what_a_provider_cannot_take_is_refused_unsent(provider, item, remedy, s
     with pytest.raises(ModelError, match=remedy) as caught:
         ask(connect(provider), request=request)
     assert (caught.value.kind, caught.value.retryable) == ("bad_request", False)
-    result = Message("tool", tool_call_id="a", **attached)
-    assert "which cannot be shown" in json.dumps(body_for(provider, messages=[result]))
+    for role in ("tool", "user"):  # A background call's outcome has the user's role.
+        result = Message(role, tool_call_id="a", **attached)
+        assert "which cannot be shown" in json.dumps(body_for(provider, messages=[result]))
     assert not server.requests
 
 

@@ -11,6 +11,7 @@ from turnwheel import (
     Budget,
     Compaction,
     ConfigError,
+    File,
     ModelError,
     ModelSettings,
     RunConflict,
@@ -334,3 +335,13 @@ def test_a_long_outcome_is_clipped_under_compaction_and_can_be_paged(refunds):
     *_, outcome, _, page = agent.client.requests[-1].messages
     assert len(outcome.content) <= 3000 and page.content.endswith("The end.")
     assert agent.replay(first).divergence is None
+
+
+def test_a_sub_agent_is_not_given_an_outcomes_files_as_the_users():
+    report = recorder("report", [], File.from_bytes(b"a,b", "text/csv"), background=True)
+    reader = kit.make(["Read."], id="reader")
+    agent = kit.make(shop, report, reader.as_tool(attachments=True))
+    first = agent.run("report")
+    settle(agent)
+    assert agent.follow_up(first.run.id, 'reader {"input": "it"}').messages[4].files
+    assert not reader.client.requests[0].messages[0].files

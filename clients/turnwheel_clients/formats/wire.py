@@ -176,7 +176,8 @@ class Wire(ABC):
         return self._from_a_tool(Message.user(label, result.images, result.files))
 
     def _any_message(self, message: Message) -> list[Json]:
-        return self._from_a_tool(message) if message.role == "tool" else self.message(message)
+        """A background call's outcome is a tool's result too, though its role is the user's."""
+        return self._from_a_tool(message) if message.tool_call_id else self.message(message)
 
     def _from_a_tool(self, message: Message) -> list[Json]:
         """The tool has run by now, so an attachment that cannot be sent is only named."""

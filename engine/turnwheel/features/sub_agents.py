@@ -269,7 +269,7 @@ async def _attachments_from_user(parent: Driver) -> tuple[list[Image], list[File
     state = next(d.state for d in (parent, *parent.ancestors()) if not d.state.origin.is_program)
     if state.origin.background:
         state = await parent.io.offload(load, parent.journal.host.store, state.origin.parent_id)
-    given = [message for message in request_of(state).messages if message.role == "user"]
+    given = [each for each in request_of(state).messages if each.role == "user" and not each.hidden]
     images = dict.fromkeys(image for message in given for image in message.images)
     return [*images], [*dict.fromkeys(file for message in given for file in message.files)]
 
