@@ -101,6 +101,12 @@ def test_the_reference_has_every_name_that_the_manual_imports():
     assert names - set(described) == set()
 
 
+def test_the_reference_spells_out_options():
+    reference = GENERATED["docs/api.md"]()
+    assert "Unpack" not in reference and "<class" not in reference
+    assert "grace_seconds" in reference.partition("#### Agent.work")[2].partition("####")[0]
+
+
 @pytest.mark.parametrize("path", GENERATED)
 def test_generated_files_are_current(path):
     assert (ROOT / path).read_text() == GENERATED[path](), "Run python -m tests.project.generate"
