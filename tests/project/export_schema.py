@@ -8,24 +8,25 @@ from turnwheel.kernel.codec import FORMAT, all_changes
 
 
 def export_schema() -> dict[str, Any]:
-    _, records = msgspec.json.schema_components(list(all_changes().values()))
+    changes = dict(sorted(all_changes().items()))  # They register in the order of their imports.
+    _, records = msgspec.json.schema_components(list(changes.values()))
     for record in records.values():
         if record.get("type") == "object":
             record["additionalProperties"] = False
-    for trigger, change in all_changes().items():
+    for trigger, change in changes.items():
         record = records[change.__name__]
         record["properties"].update(v={"const": FORMAT}, trigger={"const": trigger})
         record["required"] = ["v", "seq", "at", "trigger", "status", *record["required"]]
     records["Snapshot"] = {
         "type": "object",
         "required": ["trigger"],
-        "properties": {"trigger": {"enum": list(all_changes())}},
+        "properties": {"trigger": {"enum": list(changes)}},
         "allOf": [
             {
                 "if": {"required": ["trigger"], "properties": {"trigger": {"const": trigger}}},
                 "then": {"$ref": f"#/$defs/{change.__name__}"},
             }
-            for trigger, change in all_changes().items()
+            for trigger, change in changes.items()
         ],
     }
     records["Run"] = _object(
