@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, aclosing
@@ -18,6 +19,7 @@ from turnwheel.runtime.journal import Host
 from turnwheel.services.live import LONGEST_WAIT_SECONDS, Follower
 from turnwheel.web.transcript import Call, Ending, Prompt, Step, Transcript
 
+_GATHER_SECONDS = 0.01  # A write costs more than a delta, so those that come fast share one.
 KEEP_ALIVE = ":\n\n"  # Proxies close a connection that is silent for long.
 
 
@@ -38,6 +40,7 @@ class ChatStream(Follower[str]):
                 if events or time.monotonic() - sent_at >= LONGEST_WAIT_SECONDS:
                     yield "".join(events) or KEEP_ALIVE
                     sent_at = time.monotonic()
+                    await asyncio.sleep(_GATHER_SECONDS)
 
     def shown_progress(self) -> Iterator[dict[str, str]]:
         for report in self.new_progress():
