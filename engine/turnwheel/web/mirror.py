@@ -54,8 +54,6 @@ def _rest_seconds(store: Store) -> float:
 
 
 class _Mirror(ChatStream):
-    is_done = False
-
     def __init__(self, host: Host, transcript: Transcript, must_end: Callable[[], bool]) -> None:
         super().__init__(host, transcript, must_end)
         self._sent: list[Json] = []

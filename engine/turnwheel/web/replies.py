@@ -30,13 +30,15 @@ class ChatStream(Follower[str]):
         super().__init__(AsyncIO(), host, transcript.state)
         self.transcript, self._must_end = transcript, must_end
 
+    @property
+    def is_done(self) -> bool:
+        return self._must_end()
+
     async def following(self) -> AsyncGenerator[str, None]:
         sent_at = time.monotonic()
         with ExitStack() as joined:
             await self.join(joined)
             while (events := await self.next_items()) is not None:
-                if not events and self._must_end():
-                    return
                 if events or time.monotonic() - sent_at >= LONGEST_WAIT_SECONDS:
                     yield "".join(events) or KEEP_ALIVE
                     sent_at = time.monotonic()
@@ -108,10 +110,14 @@ class ReplyStream(ChatStream):
         async with aclosing(self.following()) as chunks:
             async for chunk in chunks:
                 yield chunk
-        yield "".join(self._ending()) if self.is_done else self._writer.broken_off()
+        yield "".join(self._ending()) if self._is_whole else self._writer.broken_off()
 
     @property
     def is_done(self) -> bool:
+        return self._is_whole or super().is_done
+
+    @property
+    def _is_whole(self) -> bool:
         if self._is_overtaken:
             return True
         return self._is_saved and not self.state.is_due(self.host.clock())
