@@ -105,7 +105,7 @@ def guard_rows():
         yield guard(f"program-{calls}", f"{title}, of {calls:,}", work, *plain, 1.5, key="call")
     work, early = Work("sqlite", 2, turns=2000, window=40), ("after 20", {"turns": 20})
     title = "A turn after 2,000, with a window of 40"
-    yield guard("turn", title, work, *early, 2, "turns:late_turn", "turn")
+    yield guard("turn", title, work, *early, 1.5, "turns:late_turn", "turn")
     for store, name in DATABASES.items():
         work, small = Work(store, 2, runs=100_000), ("among 1,000", {"runs": 1000})
         title = f"List a label's paused runs among 100,000, {name}"
@@ -113,7 +113,7 @@ def guard_rows():
     for store, name in (DATABASES | {"redis": "Redis"}).items():
         work, none = Work(store, 2, runs=100_000), ("with none", {"runs": 0})
         title = f"An idle sweep with 100,000 sleeping runs, {name}"
-        yield guard(f"sweep-{store}", title, work, *none, 1.5, "browsing:idle_sweep", "sweep")
+        yield guard(f"sweep-{store}", title, work, *none, 1.3, "browsing:idle_sweep", "sweep")
     work, small = Work("sqlite", 2, runs=100_000), ("100 runs", {"runs": 100})
     title = "The inspector's list of 100,000 runs"
     yield guard("ui-list", title, work, *small, 3, "browsing:run_list", "page")
