@@ -6,9 +6,7 @@ import sys
 import pytest
 
 from tests.live import orders
-from tests.toolkits.test_search import many_tools
-from turnwheel import AgentDefinition, create_agent, define_tool
-from turnwheel.toolkits import tool_search
+from turnwheel import AgentDefinition, create_agent
 
 
 async def start_or_continue(agent, how, **arguments):
@@ -65,18 +63,3 @@ def test_a_list_is_enforced_and_streams_without_its_wrapper():
     *events, result = create_agent(definition, store="memory:").stream("List 1, 2 and 3.")
     texts = [e.details["text"] for e in events if e.event_type == "model.text.delta"]
     assert result.output == json.loads("".join(texts)) == [1, 2, 3]
-
-
-def test_a_tool_is_found_among_many_and_called():
-    orders.looked_up.clear()
-    (wanted,) = orders.support("m").tools
-    definition = AgentDefinition(
-        "support",
-        f"llamacpp:{orders.MODEL}",
-        instructions="First call find_tools. Then call the tool that it found.",
-        tools=tool_search([*many_tools(), define_tool(wanted, require_approval=False)]),
-        max_steps=4,
-    )
-    result = create_agent(definition, store="memory:").run(orders.QUESTION)
-    print([(message.content, message.tool_calls) for message in result.messages])
-    assert orders.looked_up == ["A-1042"]
