@@ -345,3 +345,30 @@ def test_a_sub_agent_is_not_given_an_outcomes_files_as_the_users():
     settle(agent)
     assert agent.follow_up(first.run.id, 'reader {"input": "it"}').messages[4].files
     assert not reader.client.requests[0].messages[0].files
+
+
+@pytest.mark.parametrize(("first", "outcome"), [("pay", "cancelled"), ("note", "error")])
+def test_a_cancelled_sub_agent_counts_as_cancelled_only_if_nothing_ran(make, first, outcome):
+    tools = recorder("note", []), recorder("pay", [], require_approval=True)
+    child = kit.make([call(first), call("pay", "c2")], *tools, id="helper")
+    agent = make(shop, child.as_tool(background=True))
+    result = agent.run('helper {"input": "Go."}')
+    settle(agent)
+    agent.runs.cancel(*result.background)
+    settle(agent)
+    assert outcomes(agent.runs.get(result)) == [("c1", outcome)]
+
+
+def test_an_outcome_that_is_on_its_way_survives_an_export(make, refund):
+    def export(input, ctx):
+        agent.continue_run(agent.continue_run(*first.background), approvals=["c1"])
+        exports.append(agent.runs.export(ctx.run_id))
+
+    exports, busy = [], tool("export", export, read_only=True)
+    agent = kit.make(shop, refund, busy)
+    first = agent.run("refund")
+    agent.follow_up(first, "export")
+    elsewhere = make(shop, refund, recorder("export", [], read_only=True))
+    assert elsewhere.runs.load(exports[0]).background == []
+    settle(elsewhere)
+    assert outcomes(elsewhere.runs.get(first)) == [("c1", "ok")]

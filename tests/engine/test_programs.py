@@ -480,3 +480,16 @@ def test_a_cancel_that_comes_before_the_child_exists_reaches_it(sqlite_url, has_
     with pytest.raises(RunConflict) if has_ended else nullcontext():
         agent.run("Go.", run_id="run")
     assert agent.runs.get("run").run.stop_reason == "cancelled" and not clerk.client.requests
+
+
+def test_the_attachments_of_inner_results_reach_the_model_once():
+    photo = Image("https://example.com/door.png")
+    camera = recorder("camera", [], ["A door.", photo], read_only=True)
+
+    async def look_twice(steps: Steps) -> str:
+        return await steps.call(camera) + await steps.call(camera)
+
+    agent = running(look_twice, camera)
+    result = agent.run("Look.")
+    assert (result.messages[2].content, result.messages[2].images) == ("A door.A door.", (photo,))
+    assert agent.replay(result).divergence is None

@@ -324,7 +324,8 @@ class Runs(RuleBasedStateMachine):
     def move_to_another_store(self):
         before, text = self.runs.get(self.id), self.runs.export(self.id)
         self.use(open_store("memory:"))
-        assert self.runs.load(text).messages == before.messages
+        # An outcome that was on its way is sent again, and may follow them.
+        assert self.runs.load(text).messages[: len(before.messages)] == before.messages
         self.earlier_answers.clear()  # an approval that the load dropped may be given again
 
     @invariant()
@@ -374,7 +375,9 @@ class Runs(RuleBasedStateMachine):
         assert (result.usage.cost or 0) == sum(usage.cost or 0 for usage in used)
         assert len({each["key"] for each in outcomes}) == len(outcomes), "an outcome came twice"
         for run_id in result.background:
-            assert self.runs.get(run_id).run.status != "completed", "an outcome was lost"
+            if self.runs.get(run_id).run.status == "completed":  # The conversation's owner died.
+                signals = b"".join(each.data for each in self.store.read_signals(summary.id))
+                assert run_id.encode() in signals and summary.needs_worker, "an outcome was lost"
         self.check_deadlines(summary, history)
         said = Counter(m.content for m in result.messages if m.role == "user")
         assert all(said[once] <= 1 for once in ("Turn a.", "Turn b.", "Note c.", "Note d."))

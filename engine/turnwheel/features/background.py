@@ -31,7 +31,7 @@ from turnwheel.kernel.state import (
     RunState,
 )
 from turnwheel.records.model import Message, ToolCall, ToolSpec
-from turnwheel.records.runs import RUNNING, Budget, RunStep
+from turnwheel.records.runs import COMPLETED, RUNNING, Budget, RunStep
 from turnwheel.records.store import Store
 from turnwheel.records.wording import plain
 from turnwheel.runtime.commands import announce, cancel, leave_signal, open_run
@@ -253,7 +253,20 @@ async def report(driver: Driver) -> None:
 
 
 async def _send_outcome(io: IO, journal: Journal) -> None:
-    state = journal.state
+    await _tell_conversation(io, journal, _outcome_of(journal.state))
+    journal.record(OutcomeReported())
+
+
+async def resend_outcomes(io: IO, host: Host, conversation: RunState) -> None:
+    """An export holds no signals, so it lacks an outcome that was still on its way."""
+    for call in conversation.background.values():
+        with suppress(RunNotFound):
+            journal = await open_run(io, host, call.run_id)
+            if journal.state.status is COMPLETED:
+                await _tell_conversation(io, journal, _outcome_of(journal.state))
+
+
+def _outcome_of(state: RunState) -> SignalBody:
     _, asked, result = state.conversation.messages
     (call,), before = asked.tool_calls, state.request.made_at.context
     data = {"tool_call_id": call.id, "tool": call.name, "arguments": call.input}
@@ -264,9 +277,7 @@ async def _send_outcome(io: IO, journal: Journal) -> None:
     )
     keys = state.context if isinstance(state.context, dict) else {}
     changed = {key: value for key, value in keys.items() if (before or {}).get(key, ()) != value}
-    body = SignalBody(message, state.id, context=changed, spending=state.spending)
-    await _tell_conversation(io, journal, body)
-    journal.record(OutcomeReported())
+    return SignalBody(message, state.id, context=changed, spending=state.spending)
 
 
 async def tell_of_failure(io: IO, journal: Journal) -> None:

@@ -320,7 +320,9 @@ class Program(SubAgent):
         """What the inner calls set in the context is saved with the program's result."""
         if child.status is COMPLETED:
             spent = ChildReported(call.id, child.spending)
-            outcome = Outcome(call.id, [spent, CallFinished(_result(call, child))])
+            outcome = Outcome(
+                call.id, [spent, CallFinished(_with_attachments(_result(call, child), child))]
+            )
         else:
             outcome = await super().conclude(parent, call, child)
         before, after = child.origin.first_context, child.context
@@ -373,3 +375,11 @@ def _result(call: OpenCall, child: RunState) -> Message:
         return result(call, {"note": _EDITED, "edited": edited, "result": child.output})
     message = result(call, child.output)
     return tool_message(call, {**_body(message), "edited": edited}) if edited else message
+
+
+def _with_attachments(message: Message, child: RunState) -> Message:
+    """The function gets only JSON, so the inner calls' images and files go on to the model."""
+    inner = [each for each in child.conversation.messages if each.role == "tool"]
+    images = dict.fromkeys(image for each in inner for image in each.images)
+    files = dict.fromkeys(file for each in inner for file in each.files)
+    return evolve(message, images=(*message.images, *images), files=(*message.files, *files))

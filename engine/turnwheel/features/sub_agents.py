@@ -323,9 +323,10 @@ def _wind_up(
         question = PendingToolCall(call.call, "interrupted", problem)
         return Outcome(call.id, [ChildReported(call.id, spending, [question], f"stop_{child.seq}")])
     cancel_children(host, child)  # Nobody can resume it, so they must not wait for ever.
-    return Outcome(
-        call.id, [ChildReported(call.id, spending), CallFinished(failure(call, problem))]
-    )
+    # A cancel that came too late to prevent every effect must not read as if nothing had run.
+    was_in_time = child.is_cancelled and not any(_tools_that_ran(host.store, child))
+    ending = CallFinished(failure(call, problem, "cancelled" if was_in_time else "error"))
+    return Outcome(call.id, [ChildReported(call.id, spending), ending])
 
 
 def _explain(store: Store, child: RunState) -> str:

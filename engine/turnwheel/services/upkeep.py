@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from turnwheel.errors import RunConflict, RunNotFound, StoreError
+from turnwheel.features.background import resend_outcomes
 from turnwheel.features.forks import CopyJournal, Loaded
 from turnwheel.kernel.changes import Paused, Proceeded
 from turnwheel.kernel.codec import fold
@@ -165,6 +166,7 @@ def bring_in(host: Host, histories: Mapping[str, Sequence[bytes]]) -> None:
             elif state.status is PAUSED and not state.is_waiting:
                 journal.record(Proceeded())  # Its sub-agents will ask their questions again.
         finish(journal.release(BLOCKING))
+        finish(resend_outcomes(BLOCKING, host, state))
 
 
 def _holds(store: Store, run_id: str, snapshots: Sequence[bytes]) -> bool:
