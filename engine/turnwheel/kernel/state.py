@@ -9,7 +9,7 @@ from bisect import bisect
 from collections.abc import MutableSequence, Sequence
 from enum import IntEnum
 from hashlib import sha256
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import msgspec
 from attrs import Factory, define, evolve, frozen
@@ -281,7 +281,8 @@ class Doubt:
     is_inherited: bool = False
 
 
-class Inquiry(NamedTuple):
+@frozen(repr=False)
+class Inquiry:
     """What a tool put by as it asked a question, and the answer once there is one."""
 
     memo: str
