@@ -232,7 +232,7 @@ def test_gather_keeps_the_order_past_the_size_of_a_reply_and_makes_every_call(vi
         values = await steps.gather(*(steps.call(half, n=n) for n in range(1, 300)))
         mixed = steps.call(half, n=0), steps.call(half, n="x"), steps.call("nothing")
         failures = await steps.gather(*mixed, return_exceptions=True)
-        with pytest.raises(ToolFailed, match="half: .*by zero"):
+        with pytest.raises(ToolFailed, match=r"half: .*by zero"):
             await steps.gather(steps.call(half, n=0), steps.call(half, n=1000))
         return [values, [each.outcome for each in failures], await steps.gather()]
 
