@@ -29,8 +29,8 @@ class CallAsked(CallResult):
         call = state.calls[self.result.tool_call_id or ""]
         call.inquiry = Inquiry(self.memo)
         call.ask(PendingToolCall(call.call, "input", self.result.content, self.payload))
-        state.driving.crashes, state.pause_id = 0, None
-        state.edit_context(self.edits)
+        state.pause_id = None
+        super().apply(state)
 
     def line(self) -> str:
         return f"{self.result.name}: {self.result.content}"

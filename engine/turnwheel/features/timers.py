@@ -32,8 +32,8 @@ class CallSlept(CallResult):
         call = state.calls[self.result.tool_call_id or ""]
         call.doubt, call.held_result = None, self.result
         call.ask(PendingToolCall(call.call, "timer", self.reason, due_at_ms=self.until_ms))
-        state.driving.crashes, state.pause_id = 0, None
-        state.edit_context(self.edits)
+        state.pause_id = None
+        super().apply(state)
 
     def line(self) -> str:
         return f"{self.result.name} sleeps until {moment(self.until_ms)}"

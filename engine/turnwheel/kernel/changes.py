@@ -694,6 +694,10 @@ class CallResult(Change):
     result: Message
     edits: Sequence[ContextEdit] = ()
 
+    def apply(self, state: RunState) -> None:
+        state.driving.crashes = 0
+        state.edit_context(self.edits)
+
 
 @define(repr=False)
 class CallFinished(CallResult):
@@ -705,8 +709,7 @@ class CallFinished(CallResult):
 
     def apply(self, state: RunState) -> None:
         state.close_call(self.result)
-        state.driving.crashes = 0
-        state.edit_context(self.edits)
+        super().apply(state)
 
     def event(self, state: RunState) -> Described:
         return "tool.completed", _result_details(state, self.result)
