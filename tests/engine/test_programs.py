@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import date
@@ -361,6 +362,35 @@ def test_a_call_in_finally_waits_for_the_real_end(via, caplog):
     assert log == [] and not caplog.records
     agent.continue_run(paused, approvals=["c1/call_1"])
     assert log == [{}, {"last": True}]
+
+
+def test_a_function_that_is_busy_when_its_task_is_cancelled_is_ended_at_its_next_call():
+    is_busy, may_go_on, has_ended = (threading.Event() for _ in range(3))
+    log, kept = [], []
+
+    async def job(steps: Steps):
+        try:
+            is_busy.set()
+            may_go_on.wait(30)
+            await steps.call("pay")
+        finally:
+            has_ended.set()
+
+    async def main():
+        try:
+            await running(job, recorder("pay", log)).arun("Go.")
+        except asyncio.CancelledError as error:
+            kept.append(error)  # Its traceback keeps the garbage collector from the function.
+
+    async def cancel_when_busy():
+        task = asyncio.create_task(main())
+        await asyncio.to_thread(is_busy.wait, 30)
+        task.cancel()
+        await task
+
+    asyncio.run(cancel_when_busy())
+    may_go_on.set()
+    assert has_ended.wait(10) and kept and not log
 
 
 def test_a_program_that_catches_a_cancel_can_call_no_more(via, caplog):

@@ -26,7 +26,7 @@ DELTA = "model.text.delta"
 
 
 class Talker:
-    """Says "one two", waits for `go_on`, then says "three"."""
+    """Says "one two", waits for `go_on`, then says "three". After a failure it waits again."""
 
     def __init__(self, events=threading):
         self.halfway, self.go_on, self.failures = events.Event(), events.Event(), 0
@@ -40,6 +40,7 @@ class Talker:
         assert self.go_on.wait(30)
         if self.failures:
             self.failures -= 1
+            self.go_on.clear()
             raise ModelError("Cut.", kind="connection")
         yield ModelDelta("text", "three")
         yield self.generate(request)
@@ -49,15 +50,14 @@ def talking(store, client):
     return create_agent(AgentDefinition("a", "m", retry_backoff=0), store=store, client=client)
 
 
-def text_as_shown(events, then):
-    shown = ""
+def text_as_shown(events, then, shown=""):
     for event in events:
         if event.event_type == DELTA:
             shown += event.details["text"]
+            if shown == "one two ":
+                then()
         elif event.event_type == "model.deltas.discarded":
             shown = ""
-        if shown == "one two ":
-            then()
     return shown
 
 
@@ -101,12 +101,11 @@ def test_a_long_history_is_watched_whole():
 @pytest.mark.parametrize("failures", [0, 1])
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_late_joiner_in_this_process_gets_the_reply_so_far(sqlite_url, is_async, failures):
-    async def collect(runs):
-        events = []
+    async def watch_async(runs):
+        shown = ""
         async for event in runs.awatch("r"):
-            events.append(event)
-            text_as_shown(events, talker.go_on.set)
-        return events
+            shown = text_as_shown([event], talker.go_on.set, shown)
+        return shown
 
     talker = Talker()
     talker.failures, agent = failures, talking(sqlite_url, talker)
@@ -114,8 +113,10 @@ def test_a_late_joiner_in_this_process_gets_the_reply_so_far(sqlite_url, is_asyn
     with ThreadPoolExecutor() as pool, open_runs(sqlite_url) as runs:
         pool.submit(agent.recover)
         assert talker.halfway.wait(30)
-        events = asyncio.run(collect(runs)) if is_async else runs.watch("r")
-        assert text_as_shown(events, talker.go_on.set) == "one two three"
+        if is_async:
+            assert asyncio.run(watch_async(runs)) == "one two three"
+        else:
+            assert text_as_shown(runs.watch("r"), talker.go_on.set) == "one two three"
 
 
 @pytest.mark.parametrize("wrapper", ["", "encrypted+"])

@@ -3,8 +3,10 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,10 +42,14 @@ def told(result):
 
 
 def sandboxes():
-    """The pids of this process's sandboxes."""
-    lists = (path.read_text().split() for path in Path("/proc/self/task").glob("*/children"))
-    names = {pid: Path(f"/proc/{pid}/comm").read_text() for pids in lists for pid in pids}
-    return [int(pid) for pid, name in names.items() if name.startswith("monty")]
+    """The pids of this process's live sandboxes. A killed one may not have been reaped yet."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # The process has ended meanwhile.
+            stat = (path / "stat").read_text()
+            if re.match(rf"\d+ \(monty[^)]*\) [^Z] {os.getpid()} ", stat):
+                found.append(int(path.name))
+    return found
 
 
 def get_order(number: int) -> dict:

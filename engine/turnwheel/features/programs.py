@@ -39,6 +39,7 @@ from turnwheel.records.wording import brief, plain
 from turnwheel.runtime.driver import Driver, Outcome
 from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.parts import AgentParts, log
+from turnwheel.runtime.process import in_thread_or_here
 from turnwheel.schema.signatures import is_method, tool_from_function
 
 _MAX_CALLS = 10_000
@@ -176,7 +177,7 @@ class Execution:
         self._steps = Steps(state.origin, facts.deps)
         self._function: Coroutine[Any, Any, Any] | None = None
         self._variables = copy_context()  # Each step may run in another thread.
-        self._running = Lock()
+        self._running, self._is_closed = Lock(), False
         self._call_count = 0
         self._results = slice(1, 1)  # Here stand the results of its latest calls.
 
@@ -198,6 +199,8 @@ class Execution:
             )
 
     def _resume(self) -> Replied:
+        if self._is_closed:  # The drive ended before this thread got its turn.
+            raise AgentError(_ENDED)
         results = self._state.conversation.messages[self._results]
         self._function = self._function or self._program.begin(self._state, self._steps)
         try:
@@ -235,11 +238,19 @@ class Execution:
         return None
 
     def close(self) -> None:
-        """End the function where it waits. A call in a `finally` is not made."""
-        if not (self._function and self._running.acquire(blocking=False)):
-            return
-        self._steps._is_called_outside_cleanup = False
-        with suppress(Exception, _DriveEnded):
+        """End the function where it waits, or if another thread runs it, where it next does."""
+        self._is_closed = True
+        if self._running.locked():
+            in_thread_or_here(self._unwind)
+        else:
+            self._unwind()
+
+    def _unwind(self) -> None:
+        """A call in a `finally` is not made."""
+        with self._running, suppress(Exception, _DriveEnded):
+            self._steps._is_called_outside_cleanup = False
+            if not self._function:
+                return
             for _ in range(self._program.max_calls):
                 self._variables.run(self._function.throw, _DriveEnded(_ENDED))
         if self._steps._is_called_outside_cleanup:
