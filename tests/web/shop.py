@@ -63,6 +63,10 @@ def ship(order: str, ctx: RuntimeContext) -> dict:
     note(f"charged {order}")
     ctx.progress("Packing")
     time.sleep(0.4)
+    # Progress reaches only those who already listen, so a test of it holds the call with a file.
+    while os.path.exists(f"{os.environ['SHOP_EFFECTS']}.hold-{order}"):
+        ctx.progress("Packing")
+        time.sleep(0.1)
     note(f"shipped {order}")
     return {"parcel": order}
 

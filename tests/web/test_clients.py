@@ -35,7 +35,8 @@ def node():
 def test_the_ai_sdk_and_ag_ui(node, postgres_url, tmp_path):
     effects = tmp_path / "effects"
     with Web(postgres_url, effects) as first, Web(postgres_url, effects) as second:
-        env = {**os.environ, "FIRST": first.ready().url, "SECOND": second.ready().url}
+        urls = {"FIRST": first.ready().url, "SECOND": second.ready().url}
+        env = {**os.environ, **urls, "SHOP_EFFECTS": str(effects)}
         ran = subprocess.run([node, "--test"], cwd=JS, env=env, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout + ran.stderr
     lines = ("charged {}", "shipped {}", "refunded {}-true")

@@ -1,12 +1,13 @@
 // The real clients against two processes of tests/web/shop.py, at $FIRST and $SECOND.
 import assert from "node:assert/strict";
+import { rmSync, writeFileSync } from "node:fs";
 import { describe, it } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { HttpAgent } from "@ag-ui/client";
 import * as ai7 from "ai";
 import * as ai6 from "ai6";
 
-const { FIRST, SECOND } = process.env;
+const { FIRST, SECOND, SHOP_EFFECTS } = process.env;
 const headers = { "x-user": "ada" };
 const STORY = Array.from({ length: 40 }, (_, number) => `word${number} `).join("");
 const PIXEL = "iVBORw0KGgo=";
@@ -62,13 +63,17 @@ describe("the clients", { concurrency: true }, () => {
 
     it(`${name} chats, with an image and a shown tool`, async () => {
       const progress = [];
+      const hold = `${SHOP_EFFECTS}.hold-${name}`;
+      writeFileSync(hold, "");
       const chat = openChat(ai, { onData: (part) => progress.push(part.data.text) });
       const image = { type: "file", mediaType: "image/png", url: `data:image/png;base64,${PIXEL}` };
       await chat.sendMessage({ text: "hello", files: [image] });
       assert.equal(textOf(chat.lastMessage), "You said hello, with 1 images.");
-      await chat.sendMessage({ text: `ship ${name}` });
+      const sent = chat.sendMessage({ text: `ship ${name}` });
+      await until(() => progress.length).finally(() => rmSync(hold));
+      await sent;
       assert.deepEqual(toolOf(chat.lastMessage).output, { parcel: name });
-      assert.deepEqual(progress, ["Packing"]);
+      assert.deepEqual(new Set(progress), new Set(["Packing"]));
       await holdsTheStoredChat(ai, chat);
     });
 
