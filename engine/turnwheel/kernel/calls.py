@@ -103,12 +103,9 @@ def _find_tool(state: RunState, toolbox: Toolbox, call: OpenCall, arguments: Arg
 def _final_input(facts: Facts, tool: Tool, arguments: Arguments) -> Deciding[Any]:
     """The arguments with their defaults and validators, which are applied only once."""
     shape = tool.shape
-    # Final arguments can still gain a default, if a deploy has added a parameter.
-    work, value = (
-        (shape.normalize, arguments.shown)
-        if arguments.is_final
-        else (shape.finalize, arguments.given)
-    )
+    work, value = shape.finalize, arguments.given
+    if arguments.is_final:  # They can still gain a default, if a deploy has added a parameter.
+        work, value = shape.normalize, arguments.shown
     try:
         return (yield CallHook(work, (value,))) if shape.runs_user_code else work(value)
     except Exception as error:

@@ -269,11 +269,9 @@ class CancelReceived(Change):
     edits: Sequence[ContextEdit] = ()
 
     def apply(self, state: RunState) -> None:
+        state.is_cancelling = True
         # A background run must go on, to tell its conversation of the cancel.
-        state.is_cancelling, state.has_next_turn = (
-            True,
-            bool(self.going_back or state.origin.background),
-        )
+        state.has_next_turn = bool(self.going_back or state.origin.background)
         if not (asked := self.going_back):
             return
         conversation, earlier = state.conversation, state.going_back

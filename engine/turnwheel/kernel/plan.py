@@ -75,9 +75,7 @@ class Plan:
     def __init__(self, definition: AgentDefinition[Any], has_budget: bool, is_fork: bool) -> None:
         self.has_budget = has_budget
         self.limits: list[Step] = []  # Before a request, a retry or a call. It may give a `Stop`.
-        self.before_request: list[
-            Step
-        ] = []  # It edits the `RequestDraft`, or gives another change.
+        self.before_request: list[Step] = []  # It edits the `RequestDraft`, or gives a change.
         self.on_response: list[Step] = []  # It edits the `Replied`, before the core reads it.
         self.after_reply: list[Step] = []  # It edits the `Replied`, unless that has an error.
         self.after_failure: list[Step] = []  # It takes the `RunError`, and may give a change.
@@ -112,9 +110,8 @@ class Plan:
         for name in ("tools", "instructions", "settings"):
             if callable(getattr(definition, name)):
                 steps.append(partial(_choices().choose, name))
-        if definition.toolbox is None or any(
-            each.background for each in definition.toolbox.values()
-        ):
+        toolbox = definition.toolbox
+        if toolbox is None or any(tool.background for tool in toolbox.values()):
             from turnwheel.features import background
 
             steps.append(background.offer_cancel)
@@ -150,10 +147,8 @@ def plan_for(
 ) -> Plan:
     """The agent's plan. A run that has a budget of its own, or is a fork, adds to it."""
     has_budget = shares_budget or bool(definition.budget or state.driving.overrides.budget)
-    needs, plans = (
-        (has_budget, state.origin.live_tools is not None),
-        _plans.setdefault(definition, {}),
-    )
+    needs = has_budget, state.origin.live_tools is not None
+    plans = _plans.setdefault(definition, {})
     return plans.get(needs) or plans.setdefault(needs, Plan(definition, *needs))
 
 

@@ -466,7 +466,8 @@ class Conversation:
     stopped did so, by the number of messages at its end.
 
     The messages at `too_long` did not fit a request, and are sent cut short. Those before
-    `attachments_from` are sent without their attachments.
+    `attachments_from` are sent without their attachments. `tool_reach` has the most that each
+    tool's calls could do.
     """
 
     messages: MutableSequence[Message] = Factory(list)
@@ -484,9 +485,7 @@ class Conversation:
     too_long: set[int] = Factory(set)
     attachments_from: int = 0
     endings: dict[int, StopKind] = Factory(dict)
-    tool_reach: dict[str, Reach] = Factory(
-        dict
-    )  # This is the most that each tool's calls could do.
+    tool_reach: dict[str, Reach] = Factory(dict)
 
     @property
     def waiting_from_user(self) -> list[Message]:
@@ -907,9 +906,8 @@ class RunState:
     def note_ending(self) -> None:
         """A new turn is about to replace the stop. Each open call will still get its result."""
         if self.stop:
-            self.conversation.endings[len(self.conversation.messages) + len(self.calls)] = (
-                self.stop.kind
-            )
+            end = len(self.conversation.messages) + len(self.calls)
+            self.conversation.endings[end] = self.stop.kind
 
     def reopen(self) -> None:
         self.stop, self.request.invalid_outputs = None, 0

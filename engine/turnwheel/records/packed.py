@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from bisect import bisect
 from collections.abc import Callable, Collection, Iterator, MutableSequence, Sequence
+from functools import partial
 from hashlib import sha256
 from itertools import accumulate, chain, islice
 from typing import Any, TypeVar, overload
@@ -39,29 +40,31 @@ class Attachments:
 
     def shrink(self, data: bytes, seq: int | None) -> bytes:
         """JSON with references in place of the URLs that are known. `seq` makes the rest known."""
-
-        def replace(found: re.Match[bytes]) -> bytes:
-            if found[1] == _REFERENCE:  # A user's own text that looks like one gets a second colon.
-                return found[0] + b":"
-            digest = sha256(found[1]).hexdigest()
-            if digest in self.first_seen:
-                return _MARK + _REFERENCE + digest.encode()
-            self._remember(digest, found[1], seq)
-            return found[0]
-
-        return _DATA_OR_LOOKALIKE.sub(replace, data) if _MARK in data else data
+        if data.find(_MARK) < 0:
+            return data
+        return _DATA_OR_LOOKALIKE.sub(partial(self._shrunk, seq), data)
 
     def expand(self, data: bytes, seq: int | None) -> bytes:
         """The reverse of `shrink`."""
+        if data.find(_MARK) < 0:
+            return data
+        return _DATA_OR_REFERENCE.sub(partial(self._expanded, seq), data)
 
-        def replace(found: re.Match[bytes]) -> bytes:
-            if found[1].startswith(_REFERENCE):
-                digest = found[1].removeprefix(_REFERENCE).decode()
-                return _MARK + (_REFERENCE if digest == ":" else self._url(digest) or found[1])
-            self._remember(sha256(found[1]).hexdigest(), found[1], seq)
-            return found[0]
+    def _shrunk(self, seq: int | None, found: re.Match[bytes]) -> bytes:
+        if found[1] == _REFERENCE:  # A user's own text that looks like one gets a second colon.
+            return found[0] + b":"
+        digest = sha256(found[1]).hexdigest()
+        if digest in self.first_seen:
+            return _MARK + _REFERENCE + digest.encode()
+        self._remember(digest, found[1], seq)
+        return found[0]
 
-        return _DATA_OR_REFERENCE.sub(replace, data) if _MARK in data else data
+    def _expanded(self, seq: int | None, found: re.Match[bytes]) -> bytes:
+        if found[1].startswith(_REFERENCE):
+            digest = found[1].removeprefix(_REFERENCE).decode()
+            return _MARK + (_REFERENCE if digest == ":" else self._url(digest) or found[1])
+        self._remember(sha256(found[1]).hexdigest(), found[1], seq)
+        return found[0]
 
     def filled_in(self, message: Message) -> Message:
         """A message with the URL itself in the place of each reference among its attachments."""

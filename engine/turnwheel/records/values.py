@@ -5,7 +5,6 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, MutableSequence, Sequence
-from contextlib import suppress
 from os import PathLike, fspath
 from typing import Any, Final
 
@@ -258,9 +257,10 @@ def set_attachments_apart(output: Any) -> tuple[Any, Sequence[Image], Sequence[F
 
 def _may_hold_attachments(output: Any) -> bool:
     """Encoding rules out most outputs several times faster than a walk through them would."""
-    with suppress(Exception):
-        return b'"url":' in msgspec.json.encode(output)
-    return True
+    try:
+        return msgspec.json.encode(output).find(b'"url":') >= 0
+    except Exception:
+        return True
 
 
 def _with_names(value: Any, found: list[Image | File]) -> Any:

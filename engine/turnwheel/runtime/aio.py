@@ -31,6 +31,7 @@ from turnwheel.runtime.reading import on_store
 
 T = TypeVar("T")
 _Written = Sequence[Signal] | BaseException
+_Settlement = tuple[asyncio.Future[Any], _Written]
 _MAX_BATCH = 256
 
 # These are kept by run id, because the loop closes a dropped async generator only some turns later.
@@ -173,10 +174,8 @@ class _LoopBell:
 
     async def wait(self, seconds: float) -> None:
         if not self._is_rung:
-            self._waiter, timer = (
-                self._loop.create_future(),
-                self._loop.call_later(seconds, self._wake),
-            )
+            self._waiter = self._loop.create_future()
+            timer = self._loop.call_later(seconds, self._wake)
             try:
                 await self._waiter
             finally:
@@ -254,9 +253,7 @@ class _GroupCommit:
                 if not waiting:
                     return
                 batch, self._waiting[id(store)] = waiting[:_MAX_BATCH], waiting[_MAX_BATCH:]
-            by_loop: dict[
-                asyncio.AbstractEventLoop, list[tuple[asyncio.Future[Any], _Written]]
-            ] = {}
+            by_loop: dict[asyncio.AbstractEventLoop, list[_Settlement]] = {}
             outcomes = _write(store, [commit for commit, _ in batch])
             for (_, done), outcome in zip(batch, outcomes, strict=True):
                 by_loop.setdefault(done.get_loop(), []).append((done, outcome))
@@ -288,7 +285,7 @@ def _outcome_of(append: Callable[[Any], Any], argument: Any) -> _Written:
         return error
 
 
-def _settle(settled: Sequence[tuple[asyncio.Future[Any], _Written]]) -> None:
+def _settle(settled: Sequence[_Settlement]) -> None:
     for done, outcome in settled:
         if isinstance(outcome, BaseException):
             done.set_exception(outcome)

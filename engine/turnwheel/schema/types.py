@@ -478,8 +478,9 @@ class Keyed(Kind):
         return values
 
     def refuse_unknown(self, value: dict[str, Any]) -> None:
-        if unknown := value.keys() - self.members.keys():
-            raise Misfit(f"{min(unknown)!r:.80} is not expected")
+        for key in value:
+            if key not in self.members:
+                raise Misfit(f"{key!r:.80} is not expected")
 
     def makes(self, member: Field) -> bool:
         """Whether a constructor supplies this field's default."""
