@@ -15,6 +15,7 @@ from turnwheel import (
     ProviderData,
     Retry,
     Runs,
+    Tool,
     ToolDecision,
     ToolOutput,
 )
@@ -264,3 +265,18 @@ def test_an_end_users_reason_goes_through_the_input_check(make, way):
     reject(f"Not {CARD}")
     agent.recover()
     assert "Not [card]" in everything(agent) and CARD not in everything(agent)
+
+
+@pytest.mark.parametrize(
+    ("given", "told"),
+    [(f"It is {CARD}", "It is [card]"), ({"card": CARD, "n": 1}, '{"card":"[card]","n":1}')],
+)
+def test_an_end_users_output_goes_through_the_input_check(make, given, told):
+    ask = Tool.external("ask", "Ask the user.", kit.ANY_OBJECT)
+    agent = make([call("ask"), "Fine."], ask, check_input=screen)
+    paused = agent.run("Pay.")
+    with pytest.raises(Blocked):
+        agent.runs.answer(paused, tool_outputs=[ToolOutput("c1", ["forbidden"])], from_user=True)
+    assert agent.runs.get(paused) == paused
+    done = agent.continue_run(paused, tool_outputs=[ToolOutput("c1", given)], from_user=True)
+    assert kit.results(done) == {"c1": told} and CARD not in everything(agent)

@@ -12,7 +12,7 @@ from attrs import evolve
 from turnwheel.errors import AgentError, Blocked, ConfigError, Retry
 from turnwheel.kernel.changes import Created, Replied
 from turnwheel.kernel.plan import CallHook, Deciding, Facts
-from turnwheel.kernel.state import HOOK_ERROR, Answers, PointInRun, RunState
+from turnwheel.kernel.state import HOOK_ERROR, Answers, PointInRun, RunState, SuppliedOutput
 from turnwheel.records.model import Message
 from turnwheel.records.runs import RunError
 from turnwheel.records.values import checked_attachments, copy_json, to_json, to_text
@@ -60,26 +60,41 @@ def check_first_turn(draft: RunState, facts: Facts, created: Created) -> Decidin
 async def check_answers_of_user(
     io: IO, agent: AgentParts | None, state: RunState, answers: Answers, deps: Any = None
 ) -> Answers:
-    """An end user's answers, with their reasons and `human_input` as `check_input` lets them in."""
+    """An end user's reasons, outputs and `human_input`, as `check_input` lets them in."""
 
-    async def checked(text: str | None) -> str | None:
-        if not text:
-            return text
+    async def checked(message: Message) -> Message:
         if agent and agent.definition.id == state.origin.agent_id:
-            return (await agent.checked_input(io, state, Message.user(text), deps)).content
+            return await agent.checked_input(io, state, message, deps)
         if state.driving.checks_input:
             raise ConfigError(
                 f"Agent {state.origin.agent_id!r} checks its input, so a user's words must go "
                 "through its code. Use that agent's runs.answer."
             )
-        return text
+        return message
+
+    async def words(text: str | None) -> str | None:
+        return text and (await checked(Message.user(text))).content
+
+    async def output(given: SuppliedOutput) -> SuppliedOutput:
+        text = to_text(given.output, "A tool output")
+        passed = await checked(Message.user(text, given.images, given.files))
+        value = given.output if passed.content == text else _in_place_of(given, passed.content)
+        return SuppliedOutput(given.tool_call_id, value, passed.images, passed.files)
 
     return evolve(
         answers,
-        approvals=[evolve(each, reason=await checked(each.reason)) for each in answers.approvals],
-        rejections=[evolve(each, reason=await checked(each.reason)) for each in answers.rejections],
-        human_input=await checked(answers.human_input),
+        approvals=[evolve(each, reason=await words(each.reason)) for each in answers.approvals],
+        rejections=[evolve(each, reason=await words(each.reason)) for each in answers.rejections],
+        tool_outputs=[await output(each) for each in answers.tool_outputs],
+        human_input=await words(answers.human_input),
     )
+
+
+def _in_place_of(given: SuppliedOutput, text: str) -> Any:
+    """A program reads an output as a value, so JSON stays JSON if the hook has left it whole."""
+    with suppress(msgspec.DecodeError):
+        return text if type(given.output) is str else msgspec.json.decode(text)
+    return text
 
 
 _CODE_FENCE = re.compile(r"\A\s*```\w*\n(.*)```\s*\Z", re.DOTALL)
