@@ -6,7 +6,7 @@ import pytest
 from attrs import asdict
 
 from tests.support.kit import by_step, call, make, recorder
-from turnwheel import ConfigError, Tool
+from turnwheel import ConfigError, Tool, stand_ins
 from turnwheel.integrations.mcp import MCPServer
 from turnwheel.toolkits import search, tool_search
 
@@ -100,6 +100,14 @@ def test_the_model_sees_always_and_what_it_found_and_can_call_nothing_else():
     assert first == ["note", "read_order", "find_tools"]
     assert third[:4] == [*first, "delete_order"] and len(third) == 8
     assert last[:8] == third and "create_payslip" in last
+
+
+def test_a_redacted_run_still_finds_its_tools():
+    script = by_step(find("merge the lead of Zaphod"), call("merge_lead"), "Done")
+    agent, elsewhere = (make(script, tools=tool_search(many_tools())) for _ in range(2))
+    export = agent.runs.export(agent.run("Go"), redact=stand_ins())
+    assert "Zaphod" not in export
+    assert elsewhere.replay(elsewhere.runs.load(export)).divergences == []
 
 
 def test_found_tools_keep_their_gates_across_a_restart_a_fork_and_a_replay(tmp_path):

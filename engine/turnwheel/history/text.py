@@ -192,10 +192,11 @@ def redacted(histories: dict[str, Any], redact: Redact) -> dict[str, list[bytes]
     choices = {word for data in requests for word in _choices(_prompt(data))}
     # So must the ids of calls, by which the model cancels one or reads more of its result.
     choices.update(id for run_id, run in histories.items() for id in story_of(run_id, run).calls)
+    tools = {tool["id"] for data in requests for tool in data.get("tools", ())}
 
     @cache
     def replace(text: str) -> str:
-        if not text or text in choices:
+        if not text or text in choices or _only_lists(tools, text):
             return text
         if not isinstance(replacement := redact(text), str):
             raise ConfigError(f"redact must return text, not {type(replacement).__name__}.")
@@ -219,6 +220,16 @@ def redacted(histories: dict[str, Any], redact: Redact) -> dict[str, list[bytes]
         mark = PROMPTS_KEPT if are_prompts_kept and before != ALL_TEXT else ALL_TEXT
         run[0]["labels"] = labels | {REDACTED: mark}
     return {run_id: [*map(msgspec.json.encode, run)] for run_id, run in runs.items()}
+
+
+def _only_lists(tools: set[str], text: str) -> bool:
+    """Whether a result only names tools, as a search's does. Later requests depend on those."""
+    with suppress(msgspec.DecodeError):
+        lists = msgspec.json.decode(text, type=dict[str, list[str]])
+        return all(
+            _FIELD_NAME.fullmatch(key) and ids and tools >= {*ids} for key, ids in lists.items()
+        )
+    return False
 
 
 def _rewritten(rewriter: Rewriter, data: dict[str, Any]) -> dict[str, Any]:
