@@ -43,12 +43,10 @@ from turnwheel.records.model import (
 )
 from turnwheel.records.runs import (
     AgentEvent,
-    Budget,
     ForkOrigin,
     HumanPause,
     HumanReviewRequest,
     PendingToolCall,
-    Price,
     RunError,
     RunRecord,
     RunResult,
@@ -59,6 +57,7 @@ from turnwheel.records.runs import (
     ToolOutput,
 )
 from turnwheel.records.secrets import scrub
+from turnwheel.records.spending import Budget, Price
 from turnwheel.records.store import Commit, Page, Query, RunSummary, Signal, Store
 from turnwheel.records.values import MAX_VALUE_BYTES
 from turnwheel.runtime.plugins import open_store

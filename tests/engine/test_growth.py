@@ -13,7 +13,7 @@ from tests.support.kit import call, make, recorder, tool
 from turnwheel import Compaction, Image, InvalidValue, Message, Sleep, define_tool, window
 from turnwheel.features.context_edits import apply_edits, edits_for, is_same
 from turnwheel.history.text import diff
-from turnwheel.kernel.state import OpenCall
+from turnwheel.kernel.open_calls import OpenCall
 from turnwheel.records import packed as attachments
 from turnwheel.records import values
 from turnwheel.runtime.reading import load

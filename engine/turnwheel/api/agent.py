@@ -39,8 +39,9 @@ from turnwheel.api.twins import async_stream, awaitable, blocking, keywords_of, 
 from turnwheel.definition.agent import AgentDefinition
 from turnwheel.definition.tools import Gate, Tool
 from turnwheel.errors import AgentError, ConfigError, ModelError, RunConflict
+from turnwheel.kernel.open_calls import Answers
 from turnwheel.kernel.results import result_of
-from turnwheel.kernel.state import HOOK_ERROR, NO_OVERRIDES, Answers, RunState
+from turnwheel.kernel.state import HOOK_ERROR, NO_OVERRIDES, RunState
 from turnwheel.records.model import Message, ModelClient
 from turnwheel.records.runs import (
     COMPLETED,

@@ -9,9 +9,11 @@ from turnwheel.definition.agent import check_model, clamp_steps
 from turnwheel.errors import ConfigError, InvalidAnswer, InvalidValue, ModelError
 from turnwheel.kernel.calls import tool_message
 from turnwheel.kernel.model_turn import admit, unpaired
-from turnwheel.kernel.state import Answers, Overrides, SuppliedOutput
+from turnwheel.kernel.open_calls import Answers, SuppliedOutput
+from turnwheel.kernel.state import Overrides
 from turnwheel.records.model import CallOutcome, Message, ModelResponse, ToolCall
-from turnwheel.records.runs import Budget, Moment, RunResult, ToolDecision, ToolOutput
+from turnwheel.records.runs import Moment, RunResult, ToolDecision, ToolOutput
+from turnwheel.records.spending import Budget
 from turnwheel.records.store import Store
 from turnwheel.records.values import (
     check_name,

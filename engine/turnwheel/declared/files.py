@@ -17,7 +17,7 @@ from turnwheel.definition.agent import AgentDefinition, Compaction
 from turnwheel.definition.tools import Tool, define_tool
 from turnwheel.errors import AgentError, ConfigError
 from turnwheel.records.model import ModelSettings
-from turnwheel.records.runs import Budget, Price
+from turnwheel.records.spending import Budget, Price
 
 MAX_FILE_BYTES = 2**20
 Table = dict[str, Any]

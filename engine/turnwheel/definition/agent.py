@@ -12,7 +12,8 @@ from turnwheel.definition.contexts import HumanReviewContext, RunView
 from turnwheel.definition.tools import Tool, define_tool
 from turnwheel.errors import ConfigError
 from turnwheel.records.model import DEFAULT_SETTINGS, Message, ModelSettings, ToolSpec
-from turnwheel.records.runs import Budget, HumanReviewRequest, Output
+from turnwheel.records.runs import HumanReviewRequest, Output
+from turnwheel.records.spending import Budget
 from turnwheel.records.values import check_name, clean_text, to_json
 from turnwheel.schema.json_schema import Shape
 

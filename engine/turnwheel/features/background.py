@@ -18,20 +18,19 @@ from turnwheel.features.budgets import budget_of
 from turnwheel.kernel.calls import TURN_WAS_OVER, refusal, tool_message
 from turnwheel.kernel.changes import CallFinished, CallRefused, CallStarted, Change, Created
 from turnwheel.kernel.model_turn import RequestDraft
+from turnwheel.kernel.open_calls import Arguments, Child, OpenCall
 from turnwheel.kernel.plan import Decision, Dispatch, Facts
 from turnwheel.kernel.state import (
-    Arguments,
     BackgroundCall,
     BackgroundOrigin,
-    Child,
-    OpenCall,
     Overrides,
     PointInRun,
     RequestOptions,
     RunState,
 )
 from turnwheel.records.model import Message, ToolCall, ToolSpec
-from turnwheel.records.runs import COMPLETED, RUNNING, Budget, RunStep
+from turnwheel.records.runs import COMPLETED, RUNNING, RunStep
+from turnwheel.records.spending import Budget
 from turnwheel.records.store import Store
 from turnwheel.records.wording import plain
 from turnwheel.runtime.commands import announce, cancel, leave_signal, open_run

@@ -4,8 +4,9 @@ from attrs import evolve
 
 from turnwheel.kernel.changes import Replied
 from turnwheel.kernel.plan import Facts
-from turnwheel.kernel.state import RunState, Spending, Stop, StopKind
-from turnwheel.records.runs import AWAITING_MODEL, Budget, RunError
+from turnwheel.kernel.state import RunState, Stop, StopKind
+from turnwheel.records.runs import AWAITING_MODEL, RunError
+from turnwheel.records.spending import Budget, Spending
 from turnwheel.runtime.driver import Driver
 
 

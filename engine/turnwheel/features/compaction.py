@@ -11,13 +11,13 @@ from turnwheel.features.retries import AttemptFailed, retrying
 from turnwheel.kernel.calls import failure, result
 from turnwheel.kernel.changes import CallFinished, Change, Described, Replied, View, error_details
 from turnwheel.kernel.model_turn import RequestDraft, after_fallbacks
+from turnwheel.kernel.open_calls import OpenCall
 from turnwheel.kernel.plan import Deciding, Decision, Facts
 from turnwheel.kernel.results import as_sent
 from turnwheel.kernel.state import (
     CHARACTERS_PER_TOKEN,
     Attempts,
     Conversation,
-    OpenCall,
     RunState,
     Stop,
     Summary,

@@ -17,9 +17,10 @@ from turnwheel.kernel.calls import tool_message
 from turnwheel.kernel.changes import CallHeld, Change
 from turnwheel.kernel.codec import fold, parse
 from turnwheel.kernel.machine import Phase
+from turnwheel.kernel.open_calls import Arguments, SuppliedOutput
 from turnwheel.kernel.plan import Decision, Facts
 from turnwheel.kernel.results import summary_of
-from turnwheel.kernel.state import Arguments, Checkpointed, RunState, SuppliedOutput
+from turnwheel.kernel.state import Checkpointed, RunState
 from turnwheel.records.model import Message
 from turnwheel.records.runs import ForkOrigin, HumanReviewRequest
 from turnwheel.records.values import MAX_VALUE_BYTES

@@ -16,8 +16,9 @@ from turnwheel.features.background import NOT_THE_USER, end_run
 from turnwheel.features.compaction import READ_RESULT
 from turnwheel.kernel.calls import close_unstarted, refusal
 from turnwheel.kernel.changes import Change, Described, Stopped
+from turnwheel.kernel.open_calls import Reach
 from turnwheel.kernel.results import asks_a_person
-from turnwheel.kernel.state import Attempts, GoingBack, Reach, RunState, Stop, characters_of
+from turnwheel.kernel.state import Attempts, GoingBack, RunState, Stop, characters_of
 from turnwheel.records.model import Message
 from turnwheel.records.packed import PackedLog
 from turnwheel.records.wording import count, joined, said

@@ -11,8 +11,9 @@ from attrs import evolve
 
 from turnwheel.errors import AgentError, Blocked, ConfigError, Retry
 from turnwheel.kernel.changes import Created, Replied
+from turnwheel.kernel.open_calls import Answers, SuppliedOutput
 from turnwheel.kernel.plan import CallHook, Deciding, Facts
-from turnwheel.kernel.state import HOOK_ERROR, Answers, PointInRun, RunState, SuppliedOutput
+from turnwheel.kernel.state import HOOK_ERROR, PointInRun, RunState
 from turnwheel.records.model import Message
 from turnwheel.records.runs import RunError
 from turnwheel.records.values import checked_attachments, copy_json, to_json, to_text

@@ -15,8 +15,9 @@ from turnwheel.errors import InvalidAnswer, RunConflict
 from turnwheel.features.timers import check_in_time
 from turnwheel.kernel.answers import answer_pause
 from turnwheel.kernel.changes import Change
+from turnwheel.kernel.open_calls import Answers
 from turnwheel.kernel.results import asks_a_person, waits_of
-from turnwheel.kernel.state import Answers, RunState
+from turnwheel.kernel.state import RunState
 from turnwheel.records.runs import AWAITING_TOOLS, PAUSED
 from turnwheel.records.store import Store
 from turnwheel.records.wording import joined

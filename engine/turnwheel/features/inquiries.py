@@ -9,7 +9,8 @@ from attrs import define, field
 from turnwheel.errors import InvalidAnswer
 from turnwheel.kernel.calls import tool_message
 from turnwheel.kernel.changes import CallResult
-from turnwheel.kernel.state import Inquiry, OpenCall, RunState, SuppliedOutput
+from turnwheel.kernel.open_calls import Inquiry, OpenCall, SuppliedOutput
+from turnwheel.kernel.state import RunState
 from turnwheel.kernel.waits import InputRequest
 from turnwheel.records.runs import PendingToolCall
 from turnwheel.records.values import to_json

@@ -29,8 +29,9 @@ from turnwheel.features.context_edits import is_same
 from turnwheel.features.sub_agents import PROGRAM_CHANGED, ChildReported, SubAgent
 from turnwheel.kernel.calls import result, tool_message
 from turnwheel.kernel.changes import CallFinished, Replied, Stopped
+from turnwheel.kernel.open_calls import OpenCall
 from turnwheel.kernel.plan import Facts
-from turnwheel.kernel.state import OpenCall, Origin, RunState, Stop
+from turnwheel.kernel.state import Origin, RunState, Stop
 from turnwheel.records.model import Message, ModelResponse, ToolCall
 from turnwheel.records.runs import COMPLETED, Duration, RunError
 from turnwheel.records.store import Store

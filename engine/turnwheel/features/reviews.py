@@ -7,8 +7,9 @@ from turnwheel.errors import InvalidAnswer
 from turnwheel.kernel.answers import NAME_THE_PAUSE
 from turnwheel.kernel.calls import close_unstarted
 from turnwheel.kernel.changes import Answered, Replied
+from turnwheel.kernel.open_calls import Answers
 from turnwheel.kernel.plan import Deciding, Facts
-from turnwheel.kernel.state import Answers, RunState
+from turnwheel.kernel.state import RunState
 from turnwheel.records.model import Message
 from turnwheel.records.runs import HumanReviewRequest
 

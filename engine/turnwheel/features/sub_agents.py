@@ -21,22 +21,13 @@ from turnwheel.features.budgets import budget_of
 from turnwheel.kernel.answers import answer_pause, answers_under
 from turnwheel.kernel.calls import TURN_WAS_OVER, failure, result
 from turnwheel.kernel.changes import Answered, CallFinished, CallStarted, CancelReceived, Change
+from turnwheel.kernel.open_calls import Answers, Child, OpenCall, Promise
 from turnwheel.kernel.plan import Decision, Dispatch
 from turnwheel.kernel.results import request_of
-from turnwheel.kernel.state import (
-    HOOK_ERROR,
-    NO_OVERRIDES,
-    Answers,
-    Child,
-    OpenCall,
-    Overrides,
-    Promise,
-    RunState,
-    Spending,
-    Stop,
-)
+from turnwheel.kernel.state import HOOK_ERROR, NO_OVERRIDES, Overrides, RunState, Stop
 from turnwheel.records.model import CallOutcome, File, Image, Message, ToolCall
-from turnwheel.records.runs import COMPLETED, PAUSED, Budget, PendingToolCall, RunError
+from turnwheel.records.runs import COMPLETED, PAUSED, PendingToolCall, RunError
+from turnwheel.records.spending import Budget, Spending
 from turnwheel.records.store import Store
 from turnwheel.records.values import copy_json, to_text
 from turnwheel.runtime.commands import cancel_children, cancel_family, create, open_run

@@ -8,8 +8,9 @@ from attrs import define, field
 from turnwheel.errors import InvalidAnswer
 from turnwheel.kernel.calls import close_unstarted, not_run, result
 from turnwheel.kernel.changes import CallResult, Change, settle
+from turnwheel.kernel.open_calls import Answers, OpenCall
 from turnwheel.kernel.results import waits_of
-from turnwheel.kernel.state import Answers, OpenCall, RunState
+from turnwheel.kernel.state import RunState
 from turnwheel.kernel.waits import Wait
 from turnwheel.records.model import Message
 from turnwheel.records.runs import PAUSED, PendingToolCall, Sleep, unix_ms

@@ -18,8 +18,9 @@ from turnwheel.definition.tools import Delegate, Tool
 from turnwheel.errors import AgentError, NotRun, OutcomeUnknown, ToolFailed
 from turnwheel.kernel.calls import MAX_TRIES, failure, interruption
 from turnwheel.kernel.changes import CallFinished, CallHeld, Change, Described, call_details
+from turnwheel.kernel.open_calls import OpenCall, Promise
 from turnwheel.kernel.plan import Decision, Dispatch, Facts
-from turnwheel.kernel.state import OpenCall, Promise, RunState
+from turnwheel.kernel.state import RunState
 from turnwheel.runtime.io import UserCall
 from turnwheel.runtime.process import PerProcess
 

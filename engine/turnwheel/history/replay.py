@@ -14,12 +14,7 @@ from typing import Any, Self
 from attrs import Factory, define, frozen
 
 from turnwheel.definition.tools import Tool
-from turnwheel.errors import (
-    AgentError,
-    ConfigError,
-    RunNotFound,
-    StoreError,
-)
+from turnwheel.errors import AgentError, ConfigError, RunNotFound, StoreError
 from turnwheel.features.background import BackgroundStarted
 from turnwheel.features.context_edits import with_context_updates
 from turnwheel.features.forks import check_live_tools
@@ -48,9 +43,10 @@ from turnwheel.kernel.codec import decode, encode, fold, parse, restore
 from turnwheel.kernel.decide import decide, next_undecided
 from turnwheel.kernel.machine import Phase
 from turnwheel.kernel.model_turn import judge, next_request
+from turnwheel.kernel.open_calls import IN_FLIGHT, UNDECIDED, OpenCall
 from turnwheel.kernel.plan import Facts, plan_for
 from turnwheel.kernel.results import result_of
-from turnwheel.kernel.state import IN_FLIGHT, SETUP_ERROR, UNDECIDED, OpenCall, RunState
+from turnwheel.kernel.state import SETUP_ERROR, RunState
 from turnwheel.records.packed import Attachments
 from turnwheel.records.runs import AWAITING_TOOLS, RUNNING, RunResult
 from turnwheel.records.secrets import describe

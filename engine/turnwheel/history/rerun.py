@@ -56,18 +56,12 @@ from turnwheel.kernel.codec import follow
 from turnwheel.kernel.decide import cancellation, next_turn
 from turnwheel.kernel.plan import Facts
 from turnwheel.kernel.results import result_of
-from turnwheel.kernel.state import (
-    ContextEdit,
-    GoingBack,
-    Overrides,
-    RunState,
-    Spending,
-    Stop,
-)
+from turnwheel.kernel.state import ContextEdit, GoingBack, Overrides, RunState, Stop
 from turnwheel.kernel.waits import APPROVAL
 from turnwheel.records.model import Message, ToolCall
 from turnwheel.records.runs import COMPLETED, FINISHED, PAUSED, RunResult, ToolDecision
 from turnwheel.records.secrets import describe
+from turnwheel.records.spending import Spending
 from turnwheel.records.store import Store
 from turnwheel.records.values import MAX_NAME_CHARS, hashable, to_text
 from turnwheel.runtime.commands import create, open_run

@@ -15,7 +15,7 @@ from attrs import Factory, define, evolve, field, frozen
 from turnwheel.errors import RunNotFound, StoreError
 from turnwheel.kernel import results
 from turnwheel.kernel.codec import STATUSES, change_of, converter, fold, parse
-from turnwheel.kernel.state import Origin, RunState, Spending, Stop
+from turnwheel.kernel.state import Origin, RunState, Stop
 from turnwheel.kernel.waits import (
     EXTERNAL_OUTPUT,
     INPUT,
@@ -27,6 +27,7 @@ from turnwheel.kernel.waits import (
 )
 from turnwheel.records.model import ModelRequest, UsageSummary
 from turnwheel.records.runs import RunRecord, RunStatus, ToolDecision
+from turnwheel.records.spending import Spending
 from turnwheel.records.store import RunSummary, Store
 from turnwheel.runtime.reading import load, on_store, read
 

@@ -11,8 +11,9 @@ from attrs import evolve
 from turnwheel.errors import InvalidAnswer, RunConflict
 from turnwheel.kernel.calls import refusal, result
 from turnwheel.kernel.changes import Answered
+from turnwheel.kernel.open_calls import Answers, OpenCall, SuppliedOutput
 from turnwheel.kernel.results import pause_of, waits_of
-from turnwheel.kernel.state import Answers, OpenCall, RunState, SuppliedOutput
+from turnwheel.kernel.state import RunState
 from turnwheel.kernel.waits import INPUT, WAITS, Answer, pause_seq
 from turnwheel.records.model import Message
 from turnwheel.records.runs import ACTIVE, HumanPause, PendingToolCall, ToolDecision

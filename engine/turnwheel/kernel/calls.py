@@ -10,16 +10,16 @@ from turnwheel.definition.tools import Delegate, Tool
 from turnwheel.errors import AgentError, DefinitionMismatch, InvalidAnswer, InvalidValue
 from turnwheel.kernel.changes import CallFinished, CallHeld, CallRefused, CallResult, CallStarted
 from turnwheel.kernel.machine import Phase
-from turnwheel.kernel.plan import CallHook, Deciding, Decision, Dispatch, Facts, follow_steps
-from turnwheel.kernel.state import (
+from turnwheel.kernel.open_calls import (
     NO_RESULT,
     Answers,
     Arguments,
     OpenCall,
-    RunState,
     SuppliedOutput,
     awaiting_output,
 )
+from turnwheel.kernel.plan import CallHook, Deciding, Decision, Dispatch, Facts, follow_steps
+from turnwheel.kernel.state import RunState
 from turnwheel.kernel.waits import APPROVAL, InputRequest
 from turnwheel.records.model import CallOutcome, File, Image, Message, ToolCall
 from turnwheel.records.runs import HumanReviewRequest, PendingToolCall, Sleep

@@ -8,27 +8,28 @@ from typing import Any, ClassVar, Literal, Self
 from attrs import Factory, asdict, define, evolve, field, fields, frozen
 
 from turnwheel.kernel.machine import RUN_TABLE
+from turnwheel.kernel.open_calls import (
+    Answers,
+    Arguments,
+    Child,
+    OpenCall,
+    Promise,
+    Reach,
+    SuppliedOutput,
+)
 from turnwheel.kernel.state import (
     CHARACTERS_PER_TOKEN,
     NO_OVERRIDES,
-    Answers,
-    Arguments,
     Attempts,
-    Child,
     ContextEdit,
     GoingBack,
-    OpenCall,
     Origin,
     Overrides,
     PointInRun,
-    Promise,
-    Reach,
     RequestOptions,
     Review,
     RunState,
-    Spending,
     Stop,
-    SuppliedOutput,
     ViewPart,
     characters_of,
 )
@@ -42,6 +43,7 @@ from turnwheel.records.runs import (
     RunStep,
     ToolDecision,
 )
+from turnwheel.records.spending import Spending
 from turnwheel.records.values import copy_json
 from turnwheel.records.wording import (
     count,

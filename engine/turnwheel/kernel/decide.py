@@ -7,8 +7,9 @@ from turnwheel.definition.tools import Tool
 from turnwheel.kernel.calls import close_unstarted, screen
 from turnwheel.kernel.changes import Change, FollowedUp, Paused, Proceeded, Stopped
 from turnwheel.kernel.model_turn import next_request
+from turnwheel.kernel.open_calls import UNDECIDED, OpenCall
 from turnwheel.kernel.plan import ASK_MODEL, Deciding, Decision, Errand, Facts, follow_steps
-from turnwheel.kernel.state import HOOK_ERROR, UNDECIDED, ContextEdit, OpenCall, RunState, Stop
+from turnwheel.kernel.state import HOOK_ERROR, ContextEdit, RunState, Stop
 from turnwheel.records.model import Message
 from turnwheel.records.runs import AWAITING_MODEL, AWAITING_TOOLS, PAUSED, RUNNING, RunError
 

@@ -15,7 +15,8 @@ from turnwheel.definition.agent import AgentDefinition, Toolbox
 from turnwheel.definition.contexts import History, RuntimeContext, RunView
 from turnwheel.definition.tools import Tool
 from turnwheel.kernel.changes import Change
-from turnwheel.kernel.state import OpenCall, PointInRun, RunState
+from turnwheel.kernel.open_calls import OpenCall
+from turnwheel.kernel.state import PointInRun, RunState
 from turnwheel.records.model import ToolCall
 from turnwheel.records.runs import HumanReviewRequest
 from turnwheel.records.secrets import describe, scrub, secrets_in

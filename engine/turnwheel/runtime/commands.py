@@ -15,9 +15,10 @@ from turnwheel.errors import ConfigError, InvalidValue, RunConflict, RunNotFound
 from turnwheel.kernel.answers import answer_pause
 from turnwheel.kernel.changes import Answered, CancelReceived, Created, Driven, Suspended
 from turnwheel.kernel.decide import cancellation, next_turn
+from turnwheel.kernel.open_calls import Answers
 from turnwheel.kernel.plan import Facts
 from turnwheel.kernel.results import summary_of
-from turnwheel.kernel.state import Answers, GoingBack, Overrides, RunState
+from turnwheel.kernel.state import GoingBack, Overrides, RunState
 from turnwheel.records.model import Message
 from turnwheel.records.runs import FINISHED
 from turnwheel.records.values import check_name, to_json

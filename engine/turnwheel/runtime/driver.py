@@ -36,9 +36,10 @@ from turnwheel.kernel.changes import (
 )
 from turnwheel.kernel.decide import decide, has_room
 from turnwheel.kernel.model_turn import admit, judge
+from turnwheel.kernel.open_calls import IN_FLIGHT, Answers, OpenCall
 from turnwheel.kernel.plan import Dispatch, Errand, Facts, plan_for
 from turnwheel.kernel.results import asks_a_person, ending_of, event, request_of, result_of
-from turnwheel.kernel.state import IN_FLIGHT, Answers, OpenCall, RunState
+from turnwheel.kernel.state import RunState
 from turnwheel.records.model import ModelClient, ModelRequest
 from turnwheel.records.runs import ACTIVE, PAUSED
 from turnwheel.records.secrets import scrub

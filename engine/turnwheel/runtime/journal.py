@@ -12,10 +12,12 @@ from turnwheel.errors import ConfigError
 from turnwheel.kernel.changes import CancelReceived, Change, FollowedUp, Received
 from turnwheel.kernel.codec import converter, encode, fold
 from turnwheel.kernel.decide import cancellation, next_turn
+from turnwheel.kernel.open_calls import Answers
 from turnwheel.kernel.results import asks_a_person, events_of, summary_of
-from turnwheel.kernel.state import Answers, Checkpointed, GoingBack, RunState, Spending
+from turnwheel.kernel.state import Checkpointed, GoingBack, RunState
 from turnwheel.records.model import Message
 from turnwheel.records.runs import AgentEvent
+from turnwheel.records.spending import Spending
 from turnwheel.records.store import Commit, RunSummary, Signal, Store
 from turnwheel.runtime.channels import APP_LABEL, Feed, announce_everywhere, run_topic, work_topic
 from turnwheel.runtime.io import IO

@@ -14,9 +14,10 @@ from attrs import Factory, define, field
 from turnwheel.definition.agent import AgentDefinition
 from turnwheel.definition.contexts import RuntimeContext
 from turnwheel.errors import ConfigError, DefinitionMismatch
+from turnwheel.kernel.open_calls import Answers
 from turnwheel.kernel.plan import Facts
 from turnwheel.kernel.results import record_of
-from turnwheel.kernel.state import Answers, Overrides, RunState
+from turnwheel.kernel.state import Overrides, RunState
 from turnwheel.records.model import Message, ModelClient, ModelRequest, ModelResponse, split_model
 from turnwheel.records.runs import AgentEvent, RunRecord, RunResult
 from turnwheel.runtime.io import IO, UserCall, resolve

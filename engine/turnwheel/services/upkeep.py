@@ -13,7 +13,7 @@ from turnwheel.features.forks import CopyJournal, Loaded
 from turnwheel.kernel.changes import Paused, Proceeded
 from turnwheel.kernel.codec import fold
 from turnwheel.kernel.machine import Phase
-from turnwheel.kernel.state import IN_FLIGHT, UNDECIDED
+from turnwheel.kernel.open_calls import IN_FLIGHT, UNDECIDED
 from turnwheel.records.runs import AWAITING_TOOLS, COMPLETED, FINISHED, PAUSED
 from turnwheel.records.store import Commit, Query, Store
 from turnwheel.runtime.commands import cancel_children, take_in_signals
