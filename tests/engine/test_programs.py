@@ -523,3 +523,98 @@ def test_the_attachments_of_inner_results_reach_the_model_once():
     result = agent.run("Look.")
     assert (result.messages[2].content, result.messages[2].images) == ("A door.A door.", (photo,))
     assert agent.replay(result).divergence is None
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_an_edit_tells_the_model_exactly_what_a_waiting_program_had_done(depth):
+    def notes_after_edit(*names):
+        async def job(steps: Steps):
+            for name in names:
+                await steps.call(name, n=1)
+
+        async def outer(steps: Steps):
+            await steps.call("job")
+
+        tools = recorder("withdraw", []), recorder("look", [], read_only=True)
+        program = define_program(job, tools=[*tools, recorder("pay", [], require_approval=True)])
+        program = program if depth == 1 else define_program(outer, tools=[program], id="job")
+        agent = kit.make([call("job"), "Done."], program)
+        edited = agent.follow_up(agent.run("Go."), "Never mind.", replacing=0)
+        assert agent.replay(edited).divergence is None
+        notes = (each.content for each in agent.client.requests[-1].messages if each.hidden)
+        return [json.loads(line) for note in notes for line in note.splitlines()[1:]]
+
+    assert notes_after_edit("look", "pay") == []
+    (effect,) = notes_after_edit("withdraw", "look", "pay")
+    assert (effect["tool"], effect["arguments"], effect["outcome"]) == ("withdraw", {"n": 1}, "ok")
+
+
+def test_rejecting_an_interrupted_program_still_tells_the_model_its_effects(store):
+    old, new = (teller(bank([], fee), store=store) for fee in (0, 1))
+    asked = new.continue_run(old.run("Move it."), approvals=["c1/call_2"])
+    assert told(new.continue_run(asked, rejections=["c1"]))["error"].endswith('withdraw {"out": 5}')
+
+
+def test_a_program_that_fails_tells_of_an_edit_in_an_inner_program():
+    async def job(steps: Steps):
+        await steps.call("transfer", amount=50)
+        raise ValueError("No receipt.")
+
+    agent = running(job, bank([]))
+    edit = ToolDecision("c1/call_1/call_2", input={"into": 5})
+    assert '{"into": 5}' in told(agent.continue_run(agent.run("Go."), approvals=[edit]))["error"]
+
+
+def test_dicts_keep_their_order_into_a_program_and_out_of_it():
+    async def job(steps: Steps):
+        return {name: at for at, name in enumerate(await steps.call("rank"))}
+
+    done = running(job, recorder("rank", [], {"zoe": 9, "amy": 1})).run("Go.")
+    assert results(done) == {"c1": '{"zoe":0,"amy":1}'}
+
+
+def test_a_program_cannot_return_sleep():
+    async def job(steps: Steps):
+        return Sleep(60, "Time has passed.")
+
+    assert "cannot return Sleep" in told(running(job).run("Go."))["error"]
+
+
+def add_seat(ctx: RuntimeContext) -> None:
+    ctx.update_context(seats=lambda seats: seats + 1)
+
+
+def test_a_program_in_the_background_cannot_count_on_from_an_old_value():
+    async def job(steps: Steps):
+        await steps.call(add_seat)
+
+    program = define_program(job, tools=[add_seat], background=True)
+    script = by_step([call("job"), call("add_seat", "c2")], "Wait.", "Done.")
+    agent = kit.make(script, program, add_seat)
+    agent.run("Go.", run_id="run", context={"seats": 10})
+    agent.recover()
+    assert "cannot see what 'seats' holds" in agent.runs.get("run").messages[-2].content
+
+
+@pytest.mark.parametrize("kind", ["program", "sub_agent"])
+def test_an_inner_gate_sees_what_the_context_has_become_during_a_wait(store, kind):
+    async def job(input: str, steps: Steps):
+        for name in ("add_seat", "ask", "pay"):
+            await steps.call(name)
+        return steps.context
+
+    log = []
+    pay = recorder("pay", log, require_approval=lambda input, ctx: ctx.context["is_frozen"])
+    tools = add_seat, recorder("ask", [], require_approval=True), pay
+    calls = (call(name, f"call_{n}") for n, name in enumerate(("add_seat", "ask", "pay"), 1))
+    if kind == "program":
+        inner = define_program(job, tools=tools)
+    else:
+        inner = kit.make(by_step(*calls, "Paid."), *tools, id="job").as_tool()
+    agent = kit.make(by_step(call("job", input="Pay."), "Done."), inner, store=store)
+    paused = agent.run("Go.", context={"is_frozen": False, "seats": 0})
+    paused = agent.continue_run(paused, approvals=["c1/call_2"], context={"is_frozen": True})
+    assert (pending(paused), log) == ([("c1/call_3", "approval")], [])
+    done = agent.continue_run(paused, approvals=["c1/call_3"], context={"is_frozen": False})
+    assert done.run.context == {"is_frozen": False, "seats": int(kind == "program")}
+    assert done.messages[2].outcome == "ok" and agent.replay(done).divergence is None

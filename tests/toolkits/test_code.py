@@ -213,3 +213,22 @@ def test_code_mode_sends_a_twentieth_of_the_input():
     coded = characters_sent(coder(REFUND_THE_LATE, get_order, refund))
     print(f"{plain:,} characters with plain calls, and {coded:,} in code mode")
     assert plain >= 20 * coded
+
+
+def test_code_cannot_try_again_after_a_call_that_may_have_run():
+    paid = []
+
+    def pay() -> None:
+        paid.append(1)
+        raise TimeoutError
+
+    agent = coder("for _ in range(3):\n  try: pay()\n  except BaseException: pass", pay)
+    error = told(agent.continue_run(agent.run("Go."), rejections=["c1/call_1"]))["error"]
+    assert paid == [1] and error.endswith("pay {} (it may have)")
+
+
+@pytest.mark.parametrize("code", ["while True: pass", "x = []\nwhile True: x.append('a' * 999)"])
+def test_code_that_passed_a_limit_replays(code):
+    agent = coder(code, max_seconds=0.2 if "pass" in code else 30, max_memory=1e7)
+    result = agent.run("Go.")
+    assert "limit exceeded" in told(result)["error"] and agent.replay(result).divergence is None

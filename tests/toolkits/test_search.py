@@ -183,3 +183,8 @@ def test_a_plain_function_may_be_in_both_lists():
     agent = make(["Done"], tools=tool_search([ping], always=[ping]))
     agent.run("Go")
     assert offered(agent.client.requests[0]) == ["ping", "find_tools"]
+
+
+def test_it_is_refused_as_one_of_a_list_of_tools():
+    with pytest.raises(ConfigError, match="is tools= itself"):
+        make([], tool_search(many_tools()))

@@ -188,7 +188,7 @@ def with_context_updates(
     try:
         for key, value in context.writes:
             current = values.get(key, now.get(key))
-            if callable(value) and state.origin.background:
+            if callable(value) and facts.is_in_background:
                 raise InvalidValue(
                     f"A background call cannot see what {key!r} holds by now. The tool should "
                     "give update_context a plain value, under a key of its own."

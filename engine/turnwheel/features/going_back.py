@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 
 from attrs import define
 
@@ -21,17 +22,20 @@ from turnwheel.kernel.results import asks_a_person
 from turnwheel.kernel.state import Attempts, GoingBack, RunState, Stop, characters_of
 from turnwheel.records.model import Message
 from turnwheel.records.packed import PackedLog
+from turnwheel.records.store import Store
 from turnwheel.records.wording import count, joined, said
 from turnwheel.runtime.commands import cancel_family, open_run
 from turnwheel.runtime.driver import Driver
 from turnwheel.runtime.io import IO
 from turnwheel.runtime.journal import Host
+from turnwheel.runtime.reading import load
 
 _NOTE = (
     f"{NOT_THE_USER} The user has edited their message, and what followed it was removed. Nothing "
     "was undone. These calls were made there and had their effect, or may have, so do not repeat "
     "them:"
 )
+_IN_DOUBT = "This call was interrupted and may or may not have run: the user went back."
 _RESULT_CHARACTERS = 500
 
 
@@ -107,12 +111,19 @@ class WentBack(Change):
 
 @define
 class DroppedRunsEnded(Change):
-    """The sub-agents and background calls of a dropped part have been told to stop."""
+    """The sub-agents and background calls of a dropped part have been told to stop.
+
+    `note` tells the model of the effects that the sub-agents had had.
+    """
 
     trigger = "end_dropped_runs"
 
+    note: Message | None = None
+
     def apply(self, state: RunState) -> None:
         state.dropped_runs = ()
+        if self.note:
+            state.conversation.add(self.note)
 
 
 def check_replaceable(state: RunState, index: object) -> int:
@@ -132,19 +143,20 @@ def _is_users_own(message: Message) -> bool:
 
 def go_back(state: RunState, asked: GoingBack) -> WentBack | Stopped:
     messages, calls = state.conversation.messages, state.calls.values()
-    why = "the user went back"
-    results = close_unstarted(state, why, "cancelled")
+    results = close_unstarted(state, "the user went back", "cancelled")
     in_doubt = [call for call in calls if call.may_have_run]
     if asked.message is None:
         if in_doubt:  # The call stays in the conversation, so a person must still settle it.
             return Stopped(Stop("cancelled"), results, state.has_next_turn)
         return WentBack(_start_of_answer(state, results), results)
-    problem = f"This call was interrupted and may or may not have run: {why}."
-    results += tuple(refusal(call, problem, "unknown") for call in in_doubt)
+    results += tuple(refusal(call, _IN_DOUBT, "unknown") for call in in_doubt)
     keep = asked.replacing
     if not (keep < len(messages) and _is_users_own(messages[keep])):  # Another edit came first.
         return WentBack(len(messages) + len(results), results, asked.message)
-    return WentBack(keep, results, asked.message, _note(state, [*messages[keep:], *results]))
+    # What a sub-agent has done is read from its own run, once that has been ended.
+    delegated = {call.id for call in calls if call.child and not call.child.is_in_background}
+    dropped = [*messages[keep:], *(each for each in results if each.tool_call_id not in delegated)]
+    return WentBack(keep, results, asked.message, _note(_effects(state, dropped)))
 
 
 def _start_of_answer(state: RunState, closing: Sequence[Message]) -> int:
@@ -171,7 +183,13 @@ def _may_have_had_effect(state: RunState, message: Message) -> bool:
     return reach != Reach.READS and message.outcome in ("ok", "unknown")
 
 
-def _note(state: RunState, dropped: Sequence[Message]) -> Message | None:
+def _note(effects: list[str]) -> Message | None:
+    text = "\n".join([_NOTE, *effects])
+    return Message("user", text, hidden=True, background=True) if effects else None
+
+
+def _effects(state: RunState, dropped: Sequence[Message]) -> list[str]:
+    """A line for each of the `dropped` results whose call changed something, or may have."""
     calls = {call.id: call for message in dropped for call in message.tool_calls}
     lines: list[str] = []
     for message in dropped:
@@ -182,8 +200,21 @@ def _note(state: RunState, dropped: Sequence[Message]) -> Message | None:
             told = {"tool": message.name, **({"arguments": call.input} if call else {})}
             result = message.content.removeprefix(NOT_THE_USER)[:_RESULT_CHARACTERS]
             lines.append(json.dumps({**told, "outcome": message.outcome, "result": result}))
-    text = "\n".join([_NOTE, *lines])
-    return Message("user", text, hidden=True, background=True) if lines else None
+    return lines
+
+
+def _effects_within(store: Store, run_id: str) -> list[str]:
+    """The effects of a sub-agent's run. A background run tells of its own."""
+    try:
+        state = load(store, run_id)
+    except RunNotFound:  # It was never made.
+        return []
+    if state.origin.background:
+        return []
+    calls = state.calls.values()
+    in_doubt = [refusal(c, _IN_DOUBT, "unknown") for c in calls if c.may_have_run and not c.child]
+    deeper = (_effects_within(store, state.child_id(call.id)) for call in calls if call.child)
+    return [*_effects(state, [*state.conversation.messages, *in_doubt]), *chain(*deeper)]
 
 
 async def end_dropped_runs(io: IO, host: Host, state: RunState) -> None:
@@ -198,5 +229,8 @@ async def end_dropped_runs(io: IO, host: Host, state: RunState) -> None:
 
 
 async def end_and_record(driver: Driver) -> None:
-    await end_dropped_runs(driver.io, driver.journal.host, driver.state)
-    driver.journal.record(DroppedRunsEnded())
+    io, host, effects = driver.io, driver.journal.host, []
+    await end_dropped_runs(io, host, driver.state)
+    for run_id in driver.state.dropped_runs:
+        effects += await io.offload(_effects_within, host.store, run_id)
+    driver.journal.record(DroppedRunsEnded(_note(effects)))

@@ -33,7 +33,7 @@ from turnwheel.kernel.open_calls import OpenCall
 from turnwheel.kernel.plan import Facts
 from turnwheel.kernel.state import Origin, RunState, Stop
 from turnwheel.records.model import Message, ModelResponse, ToolCall
-from turnwheel.records.runs import COMPLETED, Duration, RunError
+from turnwheel.records.runs import COMPLETED, Duration, RunError, Sleep
 from turnwheel.records.store import Store
 from turnwheel.records.values import MAX_CALLS_PER_TURN, copy_json, to_json, to_text
 from turnwheel.records.wording import brief, plain
@@ -221,6 +221,8 @@ class Execution:
     def _last_reply(self, value: Any) -> Replied:
         for step in self._steps._not_awaited:
             raise ConfigError(f"Its call of {step.name!r} was never awaited, so it was not made.")
+        if isinstance(value, Sleep):
+            raise ConfigError("A program cannot return Sleep. Call a tool that returns it.")
         output = to_json(value, "Its result", for_model=True)
         message = Message.assistant(to_text(output, "Its result"))
         return Replied(ModelResponse(message), True, () if type(output) is str else (output,))
@@ -233,8 +235,8 @@ class Execution:
             if today.message.tool_calls != recorded:
                 return (
                     f"Where it had asked for {_listed(recorded)}, it now {what_it_does(today)}. "
-                    "Nothing more has run. Put the earlier code back and approve this, or supply "
-                    "its result."
+                    "Nothing more has run. If its code has changed, put the earlier code back and "
+                    "approve this. Otherwise supply its result."
                 )
         return None
 
@@ -280,6 +282,7 @@ class _ProgramDriver(Driver):
     def __init__(self, program: Program, journal: Journal, parent: Driver) -> None:
         super().__init__(program.parts, journal, parent.audience, parent)
         self.program = program
+        self.facts.is_in_background = parent.facts.is_in_background
 
     async def _open_client(self, state: RunState, model: str) -> Any:
         """A program has none."""
@@ -337,7 +340,7 @@ class Program(SubAgent):
             )
         else:
             outcome = await super().conclude(parent, call, child)
-        before, after = child.origin.first_context, child.context
+        before, after = child.parent_context, child.context
         if before is after or is_same(before, after):
             return outcome
         context = parent.facts.context(evolve(parent.state, context=before), call, None)
@@ -363,12 +366,16 @@ class Program(SubAgent):
             if tool and tool.read_only:
                 continue
             if message:
-                input, outcome = _body(message).get("arguments", call.input), message.outcome
+                body, outcome = _body(message), message.outcome
+                input, edited = body.get("arguments", call.input), body.get("edited")
             else:
                 open_call = child.calls[call.id]
                 has_begun = open_call.may_have_run or open_call.held_result
-                input, outcome = open_call.call.input, "unknown" if has_begun else None
+                input, edited = open_call.call.input, None
+                outcome = "unknown" if has_begun else None
             line = f"{call.name} {brief(plain(input), 200)}"
+            if edited:
+                line += f" ({_EDITED} {brief(plain(edited), 400)})"
             if outcome in ("ok", "unknown"):
                 yield line if outcome == "ok" else f"{line} (it may have)"
             elif message and outcome == "error" and tool and isinstance(tool.execute, Delegate):

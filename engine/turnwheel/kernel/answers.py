@@ -139,6 +139,8 @@ def _rejection(state: RunState, decision: ToolDecision) -> Message:
         text += f": {decision.reason}"
     else:
         text += ". Do not try it again; tell the user that it was not approved."
+    if call.child and call.may_have_run:  # The question says what its run is known to have done.
+        text += f"\nThey had been told: {call.questions[0].reason}"
     return refusal(call, text, "unknown" if call.may_have_run else "rejected")
 
 

@@ -273,7 +273,9 @@ def tool_message(
     files: Sequence[File] = (),
     outcome: CallOutcome = "ok",
 ) -> Message:
-    content = to_text(output, f"The result of {call.name!r}")
+    # Code may rank things by their order in a dict, or have been asked to.
+    keeps_order = isinstance(call, OpenCall) and (call.is_in_program or call.has_sub_agent)
+    content = to_text(output, f"The result of {call.name!r}", None if keeps_order else "sorted")
     return Message(
         "tool",
         content,

@@ -160,6 +160,7 @@ class Created(Change):
         driving.model, driving.max_steps = self.model, self.max_steps
         driving.overrides, driving.start_at_ms = self.overrides, self.start_at_ms
         driving.checks_input, state.context = self.checks_input, self.context
+        state.parent_context = self.context if self.parent_id else None
         for message in self.history:
             conversation.add(message)
             for call in message.tool_calls:
@@ -208,6 +209,10 @@ class Driven(Change):
         driving.has_own_deps |= self.own_deps
         driving.trace = self.trace or driving.trace
         state.edit_context(self.edits)
+        if self.edits and state.origin.is_sub_agent:
+            from turnwheel.features.context_edits import apply_edits
+
+            state.parent_context = apply_edits(state.parent_context, self.edits)
 
     def event(self, state: RunState) -> Described:
         return "run.started" if state.driving.drives == 1 else "run.resumed", {"model": self.model}

@@ -178,6 +178,7 @@ class Facts:
         self.caller: RunState | None = None  # A background call's tools were chosen for this run.
         self.unsummarised: Unsummarised | None = None
         self.is_family_over_budget = False
+        self.is_in_background = state.origin.background is not None  # A program takes its parent's.
         self._last_hook = "A hook"
 
     def secrets(self) -> Iterable[str]:

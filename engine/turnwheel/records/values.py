@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, MutableSequence, Sequence
 from os import PathLike, fspath
-from typing import Any, Final
+from typing import Any, Final, Literal
 
 import attrs
 import msgspec
@@ -159,11 +159,11 @@ def _check_size(size: int, what: str) -> None:
         )
 
 
-def to_text(value: Any, what: str) -> str:
-    """What the model reads: text as it is, anything else as JSON with sorted keys."""
+def to_text(value: Any, what: str, order: Literal["sorted"] | None = "sorted") -> str:
+    """What the model reads: text as it is, anything else as JSON with its keys in `order`."""
     if type(value) is not str:
         plain = to_json(value, what, for_model=True)
-        return plain if type(plain) is str else msgspec.json.encode(plain, order="sorted").decode()
+        return plain if type(plain) is str else msgspec.json.encode(plain, order=order).decode()
     _check_size(len(value) if value.isascii() else len(value.encode(errors="replace")), what)
     return clean_text(value)
 

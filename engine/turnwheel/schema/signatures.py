@@ -22,7 +22,7 @@ import msgspec
 import typing_extensions
 from typing_extensions import is_typeddict
 
-from turnwheel.definition.contexts import RuntimeContext
+from turnwheel.definition.contexts import RuntimeContext, RunView
 from turnwheel.definition.tools import FunctionTool, Method, Tool, ToolOptions
 from turnwheel.errors import ConfigError
 from turnwheel.schema.classes import (
@@ -171,6 +171,7 @@ def _parameters(
         for wrong, remedy in (
             (p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD), "the model passes each by name"),
             (p.name == "ctx" and p.annotation is p.empty, "annotate it as RuntimeContext"),
+            (p.annotation in (RunView, "RunView"), "a hook that chooses tools is tools= itself"),
         ):
             if wrong:
                 raise ConfigError(f"Tool {name!r} cannot take the parameter {p.name!r}: {remedy}.")

@@ -32,6 +32,8 @@ Run Python code that calls the functions below. You get its last expression and 
 Do a whole job in one go, with loops and conditions, and give back only what you need. Pass \
 arguments by keyword, with no await. A call that fails or is rejected raises RuntimeError. The \
 code has no files, network or packages, and keeps no variables for the next time."""
+# This differs each time that code passes a limit, which a replay would take for a change.
+_MEASURED = re.compile(r"(?<=limit exceeded: )[^>\n]+(?=> )")
 _TYPES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool"}
 
 # The sandbox's library starts threads at its first use. A fork loses them, and would hang.
@@ -74,7 +76,7 @@ def code_tool(
             raise ConfigError(f"Two tools would be the function {name!r}. Rename or drop one.")
 
     async def run_code(code: str, steps: Steps) -> dict[str, Any]:
-        return await _Script(functions, steps).run(code, max_calls, max_seconds, max_memory)
+        return await _Script(functions, steps).run(code, max_calls, max_seconds, int(max_memory))
 
     stubs = (_stub(name, tool) for name, tool in functions.items())
     return define_program(
@@ -124,7 +126,7 @@ class _Script:
                         paused = paused.resume_auto()
                 output = _within_bounds(paused.output)
         except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
-            raise self._failure(error.display()) from None
+            raise self._failure(_MEASURED.sub("", error.display())) from None
         except monty.MontyCrashedError as error:
             raise self._failure(f"The sandbox died. Try simpler code. {error}") from None
         return {"result": output, "printed": self._printed} if self._printed else {"result": output}
@@ -140,6 +142,8 @@ class _Script:
         try:
             return {"return_value": await step}
         except ToolFailed as error:
+            if error.outcome == "unknown":  # The code's own retry could repeat the effect.
+                raise self._failure(f"The code was stopped. {error.message}") from None
             return {"exception": RuntimeError(error.message)}
 
     def _print(self, stream: str, text: str) -> None:
