@@ -372,3 +372,45 @@ def test_an_outcome_that_is_on_its_way_survives_an_export(make, refund):
     assert elsewhere.runs.load(exports[0]).background == []
     settle(elsewhere)
     assert outcomes(elsewhere.runs.get(first)) == [("c1", "ok")]
+
+
+def test_an_outcome_waits_for_a_failed_turn_that_can_be_retried(refund):
+    def deps(run):
+        assert run.parent_id or not is_down
+
+    paid, is_down = [], False
+    pay = recorder("pay", paid, require_approval=True)
+    agent = kit.make(shop, refund, pay, setup={"deps": deps})
+    paused = agent.follow_up(agent.run("refund", run_id="run"), "pay")
+    settle(agent)
+    agent.runs.answer("run", approvals=[pending(paused)[0][0]])
+    is_down = True
+    agent.recover()
+    agent.continue_run(paused.background[0], approvals=["c1"])
+    assert agent.runs.get("run").run.stop_reason == "setup_error"
+    is_down = False
+    agent.recover(retry_failed=True)
+    assert (paid, agent.runs.get("run").output) == ([{}], "It ended: ok.")
+
+
+def test_pruning_spares_a_call_that_is_held_up(refund):
+    def deps(run):
+        assert not run.parent_id
+
+    agent = kit.make(shop, refund, setup={"deps": deps})
+    agent.run("refund", run_id="run")
+    settle(agent)
+    assert agent.runs.get("run").background and agent.runs.prune(0) == []
+
+
+def test_a_default_that_is_spelled_out_makes_no_other_call():
+    @define_tool(background=True)
+    def pay(amount: int, currency: str = "usd") -> None:
+        paid.append((amount, currency))
+
+    paid, same, other = [], {"currency": "usd"}, {"currency": "eur"}
+    calls = [call("pay", f"c{n}", amount=1, **more) for n, more in enumerate([{}, same, other])]
+    agent = kit.make(lambda request: calls if len(request.messages) == 1 else "Done.", pay)
+    agent.run("Pay.")
+    settle(agent)
+    assert sorted(paid) == [(1, "eur"), (1, "usd")]

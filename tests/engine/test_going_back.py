@@ -1,5 +1,6 @@
 """An edit or a regenerate drops part of a conversation, and never repeats or forgets an effect."""
 
+import json
 import threading
 
 import pytest
@@ -187,3 +188,30 @@ def test_regenerating_never_forces_a_call_that_was_made(then):
     if then == "a timeout":
         result = agent.continue_run(result, tool_outputs=[ToolOutput("c1", "It went through.")])
     assert (result.output, paid) == ("Paid.", [{}])
+
+
+@pytest.mark.parametrize(
+    ("answer", "told"), [(None, ["open"]), ("rejections", []), ("approvals", ["ok"])]
+)
+def test_the_note_says_how_a_background_call_really_stood(make, answer, told):
+    agent = make(shop, recorder("refund", [], require_approval=True, background=True))
+    first = agent.run("refund")
+    settle(agent)
+    if answer:
+        agent.continue_run(first.background[0], **{answer: ["c1"]})
+        settle(agent)
+    messages = agent.follow_up(first.run.id, "Hello", replacing=0).messages
+    notes = [each.content for each in messages if each.background and not each.outcome]
+    assert [json.loads(note.splitlines()[1])["outcome"] for note in notes] == told
+
+
+def test_an_edit_keeps_the_whole_outcome_of_an_earlier_background_call(make):
+    receipt = "Refunded. " * 100 + "Number 77."
+    agent = make(shop, recorder("refund", [], receipt, require_approval=True, background=True))
+    second = agent.follow_up(agent.run("refund"), "Hello")
+    settle(agent)
+    agent.continue_run(second.background[0], approvals=["c1"])
+    settle(agent)
+    edited = agent.follow_up(second.run.id, "Goodbye", replacing=4)
+    assert outcomes(edited) == [("c1", "ok")] and edited.messages[5].content.endswith(receipt)
+    assert agent.replay(edited).divergence is None

@@ -325,3 +325,41 @@ def test_suspects_that_make_progress_hold_up_nothing(sqlite_url, how):
     with working(agent):
         wait_for(lambda: len(agent.runs.list(status="completed")) == 4)
     assert beside_first_steps == [set()] * 3
+
+
+def test_a_client_that_cannot_be_made_leaks_nothing_of_deps(caplog):
+    def client(run, model):
+        raise ValueError(f"Bad key {token}")
+
+    token = "correct-horse-battery"
+    definition = AgentDefinition("a", "test/model")
+    agent = create_agent(
+        definition, store="memory:", client=client, deps=lambda _: {"token": token}
+    )
+    agent.submit("Go.", run_id="r")
+    agent.recover()
+    for text in (agent.runs.export("r"), caplog.text):
+        assert "Bad key [redacted]" in text and token not in text
+
+
+@pytest.mark.parametrize("prefix", ["", "job/"])
+def test_a_deadline_gives_back_the_time_in_which_the_run_was_failed(prefix):
+    def deps(run):
+        assert not is_down
+
+    clock, is_down, calls = kit.Clock(), False, [call("pay"), call("pay", "c2")]
+    tool = kit.recorder("pay", [], require_approval=True, expires_after=60)
+    if prefix:
+        tool = kit.make(by_step(calls, "Paid."), tool, id="payer").as_tool()
+        calls = call("payer", "job", input="Pay.")
+    agent = kit.make(by_step(calls, "Done."), tool, setup={**clock.setup, "deps": deps})
+    agent.runs.answer(agent.run("Go.", run_id="r"), approvals=[f"{prefix}c1"])
+    clock.advance(10)
+    is_down = True
+    for _ in range(2):
+        agent.recover(retry_failed=True)
+        clock.advance(3600)
+    is_down = False
+    agent.recover(retry_failed=True)
+    (question,) = agent.runs.questions()
+    assert (question.call.id, question.due_at_ms) == (f"{prefix}c2", clock.ms + 50_000)

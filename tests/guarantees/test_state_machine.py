@@ -257,7 +257,10 @@ class Runs(RuleBasedStateMachine):
         ]
         after = self.runs.get(self.id).messages
         notes = "".join(each.content for each in after if each.background)
-        for intent in effects_in(before.messages) - effects_in(after):
+        # A background call that is known to have come to nothing is no effect.
+        void = {m.tool_call_id for m in before.messages if m.outcome not in (None, "ok", "unknown")}
+        counted = [message for message in before.messages if message.tool_call_id not in void]
+        for intent in effects_in(counted) - effects_in(after):
             assert re.search(rf'"intent": {intent}\b', notes), "the model is not told of an effect"
 
     @rule()

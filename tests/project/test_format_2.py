@@ -8,7 +8,7 @@ from tests.engine.test_checkpoints import whole
 from tests.project.format_1_agents import KEY
 from tests.project.format_2_agents import HOUR, PHOTO, START_MS, TERMS, build
 from tests.project.stored_formats import Fixtures, to_the_end
-from turnwheel import RunStatus, open_runs, open_store
+from turnwheel import RunStatus, open_runs, open_store, stand_ins
 from turnwheel.kernel.codec import all_changes, fold
 from turnwheel.runtime.reading import load
 from turnwheel_stores.encrypted import EncryptedStore
@@ -91,3 +91,10 @@ def test_the_index_knows_what_is_due_and_when(tmp_path):
     timed = {"paused-deadline", "paused-mixed", "paused-review", "paused-timer"}
     assert due_at(START_MS) == at_once
     assert due_at(START_MS + HOUR * 1000) == {*at_once, *timed, "partly-answered", "starts-later"}
+
+
+def test_a_redacted_run_with_a_deadline_replays(tmp_path):
+    with open_runs(STORED.copied("runs.db", tmp_path)) as runs:
+        export = runs.export("paused-deadline", redact=stand_ins())
+    with build("memory:", lambda input, ctx: None, clock=lambda: START_MS) as agent:
+        assert agent.replay(agent.runs.load(export)).divergences == []

@@ -222,7 +222,10 @@ def test_a_card_does_not_show_a_checks_note_as_the_users(connect):
     ("ending", "says"),
     [
         ("approve", "Approved by Ann. pay ran. The run has completed."),
-        ("fail", "Approved as edited. pay failed: “division by zero” The run has completed."),
+        (
+            "fail",
+            'Approved as edited to {"n": 0}. pay failed: “division by zero” The run has completed.',
+        ),
         ("reject", "Rejected by Bo. pay did not run. The run has completed."),
         ("lapse", "Expired. pay has not run."),
         ("expire", "Expired. pay did not run. The run has completed."),
@@ -252,7 +255,7 @@ def test_a_card_says_what_became_of_its_question(connect, in_sub_agent, ending, 
     }[ending]()
     assert fate(client, card) == says
     late = client.post("/answer", data=card)
-    assert late.status_code == 409 and says.partition(".")[0] in late.text
+    assert late.status_code == 409 and says.partition(".")[0] in unescape(late.text)
 
 
 def test_an_edit_that_a_validator_alters_says_that_nothing_ran(connect):

@@ -9,6 +9,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from tests.project.test_docs import BLOCK, ROOT
+from tests.support.kit import recorder
 from turnwheel import (
     AgentDefinition,
     Blocked,
@@ -20,10 +21,13 @@ from turnwheel import (
     ModelError,
     ModelResponse,
     Retry,
+    Steps,
     Tool,
     ToolCall,
+    ToolDecision,
     UsageSummary,
     create_agent,
+    define_program,
     define_tool,
 )
 from turnwheel.web import Caller, chat_run_id, create_chat_app
@@ -672,3 +676,37 @@ def test_the_manuals_recipe_limits_a_caller_across_chats(tmp_path, monkeypatch):
         tries = [("ada", "a"), ("ada", "b"), ("ada", "c"), ("bob", "a")]
         sent = [post(web, user("hi"), id=id, headers={"x-user": name}) for name, id in tries]
     assert [response.status_code for response in sent] == [200, 200, 402, 200]
+
+
+@pytest.mark.parametrize(
+    ("first", "shown"), [("charge", "stopped partway"), ("look", "did not succeed")]
+)
+async def test_a_program_that_fails_after_an_effect_invites_no_repeat(first, shown):
+    async def pay(steps: Steps):
+        await steps.call(first)
+        raise ValueError
+
+    program = define_program(
+        pay, tools=[recorder("charge", []), recorder("look", [], read_only=True)]
+    )
+    script = [ToolCall("c1", "pay", {}), "Sorry."]
+    async with serving(script, {"show_tools": ["pay"]}, tools=[program]) as web:
+        assert shown in (await post(web, user("hi"))).text
+        assert shown in (await web.get("/chat/c")).text
+
+
+async def test_a_call_shows_the_arguments_that_staff_gave_it(refund):
+    async with serving([REFUND, "Done."], {"show_tools": ["refund"]}, tools=[refund]) as web:
+        await post(web, user("hi"))
+        edit = ToolDecision("c1", input={"order": "secret-order", "amount": 3})
+        await web.agent.acontinue_run(web.run_id, approvals=[edit])
+        parts = (await web.get("/chat/c")).json()[-1]["parts"]
+        assert [part["input"] for part in parts if "input" in part] == [edit.input]
+
+
+async def test_a_stopped_reply_stays_so_when_a_message_was_queued(refund):
+    async with serving([REFUND], may="refund", tools=[refund]) as web:
+        await post(web, user("hi"))
+        await post(web, user("hurry"))
+        await web.post("/chat/c/cancel")
+        assert (await web.get("/chat/c")).json()[1]["metadata"]["status"] == "stopped"

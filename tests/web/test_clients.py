@@ -1,6 +1,7 @@
 """The real npm clients. `npm install` in tests/web/js gets them."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -133,6 +134,13 @@ def test_the_example_confirms_a_refund_that_staff_approve_later(node, tmp_path):
             expect(staff.get_by_text("When are you open?")).to_be_visible()
             staff.get_by_text("Approve").click()
             expect(page.get_by_text("Your refund is on its way")).to_be_visible()
+            page.get_by_text("Edit").nth(1).click()
+            page.fill("[name=text]", "And A-7?")
+            page.get_by_text("Save").click()
+            expect(page.locator("aside")).to_have_text(
+                [re.compile("A-1042.*done"), re.compile("A-7")]
+            )
+            expect(page.get_by_text("asked my colleagues")).to_have_count(2)
             shown = page.locator("section").inner_text()
             page.reload()
             expect(page.locator("section")).to_have_text(shown, use_inner_text=True)

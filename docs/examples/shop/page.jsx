@@ -21,7 +21,9 @@ function Chat({ id }) {
     const picker = event.target.elements.files;
     setText("");
     setEdited();
-    if (await chat.sendMessage({ text, files: picker.files, messageId: edited })) return (picker.value = "");
+    const attached = chat.messages.find(({ id }) => id === edited)?.parts.filter(({ type }) => type === "file");
+    const files = picker.files.length ? picker.files : attached; // An edit keeps its files, unless new ones are picked.
+    if (await chat.sendMessage({ text, files, messageId: edited })) return (picker.value = "");
     setText((typed) => typed || text); // A message that did not go out is not lost.
     setEdited(edited);
   }

@@ -12,6 +12,7 @@ import socket
 import sqlite3
 import subprocess
 from contextlib import asynccontextmanager, closing
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated
 
@@ -37,7 +38,11 @@ local_time = Tool("local_time", "The time where the customer is.", {"type": "obj
 
 
 def script(request):
-    last = request.messages[-1]
+    # Hidden messages may follow an edit, so the customer's own words come first.
+    news = [*takewhile(lambda each: each.role != "assistant", reversed(request.messages))]
+    last = next((each for each in news if not each.hidden), news[0])
+    if last.role == "tool" and last.outcome == "refused":
+        return "My colleagues are looking at that already."
     if last.role == "tool":
         return "I have asked my colleagues. Anything else?" if last.background else last.content
     if last.background:

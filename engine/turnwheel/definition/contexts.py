@@ -25,12 +25,13 @@ def copy_call(call: ToolCall) -> ToolCall:
 
 def copy_message(message: Message) -> Message:
     opaque = message.provider_data
-    if not message.tool_calls and not opaque:
+    if not (message.tool_calls or opaque or message.edited_input):
         return message
     return evolve(
         message,
         tool_calls=[copy_call(call) for call in message.tool_calls],
         provider_data=opaque and evolve(opaque, data=copy_json(opaque.data)),
+        edited_input=copy_json(message.edited_input),
     )
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
+from typing import Any
 
 from attrs import define, evolve
 
@@ -143,7 +144,7 @@ def start(state: RunState, call: OpenCall) -> Decision:
     others = {id: each for id, each in state.background.items() if id != call.id}
     if not call.tries:
         for id, other in others.items():
-            if (other.name, other.input) == (call.name, call.asked):
+            if other.name == call.name and _are_alike(state, call, other.input):
                 problem = f"Not run: the same call, {id}, is still going on in the background."
                 return Decision(CallRefused(refusal(call, problem)))
         if len(others) >= MAX_OPEN_CALLS:
@@ -153,6 +154,14 @@ def start(state: RunState, call: OpenCall) -> Decision:
             problem = "Not run: too many background calls in a row. Ask the user before any more."
             return Decision(CallRefused(refusal(call, problem)))
     return _by(_Starter(), BackgroundStarted(call.id, child=True))
+
+
+def _are_alike(state: RunState, call: OpenCall, other: Any) -> bool:
+    """Whether `call` has the `other` arguments, with or without spelling out a default."""
+    schemas = (spec.parameters for spec in state.request.options.tools if spec.id == call.name)
+    named = next(schemas, {}).get("properties", {}).items()
+    defaults = {key: of["default"] for key, of in named if type(of) is dict and "default" in of}
+    return bool(defaults | call.asked == defaults | other)
 
 
 def _outcomes_since_the_user_wrote(state: RunState) -> int:

@@ -13,7 +13,7 @@ from itertools import chain
 from attrs import define
 
 from turnwheel.errors import InvalidValue, RunNotFound
-from turnwheel.features.background import NOT_THE_USER, end_run
+from turnwheel.features.background import NOT_THE_USER, end_run, result_in
 from turnwheel.features.compaction import READ_RESULT
 from turnwheel.kernel.calls import close_unstarted, refusal
 from turnwheel.kernel.changes import Change, Described, Stopped
@@ -36,6 +36,7 @@ _NOTE = (
     "them:"
 )
 _IN_DOUBT = "This call was interrupted and may or may not have run: the user went back."
+_STILL_OPEN = "It had not ended. It may be made again if another message says that it did not run."
 _RESULT_CHARACTERS = 500
 
 
@@ -43,7 +44,8 @@ _RESULT_CHARACTERS = 500
 class WentBack(Change):
     """Only the first `keep` messages stay, once `results` have closed the open calls.
 
-    An edit then adds its `message`, and a `note` on the dropped calls that had an effect.
+    An edit then adds its `message`, the dropped `outcomes` of background calls that stay, and a
+    `note` on the dropped calls that had an effect.
     """
 
     trigger = "go_back"
@@ -52,6 +54,7 @@ class WentBack(Change):
     results: Sequence[Message] = ()
     message: Message | None = None
     note: Message | None = None
+    outcomes: Sequence[Message] = ()
 
     def apply(self, state: RunState) -> None:
         conversation, was_owned = state.conversation, state.driving.is_owned
@@ -69,7 +72,7 @@ class WentBack(Change):
             # A forced call whose result is kept must not be forced again.
             kept = conversation.messages[min(turn.requests, default=self.keep) :]
             conversation.turn.tools = turn.tools & {message.name for message in kept}
-        for message in filter(None, (self.message, self.note)):
+        for message in filter(None, (self.message, *self.outcomes, self.note)):
             conversation.add(message)
         # A cancel that came after the request still stands.
         state.is_cancelling, state.has_next_turn = not state.has_next_turn, False
@@ -156,7 +159,14 @@ def go_back(state: RunState, asked: GoingBack) -> WentBack | Stopped:
     # What a sub-agent has done is read from its own run, once that has been ended.
     delegated = {call.id for call in calls if call.child and not call.child.is_in_background}
     dropped = [*messages[keep:], *(each for each in results if each.tool_call_id not in delegated)]
-    return WentBack(keep, results, asked.message, _note(_effects(state, dropped)))
+    ids = {call.id for message in dropped for call in message.tool_calls}
+    outcomes = [m for m in dropped if _is_outcome(m) and m.tool_call_id not in ids]
+    effects = _effects(state, [each for each in dropped if each not in outcomes])
+    return WentBack(keep, results, asked.message, _note(effects), outcomes)
+
+
+def _is_outcome(message: Message) -> bool:
+    return message.role == "user" and message.background and message.tool_call_id is not None
 
 
 def _start_of_answer(state: RunState, closing: Sequence[Message]) -> int:
@@ -175,7 +185,7 @@ def _start_of_answer(state: RunState, closing: Sequence[Message]) -> int:
 
 
 def _may_have_had_effect(state: RunState, message: Message) -> bool:
-    if message.role != "tool" or message.name == READ_RESULT.id:
+    if message.outcome is None or message.name == READ_RESULT.id:
         return False
     reach = state.conversation.tool_reach.get(message.name or "", Reach.WRITES)
     if message.outcome == "error":  # A sub-agent or a program can fail after some of its work.
@@ -191,16 +201,22 @@ def _note(effects: list[str]) -> Message | None:
 def _effects(state: RunState, dropped: Sequence[Message]) -> list[str]:
     """A line for each of the `dropped` results whose call changed something, or may have."""
     calls = {call.id: call for message in dropped for call in message.tool_calls}
-    lines: list[str] = []
-    for message in dropped:
-        if message.role == "user" and message.background and not message.tool_call_id:
-            lines += message.content.splitlines()[1:]  # This is the note of an earlier edit.
-        elif message.background or _may_have_had_effect(state, message):
-            call = calls.get(message.tool_call_id or "")
-            told = {"tool": message.name, **({"arguments": call.input} if call else {})}
-            result = message.content.removeprefix(NOT_THE_USER)[:_RESULT_CHARACTERS]
-            lines.append(json.dumps({**told, "outcome": message.outcome, "result": result}))
+    # A background call's outcome takes the place of the result which said that it had begun.
+    results = {message.tool_call_id: message for message in dropped if message.tool_call_id}
+    notes = (message for message in dropped if message.background and not message.tool_call_id)
+    lines = [line for note in notes for line in note.content.splitlines()[1:]]
+    for id, message in results.items():
+        if _may_have_had_effect(state, message):
+            told = {"tool": message.name, "arguments": message.input_of(calls[id])}
+            lines.append(json.dumps({**told, **_ending(message)}))
     return lines
+
+
+def _ending(message: Message) -> dict[str, object]:
+    if message.background and not _is_outcome(message):
+        return {"outcome": "open", "result": _STILL_OPEN}
+    result = result_in(message) if message.background else message.content
+    return {"outcome": message.outcome, "result": result[:_RESULT_CHARACTERS]}
 
 
 def _effects_within(store: Store, run_id: str) -> list[str]:
@@ -218,7 +234,7 @@ def _effects_within(store: Store, run_id: str) -> list[str]:
 
 
 async def end_dropped_runs(io: IO, host: Host, state: RunState) -> None:
-    """A background call that is past its gate, and asks nothing, goes on to its outcome."""
+    """A background call that has begun to run, and asks nothing, goes on to its outcome."""
     for run_id in state.dropped_runs:
         with suppress(RunNotFound):
             run = (await open_run(io, host, run_id)).state

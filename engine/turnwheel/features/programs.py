@@ -27,7 +27,7 @@ from turnwheel.definition.tools import Delegate, Gate, Tool, refuse_unknown_opti
 from turnwheel.errors import AgentError, ConfigError, ToolFailed
 from turnwheel.features.context_edits import is_same
 from turnwheel.features.sub_agents import PROGRAM_CHANGED, ChildReported, SubAgent
-from turnwheel.kernel.calls import result, tool_message
+from turnwheel.kernel.calls import result
 from turnwheel.kernel.changes import CallFinished, Replied, Stopped
 from turnwheel.kernel.open_calls import OpenCall
 from turnwheel.kernel.plan import Facts
@@ -35,7 +35,7 @@ from turnwheel.kernel.state import Origin, RunState, Stop
 from turnwheel.records.model import Message, ModelResponse, ToolCall
 from turnwheel.records.runs import COMPLETED, Duration, RunError, Sleep
 from turnwheel.records.store import Store
-from turnwheel.records.values import MAX_CALLS_PER_TURN, copy_json, to_json, to_text
+from turnwheel.records.values import MAX_CALLS_PER_TURN, copy_json, json_text, to_json, to_text
 from turnwheel.records.wording import brief, plain
 from turnwheel.runtime.driver import Driver, Outcome
 from turnwheel.runtime.journal import Journal
@@ -366,8 +366,8 @@ class Program(SubAgent):
             if tool and tool.read_only:
                 continue
             if message:
-                body, outcome = _body(message), message.outcome
-                input, edited = body.get("arguments", call.input), body.get("edited")
+                input, outcome = message.input_of(call), message.outcome
+                edited = _body(message).get("edited")
             else:
                 open_call = child.calls[call.id]
                 has_begun = open_call.may_have_run or open_call.held_result
@@ -393,7 +393,9 @@ def _result(call: OpenCall, child: RunState) -> Message:
     if edited and not call.is_in_program:
         return result(call, {"note": _EDITED, "edited": edited, "result": child.output})
     message = result(call, child.output)
-    return tool_message(call, {**_body(message), "edited": edited}) if edited else message
+    if not edited:
+        return message
+    return evolve(message, content=json_text({**_body(message), "edited": edited}))
 
 
 def _with_attachments(message: Message, child: RunState) -> Message:

@@ -22,12 +22,13 @@ from turnwheel.features.context_edits import is_same
 from turnwheel.kernel.answers import answer_pause, answers_under
 from turnwheel.kernel.calls import TURN_WAS_OVER, failure, result
 from turnwheel.kernel.changes import Answered, CallFinished, CallStarted, CancelReceived, Change
-from turnwheel.kernel.open_calls import Answers, Child, OpenCall, Promise
+from turnwheel.kernel.open_calls import Answers, Child, OpenCall, Promise, Reach
 from turnwheel.kernel.plan import Decision, Dispatch
 from turnwheel.kernel.results import request_of
 from turnwheel.kernel.state import HOOK_ERROR, NO_OVERRIDES, Overrides, RunState, Stop
 from turnwheel.records.model import CallOutcome, File, Image, Message, ToolCall
 from turnwheel.records.runs import COMPLETED, PAUSED, PendingToolCall, RunError
+from turnwheel.records.secrets import describe
 from turnwheel.records.spending import Budget, Spending
 from turnwheel.records.store import Store
 from turnwheel.records.values import copy_json, to_text
@@ -88,7 +89,9 @@ class SubAgent(Delegate):
         except Exception as error:
             # A hook, the deps or the client is broken. That fails the root, which can be continued.
             assert call.child
-            cause = f"{self.parts.definition.id!r} cannot run: {parent.facts.describe(error)}"
+            child_facts = parent.children.get(call.id, parent).facts
+            secrets = [*parent.facts.secrets(), *child_facts.secrets()]
+            cause = f"{self.parts.definition.id!r} cannot run: {describe(error, secrets)}"
             broken = RunError(HOOK_ERROR, f"Sub-agent {cause}", retryable=True)
             return Outcome(call.id, [ChildReported(call.id, call.child.spending, outage=broken)])
 
@@ -329,8 +332,10 @@ def _wind_up(
         return Outcome(call.id, [ChildReported(call.id, spending, [question], f"stop_{child.seq}")])
     cancel_children(host, child)  # Nobody can resume it, so they must not wait for ever.
     # A cancel that came too late to prevent every effect must not read as if nothing had run.
-    was_in_time = child.is_cancelled and not any(_tools_that_ran(host.store, child))
-    ending = CallFinished(failure(call, problem, "cancelled" if was_in_time else "error"))
+    is_partial = any(_tools_that_ran(host.store, child))
+    was_in_time = child.is_cancelled and not is_partial
+    failed = failure(call, problem, "cancelled" if was_in_time else "error")
+    ending = CallFinished(evolve(failed, partial=is_partial))
     return Outcome(call.id, [ChildReported(call.id, spending), ending])
 
 
@@ -360,9 +365,8 @@ def _tools_in_doubt(store: Store, state: RunState) -> Iterator[str]:
 def _tools_that_ran(store: Store, state: RunState) -> Iterator[str]:
     """The tools, at any depth, whose calls are over and had, or may have had, their effects."""
     results = [*state.conversation.messages, *(call.held_result for call in state.calls.values())]
-    yield from (
-        str(result.name) for result in results if result and result.outcome in ("ok", "unknown")
-    )
+    ran = (str(result.name) for result in results if result and result.outcome in ("ok", "unknown"))
+    yield from (name for name in ran if state.conversation.tool_reach.get(name) != Reach.READS)
     for call_id in state.conversation.call_ids:
         with suppress(RunNotFound):
             yield from _tools_that_ran(store, load(store, state.child_id(call_id)))

@@ -235,4 +235,5 @@ def _shown(change: Change | None) -> dict[str, Any]:
     data = {"trigger": change.trigger, **converter.unstructure(change)}
     if isinstance(change, Stopped):
         data["reason"] = change.stop.reason
-    return {key: value for key, value in data.items() if key not in ("seq", "at", "status")}
+    not_decided = ("seq", "at", "status", "starts_at_once")
+    return {key: value for key, value in data.items() if key not in not_decided}

@@ -35,7 +35,8 @@ _STRUCTURE = {
         *("trigger", "status", "agent_id", "nonce", "model", "version", "parent_id"),
         *("live_tools", "call_id", "pause_id", "settled", "ended"),
     },
-    **dict.fromkeys(("message", "result", "results", "history", "feedback", "note"), _MESSAGE),
+    **dict.fromkeys(("message", "result", "results", "history", "feedback"), _MESSAGE),
+    **dict.fromkeys(("note", "outcomes"), _MESSAGE),
     **dict.fromkeys(("error", "outage"), _ERROR),
     **dict.fromkeys(("tool_calls", "call", "made_by"), {"id", "name"}),  # noqa: RUF024
     **dict.fromkeys(("approvals", "rejections", "tool_outputs", "inputs"), {"tool_call_id"}),  # noqa: RUF024
@@ -49,7 +50,9 @@ _STRUCTURE = {
     "stop": {"kind"},
     "tools": {"id"},
 }
-USER_JSON = {"input", "context", "payload", "output", "value", "extra", "labels", "memo"}
+USER_JSON = {
+    *("input", "edited_input", "context", "payload", "output", "value", "extra", "labels", "memo")
+}
 _SCHEMAS = {"parameters", "output_schema"}
 _KEYED_BY_ID = {"forwarded", "unpriced", "prices"}
 _OPAQUE = {"images", "provider_data", "trace"}

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from attrs import evolve
+
 from turnwheel.definition.agent import Toolbox
 from turnwheel.definition.tools import Delegate, Tool
 from turnwheel.errors import AgentError, DefinitionMismatch, InvalidAnswer, InvalidValue
@@ -236,9 +238,11 @@ def result(call: OpenCall, output: Any, outcome: CallOutcome = "ok") -> Message:
     # A program must be able to tell the text "1" from the number.
     if (call.arguments.is_edited or call.is_in_program) and outcome == "ok":
         output = {"result": output}
-    if call.arguments.is_edited:
-        output = {"note": _EDITED, "arguments": call.arguments.shown, **output}
-    return tool_message(call, output, images, files, outcome)
+    if not call.arguments.is_edited:
+        return tool_message(call, output, images, files, outcome)
+    output = {"note": _EDITED, "arguments": call.arguments.shown, **output}
+    message = tool_message(call, output, images, files, outcome)
+    return evolve(message, edited_input=call.arguments.shown)
 
 
 def failure(

@@ -198,6 +198,8 @@ class Driven(Change):
         if state.has_stopped:
             state.reopen()
             state.conversation.turn.retries += 1
+            for call in state.calls.values():
+                call.extend_deadlines(max(self.at - driving.counted_to_ms, 0))
         attempts.retries = attempts.fallbacks = 0
         driving.is_owned, driving.start_at_ms, driving.counted_to_ms = True, None, self.at
         driving.drives += 1
@@ -317,8 +319,9 @@ class Stopped(Change):
         for call in state.calls.values():
             if call.child:
                 call.child.outage = None
-        if self.next_turn:
+        if self.next_turn or (state.is_cancelled and state.conversation.waiting_from_user):
             state.note_ending()
+        if self.next_turn:
             state.reopen()
             state.driving.is_owned = was_owned
             state.conversation.begin_turn()

@@ -232,12 +232,26 @@ class OpenCall:
     def start_deadlines(self) -> None:
         """A question's time runs from the pause that first let someone answer it."""
         self.questions = tuple(
-            evolve(question, due_at_ms=asked.at_ms + round(question.expires_after * 1000))
-            if question.expires_after
-            and not question.due_at_ms
-            and (asked := self.when_asked(question))
-            else question
-            for question in self.questions
+            each if each.due_at_ms else evolve(each, due_at_ms=self._deadline_of(each))
+            for each in self.questions
+        )
+
+    def _deadline_of(self, question: PendingToolCall) -> int | None:
+        if not (question.expires_after and (asked := self.when_asked(question))):
+            return None
+        return asked.at_ms + asked.failed_ms + round(question.expires_after * 1000)
+
+    def extend_deadlines(self, failed_ms: int) -> None:
+        """Give back the time in which nobody could answer."""
+        self.first_asked = {
+            id: evolve(asked, failed_ms=asked.failed_ms + failed_ms)
+            for id, asked in (self.first_asked or {}).items()
+        }
+        self.questions = tuple(
+            evolve(each, due_at_ms=each.due_at_ms + failed_ms)
+            if each.due_at_ms and each.expires_after
+            else each
+            for each in self.questions
         )
 
     def move(self, trigger: str) -> None:

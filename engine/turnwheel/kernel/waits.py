@@ -100,11 +100,15 @@ WAITS = {kind.name: kind for kind in (APPROVAL, EXTERNAL_OUTPUT, INTERRUPTED, TI
 
 @frozen
 class Asked:
-    """The pause that first showed a question: its id, and the snapshot and time of its start."""
+    """The pause that first showed a question: its id, and the snapshot and time of its start.
+
+    For `failed_ms` since then the run was failed, and so took no answer.
+    """
 
     pause_id: str
     seq: int
     at_ms: int
+    failed_ms: int = 0
 
 
 class InputRequest(NamedTuple):

@@ -127,7 +127,9 @@ class Message:
     user's role is data about earlier calls, such as how a background call ended.
 
     A tool's result has an `outcome`: `ok`, `error`, `refused` (it was never fit to run),
-    `rejected`, `expired`, `cancelled` or `unknown` (it may have had its effect).
+    `rejected`, `expired`, `cancelled` or `unknown` (it may have had its effect). An `error` is
+    `partial` if a sub-agent or a program failed after some of its effects. If a person edited the
+    call, `edited_input` has the arguments that it ran with.
     """
 
     role: Literal["user", "assistant", "tool"]
@@ -147,6 +149,7 @@ class Message:
     reasoning: str = ""
     id: str | None = None  # Whoever sends a user's message may name it. No model sees this.
     background: bool = False
+    edited_input: Any = field(default=None, eq=False)  # Formats 1 and 2 have it only in `content`.
 
     def __attrs_post_init__(self) -> None:
         if type(self.content) is list:  # type: ignore[comparison-overlap]
@@ -164,6 +167,10 @@ class Message:
     @classmethod
     def assistant(cls, text: str = "", tool_calls: Iterable[ToolCall] = ()) -> Message:
         return cls("assistant", text, tuple(tool_calls))
+
+    def input_of(self, call: ToolCall) -> Any:
+        """The arguments that `call` had when it gave this result."""
+        return call.input if self.edited_input is None else self.edited_input
 
 
 @frozen

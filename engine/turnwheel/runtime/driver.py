@@ -159,10 +159,11 @@ class Driver:
         overrides = state.driving.overrides | inputs.overrides
         model, upcoming = agent.model_for(overrides), state.with_context(inputs.context)
         background = state.origin.background
-        if model != CHOSEN_PER_TURN and not background:
-            await self._open_client(upcoming, model)
         if state.calls or not background:  # Only to report an outcome, it needs nothing.
             self.facts.deps = await agent.deps_for(self.io, upcoming, inputs.deps)
+        # This comes second, so that the secrets to keep out of its error are known.
+        if model != CHOSEN_PER_TURN and not background:
+            await self._open_client(upcoming, model)
         if background and callable(agent.definition.tools):
             store, parent_id = self.journal.host.store, state.origin.parent_id
             self.facts.caller = await self.io.offload(load, store, parent_id, background.seq)

@@ -84,10 +84,14 @@ class SignalBody:
         return self.key is None or self.key not in state.conversation.keys
 
     def delivery(self, state: RunState) -> Received | FollowedUp:
-        """A message joins the open turn, and begins the next one if the run has stopped."""
+        """A message joins the open turn, and begins the next one if the run has stopped.
+
+        Only the user gives up calls that a retry would go on with, so an outcome waits for those.
+        """
         message, edits = self.message, state.edits_for(self.context)
         assert message
-        if state.has_stopped and not state.is_cancelling:
+        must_wait = message.background and state.has_open_calls and not state.is_cancelled
+        if state.has_stopped and not (state.is_cancelling or must_wait):
             return evolve(
                 next_turn(state, message, self.key, edits), is_sent=True, spending=self.spending
             )

@@ -75,8 +75,9 @@ def prune(host: Host, query: Query, dry_run: bool, progress: Progress) -> list[s
     ):
         family = [root, *descendants(host, root.id)]
         # Nothing can continue the sub-agents of a completed run, but its background calls go on.
-        unfinished = [run.id for run in family if run.status not in FINISHED]
-        if any(root.status != COMPLETED or id.startswith("bg_") for id in unfinished):
+        if root.status != COMPLETED and any(run.status not in FINISHED for run in family):
+            continue
+        if any(run.id.startswith("bg_") and run.status != COMPLETED for run in family[1:]):
             continue
         if dry_run:
             pruned += [run.id for run in family]

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
 
-from turnwheel.errors import ConfigError, RunConflict, RunNotFound, ScriptFailed
+from turnwheel.errors import AgentError, ConfigError, RunConflict, RunNotFound, ScriptFailed
 from turnwheel.features.background import tell_of_failure
 from turnwheel.features.timers import wake
 from turnwheel.kernel.changes import Driven, Stopped
@@ -283,6 +283,8 @@ class Worker:
         except Exception as error:
             if state.seq == seq and (is_last_try or state.has_stopped):
                 await _fail(driver, error)
+            if (scrubbed := driver.facts.describe(error)) != describe(error):  # It will be logged.
+                raise AgentError(scrubbed) from None
             raise
         finally:
             has_moved = driver.journal.saved_count > seq + 1

@@ -20,7 +20,7 @@ from turnwheel.kernel.codec import follow
 from turnwheel.kernel.results import MAY_ASK, waits_of
 from turnwheel.kernel.state import RunState
 from turnwheel.kernel.waits import Wait, pause_seq
-from turnwheel.records.wording import brief
+from turnwheel.records.wording import brief, plain
 from turnwheel.runtime.reading import load, on_store
 from turnwheel.ui.excerpts import looking_back
 from turnwheel.ui.site import Site, digest, readable
@@ -182,7 +182,8 @@ def _decision(wait: Wait, change: Answered) -> str:
     for verb, decisions in (("Approved", answers.approvals), ("Rejected", answers.rejections)):
         for each in decisions:
             if wait.call and each.tool_call_id == "/".join([*parents[1:], call_id]):
-                edited = "" if each.input in (None, wait.call.input) else " as edited"
+                is_edited = each.input not in (None, wait.call.input)
+                edited = f" as edited to {brief(plain(each.input), 200)}" if is_edited else ""
                 return f"{verb}{edited} by {each.by}" if each.by else f"{verb}{edited}"
     return "Output supplied"
 

@@ -238,7 +238,8 @@ class StreamWriter(Writer):
 
     def call(self, index: int, call: Call, before: Call | None) -> Iterator[str]:
         whose = _whose(call)
-        if before is None or call.state in ("called", "asking", "for_the_page"):
+        is_open = call.state in ("called", "asking", "for_the_page")
+        if before is None or is_open or call.input != before.input:
             yield event("tool-input-available", **whose, toolName=call.name, input=call.input)
         if call.state == "asking":
             yield event("tool-approval-request", toolCallId=call.id, approvalId=call.approval_id)

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from attrs import define, evolve, frozen
 
 from turnwheel.features.background import result_in
+from turnwheel.kernel.open_calls import OpenCall
 from turnwheel.kernel.results import waits_of
 from turnwheel.kernel.state import RunState, StopKind
 from turnwheel.kernel.waits import APPROVAL, EXTERNAL_OUTPUT, Asked
@@ -36,6 +37,7 @@ _CALL_ERRORS: dict[CallOutcome | None, str] = {
     "cancelled": "The call was cancelled.",
     "unknown": "This may have gone through. Please do not repeat it until it has been checked.",
 }
+_PARTLY_DONE = "This stopped partway. Please check what went through before you repeat it."
 
 
 @frozen
@@ -243,21 +245,25 @@ class Transcript:
         return [*calls.values()]
 
     def _call(self, call: ToolCall, result: Message | None, index: int) -> Call | None:
-        shown = partial(Call, call.id, call.name, call.input)
         if result is None:
-            held = self.state.calls.get(call.id)
-            # A cancel leaves a call open if it may have run, and a doubt waits for a person.
-            is_unknown = self.state.is_cancelled or (held and held.doubt and held.questions)
-            return shown("failed", error=_CALL_ERRORS["unknown"]) if is_unknown else shown()
+            return self._open_call(self.state.calls[call.id])
         if result.background:
             if call.id in self.state.background:
-                return shown()
+                return Call(call.id, call.name, call.input)
             if not (outcome := self._outcome_of(call, index)):
-                return None  # An edit has dropped it, so nothing true can be said.
+                return None  # A fork does not inherit it, so nothing true can be said.
             result = evolve(outcome, content=result_in(outcome))
-        if error := _CALL_ERRORS.get(result.outcome):
+        shown = partial(Call, call.id, call.name, result.input_of(call))
+        if error := _PARTLY_DONE if result.partial else _CALL_ERRORS.get(result.outcome):
             return shown("rejected" if result.outcome == "rejected" else "failed", error=error)
         return shown("done", result.content if self.rights.shows_output(call.name) else None)
+
+    def _open_call(self, call: OpenCall) -> Call:
+        input = call.arguments.shown if call.arguments.is_edited else call.asked
+        # A cancel leaves a call open if it may have run, and a doubt waits for a person.
+        if self.state.is_cancelled or any(each.kind == "interrupted" for each in call.questions):
+            return Call(call.id, call.name, input, "failed", error=_CALL_ERRORS["unknown"])
+        return Call(call.id, call.name, input)
 
     def _outcome_of(self, call: ToolCall, index: int) -> Message | None:
         """The message that told how a background call ended."""
