@@ -52,12 +52,13 @@ class OutcomeUnknown(AgentError):
 class ToolFailed(AgentError):
     """Raise this from a tool whose call surely failed, whatever the exception wraps or says.
 
-    In a program, `steps.call` raises it for any `outcome` other than `ok`.
+    In a program, `steps.call` raises it for any `outcome` other than `ok`. It is `partial` if a
+    sub-agent or a program failed after some of its effects.
     """
 
-    def __init__(self, message: str, outcome: str = "error") -> None:
+    def __init__(self, message: str, outcome: str = "error", partial: bool = False) -> None:
         super().__init__(message)
-        self.outcome = outcome
+        self.outcome, self.partial = outcome, partial
 
 
 class ScriptFailed(AssertionError):

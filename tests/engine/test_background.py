@@ -8,14 +8,17 @@ from tests.engine.test_checkpoints import whole
 from tests.support import kit
 from tests.support.kit import Clock, call, pending, recorder, reply, results, tool
 from turnwheel import (
+    AgentError,
     Budget,
     Compaction,
     ConfigError,
     File,
+    InvalidAnswer,
     ModelError,
     ModelSettings,
     RunConflict,
     Sleep,
+    ToolOutput,
     define_tool,
     open_runs,
 )
@@ -414,3 +417,38 @@ def test_a_default_that_is_spelled_out_makes_no_other_call():
     agent.run("Pay.")
     settle(agent)
     assert sorted(paid) == [(1, "eur"), (1, "usd")]
+
+
+def test_a_call_that_waited_reads_and_writes_the_context_as_it_has_become():
+    def downgrade(input, ctx):
+        ctx.update_context(plan="basic", was=ctx.context["plan"])
+
+    agent = kit.make(shop, tool("downgrade", downgrade, require_approval=True, background=True))
+    first = agent.run("downgrade", context={"plan": "basic"})
+    settle(agent)
+    agent.follow_up(first.run.id, "Hello", context={"plan": "pro"})
+    agent.continue_run(first.background[0], approvals=["c1"])
+    assert agent.runs.get(first).run.context == {"plan": "basic", "was": "pro"}
+
+
+def test_an_outcome_names_the_limit_that_ended_its_call():
+    looping = kit.make(
+        lambda _: reply(call("look", ""), tokens=300), recorder("look", []), id="spend"
+    )
+    agent = kit.make(shop, looping.as_tool(background=True), budget=Budget(tokens=1000))
+    agent.run('spend {"input": "Go."}', run_id="run")
+    settle(agent)
+    assert '"limit_reached": "max_tokens:' in agent.runs.get("run").messages[-2].content
+
+
+def test_a_fork_cannot_replace_a_result_that_has_come_as_an_outcome():
+    agent = kit.make(shop, recorder("refund", [], background=True))
+    agent.run("refund", run_id="run")
+    settle(agent)
+    with pytest.raises(InvalidAnswer, match="has ended in the background"):
+        agent.fork("run", tool_outputs=[ToolOutput("c1", "Other.")], message="And?")
+
+
+def test_the_cancel_tools_id_is_refused(refund):
+    with pytest.raises(AgentError, match="Rename your tool"):
+        kit.make(shop, refund, recorder("cancel_background_call", [])).run("Hello")

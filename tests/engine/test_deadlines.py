@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import kit
 from tests.support.kit import Clock, by_step, call, pending, recorder, tool
-from turnwheel import HumanReviewRequest, InvalidAnswer, Sleep
+from turnwheel import HumanReviewRequest, InvalidAnswer, RunConflict, Sleep
 
 
 @pytest.fixture
@@ -118,3 +118,17 @@ def test_a_machine_that_slept_during_the_drive_shortens_no_wait(make, monkeypatc
     paused = agent.run("Go.")
     assert paused.run.due_at_ms > time.time_ns() // 10**6 + 500_000
     assert agent.recover() == []
+
+
+def test_a_store_that_cannot_hold_an_early_answer_is_named(clock, monkeypatch):
+    def approve(ctx):
+        with pytest.raises(RunConflict, match="read_signals") as caught:
+            agent.runs.answer(paused, approvals=[id])
+        refused.append(caught)
+
+    monkeypatch.delattr("turnwheel_stores.memory.MemoryStore.read_signals")
+    refused, (asking, first, id) = [], asker("own", [])
+    tools = asking, slow(clock, 1, approve, require_approval=True)
+    agent = kit.make([[first, call("slow", "c2")]], *tools, setup=clock.setup)
+    paused = agent.run("Go.")
+    assert agent.continue_run(paused, approvals=["c2"]).run.pause and refused

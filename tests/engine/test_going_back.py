@@ -9,7 +9,7 @@ from tests.engine.test_background import outcomes, settle, shop
 from tests.engine.test_checkpoints import whole
 from tests.support import kit
 from tests.support.kit import call, pending, recorder, tool
-from turnwheel import Blocked, Compaction, InvalidValue, ModelSettings, ToolOutput
+from turnwheel import Blocked, Compaction, InvalidValue, ModelSettings, ToolDecision, ToolOutput
 from turnwheel.kernel.codec import fold
 from turnwheel.runtime import commands
 from turnwheel.runtime.io import BLOCKING, finish
@@ -215,3 +215,26 @@ def test_an_edit_keeps_the_whole_outcome_of_an_earlier_background_call(make):
     edited = agent.follow_up(second.run.id, "Goodbye", replacing=4)
     assert outcomes(edited) == [("c1", "ok")] and edited.messages[5].content.endswith(receipt)
     assert agent.replay(edited).divergence is None
+
+
+def test_a_call_in_doubt_is_told_with_the_arguments_that_it_ran_with(make):
+    def wire(input, ctx):
+        raise TimeoutError
+
+    agent = make(shop, tool("wire", wire, require_approval=True))
+    edit = ToolDecision("c1", input={"amount": 50})
+    in_doubt = agent.continue_run(agent.run('wire {"amount": 500}'), approvals=[edit])
+    rejected = agent.continue_run(in_doubt, rejections=["c1"])
+    assert rejected.messages[2].edited_input == edit.input
+    note = agent.follow_up(rejected, "Hello", replacing=0).messages[1].content
+    assert '"arguments": {"amount": 50}' in note and "500" not in note
+
+
+def test_an_edit_keeps_the_notice_that_an_earlier_call_is_held_up():
+    def deps(run):
+        assert not run.parent_id
+
+    agent = kit.make(shop, recorder("refund", [], background=True), setup={"deps": deps})
+    agent.follow_up(agent.run("refund", run_id="run"), "Hello")
+    settle(agent)
+    assert "has held up" in agent.follow_up("run", "Goodbye", replacing=4).messages[5].content

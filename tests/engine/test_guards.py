@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from attrs import frozen
@@ -280,3 +281,14 @@ def test_an_end_users_output_goes_through_the_input_check(make, given, told):
     assert agent.runs.get(paused) == paused
     done = agent.continue_run(paused, tool_outputs=[ToolOutput("c1", given)], from_user=True)
     assert kit.results(done) == {"c1": told} and CARD not in everything(agent)
+
+
+def test_no_escape_of_json_hides_a_word_of_an_output():
+    def mask(message, view):
+        return re.sub(rf"\b{CARD}\b", "[card]", message.content)
+
+    ask = Tool.external("ask", "Ask the user.", kit.ANY_OBJECT)
+    agent = kit.make([call("ask"), "Fine."], ask, check_input=mask)
+    output = ToolOutput("c1", {"note": f'C:\\new "card"\n{CARD}'})
+    done = agent.continue_run(agent.run("Pay."), tool_outputs=[output], from_user=True)
+    assert json.loads(kit.results(done)["c1"]) == {"note": 'C:\\new "card"\n[card]'}

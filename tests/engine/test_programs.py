@@ -618,3 +618,43 @@ def test_an_inner_gate_sees_what_the_context_has_become_during_a_wait(store, kin
     done = agent.continue_run(paused, approvals=["c1/call_3"], context={"is_frozen": False})
     assert done.run.context == {"is_frozen": False, "seats": int(kind == "program")}
     assert done.messages[2].outcome == "ok" and agent.replay(done).divergence is None
+
+
+def test_a_program_that_waited_overwrites_nothing_that_changed_meanwhile():
+    def set_credit(amount: int, ctx: RuntimeContext) -> None:
+        ctx.update_context(credit=amount)
+
+    async def job(steps: Steps):
+        await steps.call("set_credit", amount=steps.context["credit"] - 10)
+
+    agent = running(job, define_tool(set_credit, require_approval=True))
+    paused = agent.run("Go.", context={"credit": 100})
+    done = agent.continue_run(paused, approvals=["c1/call_1"], context={"credit": 600})
+    assert (done.run.context, done.messages[2].outcome) == ({"credit": 600}, "unknown")
+
+
+def test_an_edits_note_leaves_out_no_effect_of_a_program_that_failed():
+    async def job(steps: Steps):
+        for n in range(60):
+            await steps.call("pay", invoice=7000 + n)
+        raise ValueError
+
+    agent = running(job, recorder("pay", []))
+    note = agent.runs.send(agent.run("Go."), "No.", replacing=0).messages[1].content
+    assert all(str(7000 + n) in note for n in range(60))
+
+
+def test_a_program_passes_on_only_as_many_attachments_as_a_request_can_hold():
+    def shoot(n: int) -> Image:
+        return Image(f"https://example.com/{n}.png")
+
+    async def job(steps: Steps):
+        await steps.gather(*(steps.call(shoot, n=n) for n in range(150)))
+
+    result = running(job, shoot).run("Go.").messages[2]
+    assert result.images == tuple(map(shoot, range(130, 150))) and "first 130" in result.content
+
+
+def test_a_timeout_that_could_not_be_kept_is_refused():
+    with pytest.raises(ConfigError, match="takes no timeout"):
+        define_tool(bank([]), timeout=1)

@@ -343,3 +343,11 @@ def test_a_message_to_a_waiting_run_does_not_end_its_wait():
     clock.now += 3000
     agent.continue_run("it", approvals=["c1"])
     assert agent.runs.digest("it").waited_ms == 5000
+
+
+def test_a_runs_time_adds_up_calls_that_ran_one_after_another():
+    clock = kit.Clock()
+    slow = kit.tool("slow", lambda input, ctx: clock.advance(1))
+    agent = make([[call("slow", f"c{n}") for n in range(5)], "Done."], slow, setup=clock.setup)
+    agent.run("Go.")
+    assert [row.p50_ms for row in agent.runs.stats("agent")] == [5000]

@@ -98,3 +98,16 @@ def test_every_span_has_its_conversation_and_the_chosen_labels(labels, shown, tr
         assert span.attributes["gen_ai.conversation.id"] == "r"
         assert [name[16:] for name in span.attributes if "turnwheel.label." in name] == shown
     assert spans()[2].attributes["gen_ai.usage.cache_write.input_tokens"] == 5
+
+
+def test_a_background_call_has_one_span_in_its_conversation(traced):
+    provider, spans = traced
+    script, refund = [call("refund"), "On it.", "Done."], recorder("refund", [], background=True)
+    agent = kit.make(script, refund, setup={"tracer": OpenTelemetry(provider)})
+    agent.run("Go.", run_id="run")
+    conversation = spans()[-1]
+    agent.recover()
+    (ran,) = (span for span in spans() if span.name == "execute_tool refund")
+    (drive,) = (span for span in spans() if span.context == ran.parent)
+    assert ran.attributes["gen_ai.conversation.id"] == "run"
+    assert [link.context.span_id for link in drive.links] == [conversation.context.span_id]

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.mcp import typed_server
 from tests.support.kit import by_step, call, make, pending, results
-from turnwheel import AgentError, ConfigError, File, Image, OutcomeUnknown
+from turnwheel import AgentError, ConfigError, File, Image, OutcomeUnknown, Steps, define_program
 from turnwheel.declared import load_agent, load_definition
 from turnwheel.integrations.mcp import MCPServer
 from turnwheel.testing import tool_context
@@ -357,3 +358,12 @@ def test_a_file_that_cannot_be_followed_says_why(entry, problem):
     Path("mcp.json").write_text(text)
     with pytest.raises(ConfigError, match=problem):
         MCPServer.load("mcp.json", "s")
+
+
+def test_a_program_gets_the_values_that_a_servers_functions_returned():
+    async def job(steps: Steps):
+        return {name: await steps.call(name) for name in typed_server.VALUES}
+
+    with MCPServer.stdio(sys.executable, [typed_server.__file__]) as server:
+        agent = make(by_step(call("job"), "done"), define_program(job, tools=server.tools()))
+        assert json.loads(results(agent.run("go"))["c1"]) == typed_server.VALUES

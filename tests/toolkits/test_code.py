@@ -16,7 +16,7 @@ import pytest
 from tests.guarantees.crashes import in_process, wait_for
 from tests.support import kit
 from tests.support.kit import ANY_OBJECT, Clock, by_step, call, pending, recorder, results
-from turnwheel import ConfigError, Tool, define_tool
+from turnwheel import ConfigError, Steps, Tool, define_program, define_tool
 from turnwheel.toolkits import code_tool
 
 REFUND_THE_LATE = """
@@ -232,3 +232,13 @@ def test_code_that_passed_a_limit_replays(code):
     agent = coder(code, max_seconds=0.2 if "pass" in code else 30, max_memory=1e7)
     result = agent.run("Go.")
     assert "limit exceeded" in told(result)["error"] and agent.replay(result).divergence is None
+
+
+def test_code_cannot_try_again_after_a_program_that_failed_partway():
+    async def checkout(steps: Steps):
+        await steps.call("pay")
+        raise ValueError("No receipt.")
+
+    paid, code = [], "for _ in range(3):\n  try: checkout()\n  except RuntimeError: pass"
+    result = coder(code, define_program(checkout, tools=[recorder("pay", paid)])).run("Go.")
+    assert len(paid) == 1 and "No receipt" in told(result)["error"]

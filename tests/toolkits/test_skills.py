@@ -52,6 +52,7 @@ def test_a_skill_loads_however_it_was_saved(home, text):
         (b"---\nname: [a]\ndescription: b\n---\n", "must be text"),
         (b"---\nname: a\ndescription: Use when: asked\n---\n", "(?s)Quote any value.*line 3"),
         (b"---\nname: caf\xe9\n---\n", "not UTF-8"),
+        (b'---\ndescription: "\\U00110000"\n---\n', "YAML is invalid"),
         (b"-" * 1_000_001, "past the limit"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

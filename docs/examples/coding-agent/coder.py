@@ -53,11 +53,16 @@ def define_coder(repository: Path, files: MCPServer, git: MCPServer) -> AgentDef
     )
 
 
+def show(text: str) -> None:
+    """A model's text could hold codes that a terminal would obey."""
+    print("".join(char for char in text if char.isprintable() or char in "\n\t"))
+
+
 def ask(pending) -> dict:
     """The arguments of `continue_run` that carry a person's answers."""
     answers = {"approvals": [], "rejections": []}
     for each in pending:
-        print(f"{each.call.name} {json.dumps(each.call.input, indent=2)}\n{each.reason}")
+        show(f"{each.call.name} {json.dumps(each.call.input, indent=2)}\n{each.reason}")
         reply = input("Type y to allow it, or say what to do instead: ").strip()
         if reply == "y":
             answers["approvals"].append(each.call.id)
@@ -82,9 +87,12 @@ def main(folder: str, task: str, client=None) -> None:
         while result.run.pause:
             result = agent.continue_run(result, **ask(result.run.pause.pending_tool_calls))
     for todo in result.run.context["todos"]:
-        print(f"[{todo['status']}] {todo['task']}")
-    print(result.output or result.run.stop_reason)
+        show(f"[{todo['status']}] {todo['task']}")
+    show(result.output or result.run.stop_reason)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:3])
+    try:
+        main(*sys.argv[1:3])
+    except (EOFError, KeyboardInterrupt):
+        sys.exit("\nStopped. Run the same command to go on.")

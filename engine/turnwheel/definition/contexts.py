@@ -206,7 +206,8 @@ class RuntimeContext(_Context, Generic[Deps]):
     """What a tool or its gate knows about its call. `RuntimeContext[MyDeps]` types `deps`.
 
     `idempotency_key` is the same on every try of this call, and no other call has it. `decision`
-    is the approval that let the call run, if it needed one.
+    is the approval that let the call run, if it needed one. If the call `is_in_program`, code
+    reads its result, and not a model.
     """
 
     _tool_call: ToolCall
@@ -215,6 +216,7 @@ class RuntimeContext(_Context, Generic[Deps]):
     deps: Deps = field(default=cast("Any", None), repr=False)
     _labels: Mapping[str, str] = Factory(dict)
     inquiry: Any = field(default=None, repr=False)  # An MCP tool resumes its question from this.
+    is_in_program: bool = False
     # Each key that the tool has set, with its new value or with a function of its value.
     writes: list[tuple[str, Any]] = field(factory=list, init=False, repr=False)
     on_progress: Callable[[str], None] | None = field(default=None, init=False, repr=False)

@@ -111,6 +111,10 @@ class Tool:
                 or (isinstance(self.timeout, int | float) and self.timeout > 0),
                 "timeout must be above 0 seconds",
             ),
+            (
+                self.timeout is None or not isinstance(self.execute, Delegate),
+                "a sub-agent or a program takes no timeout. Give one to its tools, or use a Budget",
+            ),
         ):
             if not holds:
                 raise ConfigError(f"Tool {self.id!r}: {rule}.")

@@ -55,7 +55,7 @@ def first_to_keep_attachments(state: RunState) -> int:
     """
     conversation = state.conversation
     messages, start = conversation.messages, conversation.attachments_from
-    if not any(map(_attached, messages[state.request.made_at.message_count :])):
+    if not any(map(attached_to, messages[state.request.made_at.message_count :])):
         return start
     sent, size, count, was_seen = Sendable(conversation, start), 0, 0, False
     new_start = None
@@ -64,7 +64,7 @@ def first_to_keep_attachments(state: RunState) -> int:
         was_seen |= message.role == "assistant"
         if index in conversation.refused or index in conversation.too_long:
             continue
-        lengths = (state.attachments.inline_length(each.url) for each in _attached(message))
+        lengths = (state.attachments.inline_length(each.url) for each in attached_to(message))
         if not (found := [*filter(None, lengths)]):
             continue
         size, count = size + sum(found), count + len(found)
@@ -76,11 +76,19 @@ def first_to_keep_attachments(state: RunState) -> int:
     return start
 
 
+def latest_that_fit(attached: list[Image | File]) -> list[Image | File]:
+    """As many as fill half of a request's limits, which is what earlier messages leave free."""
+    latest = attached[-_MOST_ATTACHMENTS // 2 :]
+    while len(latest) > 1 and sum(len(each.url) for each in latest) > _MOST_BYTES / 2:
+        del latest[0]
+    return latest
+
+
 def _has_link(message: Message) -> bool:
-    return not all(each.url.startswith("data:") for each in _attached(message))
+    return not all(each.url.startswith("data:") for each in attached_to(message))
 
 
-def _attached(message: Message) -> list[Image | File]:
+def attached_to(message: Message) -> list[Image | File]:
     return [*message.images, *message.files]
 
 
@@ -101,7 +109,7 @@ def blame(state: RunState, error: RunError, turn: FollowedUp) -> None:
     # A reply shows that what came before it was taken, unless it is only imported history.
     replies = (at for at, message in shown.items() if message.role == "assistant")
     last_reply = max(replies, default=-1) if conversation.step_count else -1
-    attached = [at for at, message in shown.items() if _attached(message)]
+    attached = [at for at, message in shown.items() if attached_to(message)]
 
     def new(indexes: list[int]) -> list[int]:
         return [at for at in indexes if at > last_reply]
@@ -119,5 +127,5 @@ def blame(state: RunState, error: RunError, turn: FollowedUp) -> None:
 
 def _size(message: Message) -> int:
     """About how much a user's message or a result takes up. A link may lead to any amount."""
-    attached = (max(len(each.url), _CHARACTERS_KEPT + 1) for each in _attached(message))
+    attached = (max(len(each.url), _CHARACTERS_KEPT + 1) for each in attached_to(message))
     return 0 if message.role == "assistant" else len(message.content) + sum(attached)

@@ -14,8 +14,9 @@ from typing import Any
 from attrs import define, evolve
 
 from turnwheel.definition.tools import Delegate, Tool
-from turnwheel.errors import RunConflict, RunNotFound
-from turnwheel.features.budgets import budget_of
+from turnwheel.errors import ConfigError, RunConflict, RunNotFound
+from turnwheel.features.budgets import budget_of, check_budget
+from turnwheel.features.context_edits import changed_in_parent, changed_keys
 from turnwheel.kernel.calls import TURN_WAS_OVER, refusal, tool_message
 from turnwheel.kernel.changes import CallFinished, CallRefused, CallStarted, Change, Created
 from turnwheel.kernel.model_turn import RequestDraft
@@ -91,13 +92,14 @@ class Assigned(Change):
     message_count: int
     own_deps: bool = False
     conversation_seq: int = 0
+    trace: str | None = None
 
     def apply(self, state: RunState) -> None:
         call, conversation, request = self.call, state.conversation, state.request
         state.origin.background = BackgroundOrigin(
             call.id, self.message_count, self.conversation_seq
         )
-        state.driving.has_own_deps = self.own_deps
+        state.driving.has_own_deps, state.driving.trace = self.own_deps, self.trace
         conversation.add(Message.assistant("", [call]))
         conversation.call_ids.add(call.id)
         conversation.put_step(RunStep(0, "completed", 0, [call]))
@@ -125,6 +127,8 @@ def offer_cancel(state: RunState, facts: Facts, draft: RequestDraft) -> None:
     """The tool is offered from the start, so that the cached prefix does not change."""
     tools = (facts.definition.toolbox or facts.chosen_tools or {}).values()
     if not state.origin.parent_id and (state.background or any(t.background for t in tools)):
+        if any(tool.id == CANCEL.id for tool in tools):
+            raise ConfigError(f"The id {CANCEL.id!r} is Turnwheel's own. Rename your tool.")
         draft.tools = (*draft.tools, CANCEL)
 
 
@@ -216,6 +220,7 @@ async def _create(parent: Driver, call: OpenCall, run_id: str) -> None:
             len(conversation.messages),
             driving.has_own_deps,
             parent.journal.saved_count - 1,
+            driving.trace,
         )
     )
     await journal.release(io)
@@ -225,6 +230,17 @@ async def _create(parent: Driver, call: OpenCall, run_id: str) -> None:
         await io.offload_shielded(lambda: on_store(host.store.delete, run_id))
         raise
     await announce(io, host, journal.state)
+
+
+def catch_up_with_conversation(driver: Driver, keys: dict[str, Any] | None) -> dict[str, Any]:
+    """Read what a drive needs of its conversation. Gives the keys to set, `keys` among them."""
+    state, store, origin = driver.state, driver.journal.host.store, driver.state.origin
+    assert origin.background and origin.parent_id
+    if callable(driver.agent.definition.tools):
+        driver.facts.caller = load(store, origin.parent_id, origin.background.seq)
+    with suppress(RunNotFound):  # An export may hold this run alone.
+        return changed_in_parent(load(store, origin.parent_id), state) | (keys or {})
+    return keys or {}
 
 
 def _budget_left(state: RunState, facts: Facts) -> Budget | None:
@@ -276,15 +292,16 @@ async def resend_outcomes(io: IO, host: Host, conversation: RunState) -> None:
 
 def _outcome_of(state: RunState) -> SignalBody:
     _, asked, result = state.conversation.messages
-    (call,), before = asked.tool_calls, state.request.made_at.context
-    data = {"tool_call_id": call.id, "tool": call.name, "arguments": call.input}
-    about = plain({**data, "outcome": result.outcome})
+    (call,), budget = asked.tool_calls, state.driving.overrides.budget
+    data = {"tool_call_id": call.id, "tool": call.name, "arguments": result.input_of(call)}
+    data["outcome"] = result.outcome
+    spent = budget and check_budget(budget, state.spending, state.driving.active_ms / 1000)
+    about = plain({**data, "limit_reached": spent.reason} if spent and result.is_error else data)
     text = f"{NOT_THE_USER} A background call has ended: {about}\nIts result:\n{result.content}"
     message = evolve(
         result, role="user", content=text, is_error=False, hidden=True, background=True
     )
-    keys = state.context if isinstance(state.context, dict) else {}
-    changed = {key: value for key, value in keys.items() if (before or {}).get(key, ()) != value}
+    changed = changed_keys(state.parent_context, state.context)
     return SignalBody(message, state.id, context=changed, spending=state.spending)
 
 
@@ -293,7 +310,8 @@ async def tell_of_failure(io: IO, journal: Journal) -> None:
     state = journal.state
     for call in state.calls.values() if state.has_stopped else ():
         about = plain({"tool_call_id": call.id, "tool": call.name})
-        notice = Message("user", f"{NOT_THE_USER} {_HELD_UP} {about}", hidden=True, background=True)
+        text = f"{NOT_THE_USER}\n{_HELD_UP} {about}"  # An edit's note keeps all but the first line.
+        notice = Message("user", text, hidden=True, background=True)
         await _tell_conversation(io, journal, SignalBody(notice, f"{state.id} failed"))
 
 

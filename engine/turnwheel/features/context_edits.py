@@ -28,6 +28,24 @@ def edits_for(context: dict[str, Any] | None, values: dict[str, Any]) -> tuple[C
     return tuple(_key_edits((), context or {}, values))
 
 
+def changed_keys(before: Any, after: Any) -> dict[str, Any]:
+    """The top-level keys of a context that have been set to something new."""
+    if before is after or not isinstance(after, dict):
+        return {}
+    old = before or {}
+    return {key: new for key, new in after.items() if key not in old or not is_same(old[key], new)}
+
+
+def changed_in_parent(parent: RunState, child: RunState) -> dict[str, Any]:
+    """What a child takes in as it goes on, so that no gate judges by a value from days ago.
+
+    A key that the child has set itself stays its own.
+    """
+    own = changed_keys(child.parent_context, child.context)
+    news = changed_keys(child.parent_context, parent.context)
+    return {key: value for key, value in news.items() if key not in own}
+
+
 def _key_edits(path: _Path, old: dict[str, Any], new: dict[str, Any]) -> Iterator[ContextEdit]:
     for key, value in new.items():
         if key in old:

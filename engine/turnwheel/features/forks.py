@@ -167,12 +167,19 @@ def fork_journal(
     calls = {call.id: call for each in state.conversation.messages for call in each.tool_calls}
     summary = state.conversation.summary
     summarised = state.conversation.messages[: summary.through] if summary else []
+    told = (*state.conversation.messages, *state.conversation.waiting)
+    in_background = {message.tool_call_id for message in told if message.role == "user"}
     for output in outputs:
         if any(each.tool_call_id == output.tool_call_id for each in summarised):
             raise InvalidAnswer(
                 f"By snapshot {state.seq} of run {origin_id!r}, the result of "
                 f"{output.tool_call_id!r} has been summarised, so the model would never see "
                 "another. Fork from a snapshot before that summary."
+            )
+        if output.tool_call_id in in_background:
+            raise InvalidAnswer(
+                f"By snapshot {state.seq} of run {origin_id!r}, {output.tool_call_id!r} has ended "
+                "in the background. Fork from a snapshot before its outcome."
             )
         if output.tool_call_id not in calls:
             raise InvalidAnswer(

@@ -23,7 +23,7 @@ from turnwheel.kernel.state import Attempts, GoingBack, RunState, Stop, characte
 from turnwheel.records.model import Message
 from turnwheel.records.packed import PackedLog
 from turnwheel.records.store import Store
-from turnwheel.records.wording import count, joined, said
+from turnwheel.records.wording import brief, count, joined, said
 from turnwheel.runtime.commands import cancel_family, open_run
 from turnwheel.runtime.driver import Driver
 from turnwheel.runtime.io import IO
@@ -216,7 +216,9 @@ def _ending(message: Message) -> dict[str, object]:
     if message.background and not _is_outcome(message):
         return {"outcome": "open", "result": _STILL_OPEN}
     result = result_in(message) if message.background else message.content
-    return {"outcome": message.outcome, "result": result[:_RESULT_CHARACTERS]}
+    if not message.partial:  # A partial failure lists effects, of which none may be left out.
+        result = brief(result, _RESULT_CHARACTERS)
+    return {"outcome": message.outcome, "result": result}
 
 
 def _effects_within(store: Store, run_id: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from contextlib import suppress
 from typing import Any
@@ -16,9 +17,11 @@ from turnwheel.kernel.plan import CallHook, Deciding, Facts
 from turnwheel.kernel.state import HOOK_ERROR, PointInRun, RunState
 from turnwheel.records.model import Message
 from turnwheel.records.runs import RunError
-from turnwheel.records.values import checked_attachments, copy_json, to_json, to_text
+from turnwheel.records.values import checked_attachments, copy_json, json_text, to_json, to_text
 from turnwheel.runtime.io import IO
 from turnwheel.runtime.parts import AgentParts
+
+_ESCAPE = re.compile(r"\\\\|(\\[bfnrt]|\\u00[01][0-9a-f])")
 
 
 def check_input(
@@ -77,7 +80,7 @@ async def check_answers_of_user(
         return text and (await checked(Message.user(text))).content
 
     async def output(given: SuppliedOutput) -> SuppliedOutput:
-        text = to_text(given.output, "A tool output")
+        text = given.output if type(given.output) is str else _readable_json(given.output)
         passed = await checked(Message.user(text, given.images, given.files))
         value = given.output if passed.content == text else _in_place_of(given, passed.content)
         return SuppliedOutput(given.tool_call_id, value, passed.images, passed.files)
@@ -91,10 +94,17 @@ async def check_answers_of_user(
     )
 
 
+def _readable_json(value: Any) -> str:
+    """JSON with real line breaks in its strings, since the `n` of an escape could hide a word."""
+    text = json_text(value)
+    return _ESCAPE.sub(lambda found: json.loads(f'"{found[1]}"') if found[1] else found[0], text)
+
+
 def _in_place_of(given: SuppliedOutput, text: str) -> Any:
     """A program reads an output as a value, so JSON stays JSON if the hook has left it whole."""
-    with suppress(msgspec.DecodeError):
-        return text if type(given.output) is str else msgspec.json.decode(text)
+    if type(given.output) is not str:
+        with suppress(ValueError):
+            return to_json(json.loads(text, strict=False), "The checked output")
     return text
 
 

@@ -46,8 +46,13 @@ class AnswersHeld(Change):
 
 def must_be_held(host: Host, state: RunState, answers: Answers) -> bool:
     """Whether the run is at work, and `answers` are for questions that it has already shown."""
-    is_at_work = state.status is AWAITING_TOOLS and hasattr(host.store, "read_signals")
-    return is_at_work and _are_open(state, answers)
+    is_early = state.status is AWAITING_TOOLS and _are_open(state, answers)
+    if is_early and not hasattr(host.store, "read_signals"):
+        raise RunConflict(
+            f"Run {state.id!r} is at work on other calls, so answer again when it has paused. To "
+            "save an answer now, its store needs the optional member read_signals."
+        )
+    return is_early
 
 
 def _are_open(state: RunState, answers: Answers) -> bool:

@@ -25,14 +25,15 @@ from turnwheel.definition.agent import AgentDefinition, Tools
 from turnwheel.definition.contexts import Deps
 from turnwheel.definition.tools import Delegate, Gate, Tool, refuse_unknown_options
 from turnwheel.errors import AgentError, ConfigError, ToolFailed
-from turnwheel.features.context_edits import is_same
+from turnwheel.features.attachments import attached_to, latest_that_fit
+from turnwheel.features.context_edits import changed_keys, is_same
 from turnwheel.features.sub_agents import PROGRAM_CHANGED, ChildReported, SubAgent
 from turnwheel.kernel.calls import result
 from turnwheel.kernel.changes import CallFinished, Replied, Stopped
 from turnwheel.kernel.open_calls import OpenCall
 from turnwheel.kernel.plan import Facts
 from turnwheel.kernel.state import Origin, RunState, Stop
-from turnwheel.records.model import Message, ModelResponse, ToolCall
+from turnwheel.records.model import File, Image, Message, ModelResponse, ToolCall
 from turnwheel.records.runs import COMPLETED, Duration, RunError, Sleep
 from turnwheel.records.store import Store
 from turnwheel.records.values import MAX_CALLS_PER_TURN, copy_json, json_text, to_json, to_text
@@ -167,7 +168,8 @@ def _value_of(message: Message) -> Any:
     body = _body(message)
     if message.outcome == "ok":
         return body["result"]
-    return ToolFailed(f"{message.name}: {body['error']}", message.outcome or "error")
+    problem = f"{message.name}: {body['error']}"
+    return ToolFailed(problem, message.outcome or "error", message.partial)
 
 
 class Execution:
@@ -335,18 +337,17 @@ class Program(SubAgent):
         """What the inner calls set in the context is saved with the program's result."""
         if child.status is COMPLETED:
             spent = ChildReported(call.id, child.spending)
-            outcome = Outcome(
-                call.id, [spent, CallFinished(_with_attachments(_result(call, child), child))]
-            )
+            message = _with_attachments(call, _result(call, child), child)
+            outcome = Outcome(call.id, [spent, CallFinished(message)])
         else:
             outcome = await super().conclude(parent, call, child)
         before, after = child.parent_context, child.context
         if before is after or is_same(before, after):
             return outcome
-        context = parent.facts.context(evolve(parent.state, context=before), call, None)
-        seen = context.context or {}  # With this, a change by another call meanwhile is noticed.
-        changed = (key for key in after if key not in seen or not is_same(before[key], after[key]))
-        context.writes += [(key, after[key]) for key in changed]
+        as_it_began = evolve(parent.state, context=child.origin.first_context)
+        context = parent.facts.context(as_it_began, call, None)
+        _ = context.context  # Once it counts as read, a change by another since then is a conflict.
+        context.writes += changed_keys(before, after).items()
         return outcome._replace(context=context)
 
     def explain(self, store: Store, child: RunState) -> str:
@@ -398,9 +399,13 @@ def _result(call: OpenCall, child: RunState) -> Message:
     return evolve(message, content=json_text({**_body(message), "edited": edited}))
 
 
-def _with_attachments(message: Message, child: RunState) -> Message:
+def _with_attachments(call: OpenCall, message: Message, child: RunState) -> Message:
     """The function gets only JSON, so the inner calls' images and files go on to the model."""
-    inner = [each for each in child.conversation.messages if each.role == "tool"]
-    images = dict.fromkeys(image for each in inner for image in each.images)
-    files = dict.fromkeys(file for each in inner for file in each.files)
-    return evolve(message, images=(*message.images, *images), files=(*message.files, *files))
+    inner = [message, *(each for each in child.conversation.messages if each.role == "tool")]
+    found = [*dict.fromkeys(item for each in inner for item in attached_to(each))]
+    kept = found if call.is_in_program else latest_that_fit(found)
+    if left_out := len(found) - len(kept):
+        note = f"(The first {left_out:,} of its {len(found):,} attachments are left out, for size.)"
+        message = evolve(message, content=f"{message.content}\n{note}")
+    images = [item for item in kept if isinstance(item, Image)]
+    return evolve(message, images=images, files=[item for item in kept if isinstance(item, File)])

@@ -18,7 +18,7 @@ from turnwheel.errors import (
     StoreError,
 )
 from turnwheel.features.budgets import budget_of
-from turnwheel.features.context_edits import is_same
+from turnwheel.features.context_edits import changed_in_parent
 from turnwheel.kernel.answers import answer_pause, answers_under
 from turnwheel.kernel.calls import TURN_WAS_OVER, failure, result
 from turnwheel.kernel.changes import Answered, CallFinished, CallStarted, CancelReceived, Change
@@ -112,7 +112,7 @@ class SubAgent(Delegate):
             if journal.saved_count:  # An owner that has lost the parent must leave the child alone.
                 await parent.journal.renew(parent.io)
             driver = parent.children[call.id] = self.driver(journal, parent)
-            news = _changed_above(parent.state, child)
+            news = changed_in_parent(parent.state, child)
             await driver.run(Inputs(self._prices(parent), answers, news, deps, ended))
         return child
 
@@ -233,18 +233,6 @@ class ChildReported(Change):
 
     def line(self) -> str:
         return self.call_id
-
-
-def _changed_above(parent: RunState, child: RunState) -> dict[str, Any] | None:
-    """The keys that the parent has set since, so that no gate judges by a value from days ago.
-
-    A key that the child has set itself stays its own.
-    """
-    if parent.context is child.parent_context or not isinstance(parent.context, dict):
-        return None
-    given, own = child.parent_context or {}, child.context or {}
-    untouched = (key for key in parent.context if is_same(given.get(key, ()), own.get(key, ())))
-    return {key: parent.context[key] for key in untouched}
 
 
 async def _once_free(

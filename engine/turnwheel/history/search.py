@@ -341,14 +341,13 @@ class _Group:
 
     def add_run(self, digest: Digest, counts_sub_agents: bool) -> None:
         """A child's run is part of its parent's. So are its waits, but not in the background."""
-        run, longest_calls = digest.run, dict[int, int]()  # The calls of one step may overlap.
+        run = digest.run
         for attempt in digest.requests:
             self.add_usage(attempt)
         for call in digest.own_calls:
             self.add_call(call)
-            longest_calls[call.step] = max(longest_calls.get(call.step, 0), call.took_ms or 0)
         if digest.kind == "root" or (counts_sub_agents and digest.kind != "background"):
-            took_ms = sum(each.took_ms for each in digest.requests) + sum(longest_calls.values())
+            took_ms = sum(each.took_ms for each in digest.requests) + digest.tools_ms
             self.add_one(run.status is FAILED, took_ms if run.status in FINISHED else None)
             self.statuses[run.status.value] += 1
         if digest.kind in ("root", "background"):

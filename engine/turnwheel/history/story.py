@@ -165,8 +165,9 @@ class Hit:
 class Digest:
     """What a run was asked and what it did. `request` is its first message.
 
-    `waited_ms` adds up its ended waits for people. Digests can be added up, because a sub-agent's
-    work is only in that run's digest, and what a fork inherited is only in its origin's.
+    `waited_ms` adds up its ended waits for people, and `tools_ms` the time in which any call ran.
+    Digests can be added up, because a sub-agent's work is only in that run's digest, and what a
+    fork inherited is only in its origin's.
     A search sets `hit` if it looked for text or a call, and a `cursor` from which it can go on.
     """
 
@@ -180,6 +181,7 @@ class Digest:
     kind: RunKind = "root"
     hit: Hit | None = None
     cursor: str | None = field(default=None, eq=False, repr=False)
+    tools_ms: int = 0
 
     @property
     def is_fork(self) -> bool:
@@ -228,6 +230,7 @@ class Story:
         self._now = self._step = self._asked_at = 0
         self._under_way: dict[str | None, Interval] = {}  # Only a call's interval has a key.
         self._tries: dict[str, Interval] = {}  # This is the latest interval of each call.
+        self._ran: list[tuple[int, int]] = []  # Each try that came back has its start and its end.
         self._spent: dict[str, Spending] = {}  # Each sub-agent had spent this at its last report.
         self._questions: dict[str, tuple[WaitKind, int]] = {}  # Each has the time of its asking.
         self._needs_output: set[str] = set()
@@ -274,7 +277,12 @@ class Story:
     def digest(self, run: RunSummary) -> Digest:
         own = [call for call in self.calls.values() if not call.is_inherited]
         figures = self.waited_ms, own, self.attempts
-        return Digest(run, self.request, self.stop_reason, self.version, *figures, self.kind)
+        digest = Digest(run, self.request, self.stop_reason, self.version, *figures, self.kind)
+        counted_to = 0
+        for start, end in sorted(self._ran):
+            digest.tools_ms += max(end - max(start, counted_to), 0)
+            counted_to = max(end, counted_to)
+        return digest
 
     def _take(self, data: Snapshot) -> None:
         self._now, self._trigger, status = data["at"], data["trigger"], data["status"]
@@ -365,6 +373,7 @@ class Story:
         for call in self.calls.values():
             call.is_inherited, call.waited_ms = call.end_seq is not None, 0
         self.attempts, self.waited_ms, self._waiting_since, self._spent = [], 0, None, {}
+        self._ran.clear()
         self._approved.clear()
         self._questions = {
             id: (kind, self._now)
@@ -434,6 +443,7 @@ class Story:
     def _come_back(self, call: Call) -> Interval | None:
         if tried := self._end(call.id):
             call.took_ms = (call.took_ms or 0) + self._now - tried.start_ms
+            self._ran.append((tried.start_ms, self._now))
         return tried
 
     def _report_child(self, data: Snapshot) -> None:

@@ -103,17 +103,17 @@ class Link:
         raise ConfigError(f"The {self._name} lists tools past the limit of {_MAX_PAGES} pages.")
 
     async def call(
-        self, name: str, input: Any, tell: Callable[[str], object], **resent: Any
+        self, name: str, input: Any, tell: Callable[[str], object], as_value: bool, **resent: Any
     ) -> Any:
-        """`tell` is given the server's progress, and `resent` goes to the SDK's `call_tool`."""
+        """`tell` is given the server's progress, and `resent` goes to the SDK's `call_tool`.
+
+        With `as_value`, structured content is given as it is, and not as text for a model.
+        """
 
         async def on_progress(progress: float, total: float | None, message: str | None) -> None:
             count = f"{progress:g} of {total:g}" if total else f"{progress:g}"
-            tell(
-                scrub(
-                    f"{message} ({count})" if message and total else message or count, self._secrets
-                )
-            )
+            text = f"{message} ({count})" if message and total else message or count
+            tell(scrub(text, self._secrets))
 
         client = await self._ready()
         self._calls += 1
@@ -134,7 +134,10 @@ class Link:
         parts = _parts_of(result)
         if result.is_error:
             raise ToolFailed(scrub(_text_of(parts) or "The tool failed.", self._secrets))
-        return _text_of(parts) if all(isinstance(part, str) for part in parts) else parts
+        if not all(isinstance(part, str) for part in parts):
+            return parts
+        has_value = as_value and result.structured_content is not None
+        return _value_of(result) if has_value else _text_of(parts)
 
     async def close(self) -> None:
         async with self._lock:
@@ -333,8 +336,19 @@ def _repeats(structured: Any, result: CallToolResult) -> bool:
     blocks = [block.model_dump(by_alias=True, exclude_none=True) for block in result.content]
     values = [*map(_parsed, texts)]
     shown = [*texts, *values, texts, values, blocks] if result.content else []
+    return structured in shown or _unwrapped(structured) in shown
+
+
+def _value_of(result: CallToolResult) -> Any:
+    """What the server's function returned. Its text shows whether a lone key is only a wrapper."""
+    structured = result.structured_content
+    texts = (_parsed(block.text) for block in result.content if block.type == "text")
+    return structured if structured in texts else _unwrapped(structured)
+
+
+def _unwrapped(structured: Any) -> Any:
     is_wrapped = isinstance(structured, dict) and structured.keys() in ({"result"}, {"content"})
-    return structured in shown or (is_wrapped and next(iter(structured.values())) in shown)
+    return next(iter(structured.values())) if is_wrapped else structured
 
 
 def _parsed(text: str) -> Any:

@@ -223,7 +223,7 @@ class MCPServer:
             interview = msgspec.json.decode(ctx.inquiry.memo, type=_Interview)
             interview.answer(ctx.inquiry.answer)
         while not (question := interview.next_question(self.name)):
-            call = partial(Link.call, **interview.resent())
+            call = partial(Link.call, as_value=ctx.is_in_program, **interview.resent())
             try:
                 return await asyncio.wrap_future(on_loop(self._on_link(call, name, input, tell)))
             except InputRequired as required:

@@ -110,7 +110,8 @@ class OpenTelemetry:
         labels = run.origin.labels
         names = labels if self._labels is True else self._labels or ()
         chosen = {f"turnwheel.label.{name}": labels.get(name) for name in names}
-        return {"gen_ai.conversation.id": run.id, **chosen}
+        conversation_id = run.origin.parent_id if run.origin.background else run.id
+        return {"gen_ai.conversation.id": conversation_id, **chosen}
 
     def _replied(self, response: ModelResponse) -> _Attributes:
         reason = response.finish_reason

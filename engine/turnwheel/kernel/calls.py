@@ -252,7 +252,9 @@ def failure(
 
 
 def refusal(call: OpenCall, reason: str, outcome: CallOutcome = "refused") -> Message:
-    """The result of a call that does not run."""
+    """The result of a call that does not run, or runs no more."""
+    if outcome == "unknown":  # It may have run as a person edited it.
+        return failure(call, reason, outcome)
     return tool_message(call, {"error": reason}, outcome=outcome)
 
 

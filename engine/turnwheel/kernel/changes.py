@@ -211,7 +211,7 @@ class Driven(Change):
         driving.has_own_deps |= self.own_deps
         driving.trace = self.trace or driving.trace
         state.edit_context(self.edits)
-        if self.edits and state.origin.is_sub_agent:
+        if self.edits and state.origin.parent_id:
             from turnwheel.features.context_edits import apply_edits
 
             state.parent_context = apply_edits(state.parent_context, self.edits)

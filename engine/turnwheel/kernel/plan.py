@@ -228,6 +228,7 @@ class Facts:
             self.deps,
             state.origin.labels,
             call.inquiry,
+            call.is_in_program,
         )
 
     def toolbox(self, state: RunState) -> Deciding[Toolbox]:

@@ -400,7 +400,7 @@ class RunState:
     request: Request = Factory(Request)
     spending: Spending = Factory(Spending)
     context: Any = None
-    parent_context: Any = None  # A sub-agent has been given this much of its parent's context.
+    parent_context: Any = None  # A child has been given this much of its parent's context.
     calls: dict[str, OpenCall] = Factory(dict)
     review: Review | None = None
     pause_id: str | None = None

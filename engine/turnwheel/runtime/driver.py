@@ -58,7 +58,7 @@ from turnwheel.runtime.io import (
 from turnwheel.runtime.journal import Journal
 from turnwheel.runtime.leases import keeper
 from turnwheel.runtime.parts import CHOSEN_PER_TURN, UNTRACED, AgentParts, Audience, Inputs, Tracer
-from turnwheel.runtime.reading import load, on_store
+from turnwheel.runtime.reading import on_store
 
 if TYPE_CHECKING:
     from turnwheel.features.deltas import ReplyStream
@@ -157,23 +157,24 @@ class Driver:
     async def _prepare(self, inputs: Inputs) -> Driven:
         state, agent = self.state, self.agent
         overrides = state.driving.overrides | inputs.overrides
-        model, upcoming = agent.model_for(overrides), state.with_context(inputs.context)
-        background = state.origin.background
+        background, context = state.origin.background, inputs.context
+        if background and state.calls:
+            from turnwheel.features.background import catch_up_with_conversation
+
+            context = await self.io.offload(catch_up_with_conversation, self, context)
+        model, upcoming = agent.model_for(overrides), state.with_context(context)
         if state.calls or not background:  # Only to report an outcome, it needs nothing.
             self.facts.deps = await agent.deps_for(self.io, upcoming, inputs.deps)
         # This comes second, so that the secrets to keep out of its error are known.
         if model != CHOSEN_PER_TURN and not background:
             await self._open_client(upcoming, model)
-        if background and callable(agent.definition.tools):
-            store, parent_id = self.journal.host.store, state.origin.parent_id
-            self.facts.caller = await self.io.offload(load, store, parent_id, background.seq)
         return Driven(
             model,
             overrides.max_steps or agent.definition.max_steps,
             agent.definition.version,
             inputs.overrides,
             own_deps=inputs.deps is not None and not self.parent,
-            edits=state.edits_for(inputs.context),
+            edits=state.edits_for(context),
             checks_input=agent.definition.check_input is not None,
         )
 
@@ -407,6 +408,8 @@ class Driver:
 
     async def _perform(self, effect: Dispatch) -> Outcome:
         state, tracer, call = self.state, self.tracer, self.state.calls[effect.call_id]
+        if call.child and call.child.is_in_background:  # It is traced where it runs.
+            tracer = None
         context = self.facts.context(state, call, call.arguments.shown)
         context.on_progress = partial(self._tell_progress, call, state.seq)
         with tracer.tool(state, context) if tracer else UNTRACED as span:

@@ -30,7 +30,8 @@ _BYTES_PER_ITEM = 16
 _GUIDE = """\
 Run Python code that calls the functions below. You get its last expression and what it printed. \
 Do a whole job in one go, with loops and conditions, and give back only what you need. Pass \
-arguments by keyword, with no await. A call that fails or is rejected raises RuntimeError. The \
+arguments by keyword, with no await. A call that fails or is rejected raises RuntimeError. If a \
+function shows no return type, look at one result first: it may be text, even of JSON. The \
 code has no files, network or packages, and keeps no variables for the next time."""
 # This differs each time that code passes a limit, which a replay would take for a change.
 _MEASURED = re.compile(r"(?<=limit exceeded: )[^>\n]+(?=> )")
@@ -142,7 +143,7 @@ class _Script:
         try:
             return {"return_value": await step}
         except ToolFailed as error:
-            if error.outcome == "unknown":  # The code's own retry could repeat the effect.
+            if error.outcome == "unknown" or error.partial:  # A retry could repeat an effect.
                 raise self._failure(f"The code was stopped. {error.message}") from None
             return {"exception": RuntimeError(error.message)}
 

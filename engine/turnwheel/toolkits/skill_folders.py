@@ -66,7 +66,7 @@ def _describe(home: Path) -> tuple[str, str]:
     try:
         # This loader takes every value as text. The blank lines keep its line numbers right.
         fields = yaml.load("\n" * text.count("\n", 0, front.start(1)) + front[1], yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ToolFailed(f"Its YAML is invalid. Quote any value with ': ' in it. {error}") from None
     fields = fields if isinstance(fields, dict) else {}
     name, description = fields.get("name") or home.name, fields.get("description")
