@@ -438,7 +438,7 @@ def test_an_outcome_names_the_limit_that_ended_its_call():
     agent = kit.make(shop, looping.as_tool(background=True), budget=Budget(tokens=1000))
     agent.run('spend {"input": "Go."}', run_id="run")
     settle(agent)
-    assert '"limit_reached": "max_tokens:' in agent.runs.get("run").messages[-2].content
+    assert '"limit_reached": "max_tokens:' in agent.runs.get("run").messages[-1].content
 
 
 def test_a_fork_cannot_replace_a_result_that_has_come_as_an_outcome():
