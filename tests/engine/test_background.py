@@ -452,3 +452,16 @@ def test_a_fork_cannot_replace_a_result_that_has_come_as_an_outcome():
 def test_the_cancel_tools_id_is_refused(refund):
     with pytest.raises(AgentError, match="Rename your tool"):
         kit.make(shop, refund, recorder("cancel_background_call", [])).run("Hello")
+
+
+def test_an_outcome_that_waited_for_a_failed_turn_begins_its_own_after_a_cancel(refund):
+    helper = kit.make(lambda _: ModelError("Down."), id="helper", model_retries=0)
+    agent = kit.make(shop, refund, helper.as_tool())
+    (run_id,) = agent.run("refund", run_id="run").background
+    settle(agent)
+    with pytest.raises(ModelError):
+        agent.follow_up("run", 'helper {"input": "Go."}')
+    agent.continue_run(run_id, approvals=["c1"])
+    agent.runs.cancel("run")
+    settle(agent)
+    assert agent.runs.get("run").output == "It ended: ok."

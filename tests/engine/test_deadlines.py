@@ -132,3 +132,20 @@ def test_a_store_that_cannot_hold_an_early_answer_is_named(clock, monkeypatch):
     agent = kit.make([[first, call("slow", "c2")]], *tools, setup=clock.setup)
     paused = agent.run("Go.")
     assert agent.continue_run(paused, approvals=["c2"]).run.pause and refused
+
+
+def test_an_answer_outlasts_a_worker_that_takes_the_run_just_before_it(monkeypatch):
+    def append(commit):
+        monkeypatch.undo()
+        agent.recover()
+        return store.append(commit)
+
+    paid = []
+    pay = recorder("pay", paid, require_approval=True)
+    agent = kit.make([[call("pay", n=1), call("pay", "c2", n=2)], "Done."], pay)
+    paused, store = agent.run("Go."), agent.runs.store
+    agent.runs.answer(paused, approvals=["c1"])
+    monkeypatch.setattr(store, "append", append)
+    agent.runs.answer(paused.run.id, approvals=["c2"])
+    agent.recover()
+    assert paid == [{"n": 1}, {"n": 2}]

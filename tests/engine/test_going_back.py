@@ -238,3 +238,10 @@ def test_an_edit_keeps_the_notice_that_an_earlier_call_is_held_up():
     agent.follow_up(agent.run("refund", run_id="run"), "Hello")
     settle(agent)
     assert "has held up" in agent.follow_up("run", "Goodbye", replacing=4).messages[5].content
+
+
+def test_a_history_keeps_what_a_person_edited():
+    agent = kit.make(shop, recorder("wire", [], require_approval=True))
+    edit = ToolDecision("c1", input={"amount": 50})
+    done = agent.continue_run(agent.run('wire {"amount": 500}'), approvals=[edit])
+    assert agent.run("Hello", history=done.messages).messages[2].edited_input == edit.input

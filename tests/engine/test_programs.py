@@ -658,3 +658,32 @@ def test_a_program_passes_on_only_as_many_attachments_as_a_request_can_hold():
 def test_a_timeout_that_could_not_be_kept_is_refused():
     with pytest.raises(ConfigError, match="takes no timeout"):
         define_tool(bank([]), timeout=1)
+
+
+def test_a_failure_after_an_inner_program_that_only_read_is_not_partial():
+    async def survey(steps: Steps):
+        await steps.call("look")
+
+    async def job(steps: Steps):
+        await steps.call("survey")
+        raise ValueError
+
+    inner = define_program(survey, tools=[recorder("look", [], read_only=True)])
+    failed = running(job, inner).run("Go.").messages[2]
+    assert (failed.outcome, failed.partial) == ("error", False)
+
+
+def test_keys_given_to_a_background_program_stay_through_its_pauses():
+    async def job(steps: Steps):
+        await steps.call("ask")
+        await steps.call("ask")
+
+    seen = []
+    ask = kit.tool("ask", lambda input, ctx: seen.append(ctx.context), require_approval=True)
+    program = define_program(job, tools=[ask], background=True)
+    agent = kit.make(by_step(call("job"), "Wait.", "Done."), program)
+    (run_id,) = agent.run("Go.", run_id="run", context={"n": 0}).background
+    agent.recover()
+    agent.continue_run(run_id, approvals=["c1/call_1"], context={"n": 10})
+    agent.continue_run(run_id, approvals=["c1/call_2"])
+    assert seen == [{"n": 10}, {"n": 10}] and agent.runs.get("run").run.context == {"n": 10}

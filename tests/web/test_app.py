@@ -25,6 +25,7 @@ from turnwheel import (
     Tool,
     ToolCall,
     ToolDecision,
+    ToolFailed,
     UsageSummary,
     create_agent,
     define_program,
@@ -710,3 +711,42 @@ async def test_a_stopped_reply_stays_so_when_a_message_was_queued(refund):
         await post(web, user("hurry"))
         await web.post("/chat/c/cancel")
         assert (await web.get("/chat/c")).json()[1]["metadata"]["status"] == "stopped"
+
+
+async def test_an_approved_call_of_a_program_is_shown_to_fail_if_it_does():
+    def refund() -> None:
+        raise ToolFailed("No.")
+
+    async def job(steps: Steps):
+        await steps.gather(steps.call("refund"), return_exceptions=True)
+
+    program = define_program(job, tools=[define_tool(refund, require_approval=True)])
+    async with serving([ToolCall("c1", "job", {}), "Sorry."], may="refund", tools=[program]) as web:
+        await post(web, user("hi"))
+        told = events(await post(web, await approving(web)))
+    assert [each["type"] for each in told if "toolCallId" in each] == ["tool-output-error"]
+
+
+async def test_a_page_is_told_that_its_output_for_a_program_has_arrived(refund):
+    async def job(steps: Steps):
+        await steps.call("place")
+        await steps.call("refund", order="A-1")
+
+    program = define_program(job, tools=[Tool.external("place", "Where?", {}), refund])
+    async with serving([ToolCall("c1", "job", {})], may="place", tools=[program]) as web:
+        await post(web, user("hi"))
+        reply = (await web.get("/chat/c")).json()[-1]
+        reply["parts"][-1] |= {"state": "output-available", "output": "Oslo"}
+        (told,) = (each for each in events(await post(web, reply)) if "toolCallId" in each)
+    assert (told["type"], told["providerExecuted"]) == ("tool-output-available", True)
+
+
+async def test_a_reply_from_before_a_background_outcome_cannot_be_asked_for_again():
+    script = [ToolCall("c1", "credit", {}), "On it.", "Credited."]
+    credit = recorder("credit", [], require_approval=True, background=True)
+    async with serving(script, tools=[credit]) as web:
+        await post(web, user("hi"))
+        while not (questions := list(web.agent.runs.questions())):
+            await asyncio.sleep(0.01)
+        await web.agent.acontinue_run(questions[0].run_id, approvals=["c1"])
+        assert (await post(web, user("hi"), trigger="regenerate-message")).status_code == 409

@@ -184,7 +184,12 @@ def checked_history(history: Sequence[Message] | None) -> tuple[Message, ...]:
                 "a system prompt in the definition's instructions."
             )
     return tuple(
-        evolve(checked, hidden=bool(given.hidden), partial=bool(given.partial))
+        evolve(
+            checked,
+            hidden=bool(given.hidden),
+            partial=bool(given.partial),
+            edited_input=to_json(given.edited_input, "An edited input"),
+        )
         for checked, given in zip(messages, history, strict=True)
     )
 

@@ -232,15 +232,15 @@ async def _create(parent: Driver, call: OpenCall, run_id: str) -> None:
     await announce(io, host, journal.state)
 
 
-def catch_up_with_conversation(driver: Driver, keys: dict[str, Any] | None) -> dict[str, Any]:
-    """Read what a drive needs of its conversation. Gives the keys to set, `keys` among them."""
+def catch_up_with_conversation(driver: Driver) -> dict[str, Any]:
+    """Read what a drive needs of its conversation. Gives the keys that have changed there."""
     state, store, origin = driver.state, driver.journal.host.store, driver.state.origin
     assert origin.background and origin.parent_id
     if callable(driver.agent.definition.tools):
         driver.facts.caller = load(store, origin.parent_id, origin.background.seq)
     with suppress(RunNotFound):  # An export may hold this run alone.
-        return changed_in_parent(load(store, origin.parent_id), state) | (keys or {})
-    return keys or {}
+        return changed_in_parent(load(store, origin.parent_id), state)
+    return {}
 
 
 def _budget_left(state: RunState, facts: Facts) -> Budget | None:

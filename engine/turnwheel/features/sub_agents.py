@@ -113,7 +113,7 @@ class SubAgent(Delegate):
                 await parent.journal.renew(parent.io)
             driver = parent.children[call.id] = self.driver(journal, parent)
             news = changed_in_parent(parent.state, child)
-            await driver.run(Inputs(self._prices(parent), answers, news, deps, ended))
+            await driver.run(Inputs(self._prices(parent), answers, None, deps, ended, news))
         return child
 
     async def _open(self, parent: Driver, call: OpenCall, deps: Any) -> Journal:
@@ -320,7 +320,7 @@ def _wind_up(
         return Outcome(call.id, [ChildReported(call.id, spending, [question], f"stop_{child.seq}")])
     cancel_children(host, child)  # Nobody can resume it, so they must not wait for ever.
     # A cancel that came too late to prevent every effect must not read as if nothing had run.
-    is_partial = any(_tools_that_ran(host.store, child))
+    is_partial = any(reach == Reach.WRITES for _, reach in _tools_that_ran(host.store, child))
     was_in_time = child.is_cancelled and not is_partial
     failed = failure(call, problem, "cancelled" if was_in_time else "error")
     ending = CallFinished(evolve(failed, partial=is_partial))
@@ -333,7 +333,8 @@ def _explain(store: Store, child: RunState) -> str:
     problem = f"The sub-agent failed: {cause}"
     if in_doubt := ", ".join(_tools_in_doubt(store, child)):
         return f"{problem}. It may have run: {in_doubt}"
-    if ran := ", ".join(dict.fromkeys(_tools_that_ran(store, child))):
+    names = (name for name, reach in _tools_that_ran(store, child) if reach != Reach.READS)
+    if ran := ", ".join(dict.fromkeys(names)):
         problem += (
             f". These tools had already run, or may have, so do not have that repeated: {ran}"
         )
@@ -350,14 +351,17 @@ def _tools_in_doubt(store: Store, state: RunState) -> Iterator[str]:
             yield call.name
 
 
-def _tools_that_ran(store: Store, state: RunState) -> Iterator[str]:
-    """The tools, at any depth, whose calls are over and had, or may have had, their effects."""
-    results = [*state.conversation.messages, *(call.held_result for call in state.calls.values())]
-    ran = (str(result.name) for result in results if result and result.outcome in ("ok", "unknown"))
-    yield from (name for name in ran if state.conversation.tool_reach.get(name) != Reach.READS)
-    for call_id in state.conversation.call_ids:
+def _tools_that_ran(store: Store, state: RunState) -> Iterator[tuple[str, Reach]]:
+    """The tools, at any depth, whose calls are over and ran, or may have. Each has its reach."""
+    conversation = state.conversation
+    for ran in [*conversation.messages, *(call.held_result for call in state.calls.values())]:
+        if ran and ran.name and ran.outcome in ("ok", "unknown"):
+            yield ran.name, conversation.tool_reach.get(ran.name, Reach.WRITES)
+    for call_id in conversation.call_ids:
         with suppress(RunNotFound):
-            yield from _tools_that_ran(store, load(store, state.child_id(call_id)))
+            child = load(store, state.child_id(call_id))
+            yield from _tools_that_ran(store, child)
+            yield from ((name, Reach.WRITES) for name in _tools_in_doubt(store, child))
 
 
 def forward(state: RunState, parent: str, answers: Answers) -> Answers:

@@ -29,6 +29,7 @@ from turnwheel.records.values import MAX_NAME_CHARS, clean_text
 
 _MESSAGE = {"role", "tool_call_id", "name", "outcome"}
 _ERROR = {"kind", "request_id"}
+_EDITS = ("edits", "inherited")
 # For each field that holds records, their fields that are ids, names of code or fixed words.
 _STRUCTURE = {
     "": {
@@ -46,7 +47,7 @@ _STRUCTURE = {
     "overrides": {"model"},
     "origin": {"run_id"},
     "pending": {"kind"},
-    "edits": {"action"},
+    **dict.fromkeys(_EDITS, {"action"}),  # noqa: RUF024
     "stop": {"kind"},
     "tools": {"id"},
 }
@@ -92,7 +93,7 @@ class Rewriter:
             return {id: self.record(item, name) for id, item in value.items()}
         if (under, name) == ("files", "url"):
             return NO_FILE
-        if (under, name) == ("edits", "path"):
+        if under in _EDITS and name == "path":
             return [*map(self._key, value)]
         return self.record(value, name)
 

@@ -343,7 +343,8 @@ def _value_of(result: CallToolResult) -> Any:
     """What the server's function returned. Its text shows whether a lone key is only a wrapper."""
     structured = result.structured_content
     texts = (_parsed(block.text) for block in result.content if block.type == "text")
-    return structured if structured in texts else _unwrapped(structured)
+    is_wrapped = structured not in texts and (_repeats(structured, result) or not result.content)
+    return _unwrapped(structured) if is_wrapped else structured
 
 
 def _unwrapped(structured: Any) -> Any:

@@ -176,7 +176,10 @@ class Created(Change):
 
 @define(repr=False)
 class Driven(Change):
-    """A driver takes the run, with its definition's version and any new overrides or context."""
+    """A driver takes the run, with its definition's version and any new overrides or context.
+
+    `inherited` is what a child takes in from its parent's context. It comes before `edits`.
+    """
 
     trigger = "drive"
 
@@ -188,6 +191,7 @@ class Driven(Change):
     trace: str | None = None
     edits: Sequence[ContextEdit] = ()
     checks_input: bool = False
+    inherited: Sequence[ContextEdit] = ()
 
     def apply(self, state: RunState) -> None:
         driving, attempts, lost = state.driving, state.request.attempts, state.calls_in_flight
@@ -210,11 +214,11 @@ class Driven(Change):
         driving.checks_input = self.checks_input
         driving.has_own_deps |= self.own_deps
         driving.trace = self.trace or driving.trace
-        state.edit_context(self.edits)
-        if self.edits and state.origin.parent_id:
+        if self.inherited:
             from turnwheel.features.context_edits import apply_edits
 
-            state.parent_context = apply_edits(state.parent_context, self.edits)
+            state.parent_context = apply_edits(state.parent_context, self.inherited)
+        state.edit_context([*self.inherited, *self.edits])
 
     def event(self, state: RunState) -> Described:
         return "run.started" if state.driving.drives == 1 else "run.resumed", {"model": self.model}
@@ -281,6 +285,9 @@ class CancelReceived(Change):
         state.is_cancelling = True
         # A background run must go on, to tell its conversation of the cancel.
         state.has_next_turn = bool(self.going_back or state.origin.background)
+        # Outcomes that waited for a failed turn now begin theirs, as they would have after this.
+        waiting = state.conversation.waiting if state.has_stopped else ()
+        state.has_next_turn |= len(waiting) > 0 and all(each.background for each in waiting)
         if not (asked := self.going_back):
             return
         conversation, earlier = state.conversation, state.going_back

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+from attrs import evolve
 
 from turnwheel.errors import ConfigError, InvalidValue, RunConflict, RunNotFound
 from turnwheel.kernel.answers import answer_pause
@@ -17,7 +18,7 @@ from turnwheel.kernel.changes import Answered, CancelReceived, Created, Driven, 
 from turnwheel.kernel.decide import cancellation, next_turn
 from turnwheel.kernel.open_calls import Answers
 from turnwheel.kernel.plan import Facts
-from turnwheel.kernel.results import summary_of
+from turnwheel.kernel.results import asks_a_person, summary_of
 from turnwheel.kernel.state import GoingBack, Overrides, RunState
 from turnwheel.records.model import Message
 from turnwheel.records.runs import FINISHED
@@ -26,6 +27,8 @@ from turnwheel.runtime.io import BLOCKING, IO, finish, resolve
 from turnwheel.runtime.journal import Host, Journal, SignalBody
 from turnwheel.runtime.parts import AgentParts, Inputs
 from turnwheel.runtime.reading import load, on_store
+
+_WAITS_FOR_A_WORKER = (0.01, 0.05, 0.2)
 
 
 async def create(
@@ -117,8 +120,20 @@ async def check_answers(io: IO, journal: Journal, answers: Answers) -> Answered:
 
 
 async def answer(io: IO, host: Host, run_id: str, answers: Answers) -> RunState:
-    """Save answers, and leave the run for a worker."""
+    """Save answers, and leave the run for a worker. They fit only what it asks as they come."""
     journal = await open_root(io, host, run_id)
+    asked = journal.state.latest_pause
+    pause_id = answers.pause_id or (asked.pause_id if asked else None)
+    for seconds in _WAITS_FOR_A_WORKER if asks_a_person(journal.state) else ():
+        with suppress(RunConflict):  # A worker has just taken the run, for an earlier answer.
+            return await _answer(io, journal, answers)
+        await io.sleep(seconds)
+        journal, answers = await open_root(io, host, run_id), evolve(answers, pause_id=pause_id)
+    return await _answer(io, journal, answers)
+
+
+async def _answer(io: IO, journal: Journal, answers: Answers) -> RunState:
+    host = journal.host
     if state := await answer_ahead(io, journal, answers):
         return await announce(io, host, state)
     journal.record(await check_answers(io, journal, answers))
@@ -243,7 +258,7 @@ def context_keys(state: RunState, context: Any) -> dict[str, Any] | None:
 async def cancel(io: IO, host: Host, run_id: str) -> RunState:
     """Cancel a root run that has not completed, and its sub-agents."""
     state = await io.offload(cancel_family, host, (await open_root(io, host, run_id)).state)
-    return await announce(io, host, state) if state.origin.background else state
+    return await announce(io, host, state)
 
 
 def cancel_family(host: Host, state: RunState) -> RunState:

@@ -157,12 +157,13 @@ class Driver:
     async def _prepare(self, inputs: Inputs) -> Driven:
         state, agent = self.state, self.agent
         overrides = state.driving.overrides | inputs.overrides
-        background, context = state.origin.background, inputs.context
+        background, inherited = state.origin.background, inputs.inherited
         if background and state.calls:
             from turnwheel.features.background import catch_up_with_conversation
 
-            context = await self.io.offload(catch_up_with_conversation, self, context)
-        model, upcoming = agent.model_for(overrides), state.with_context(context)
+            inherited = await self.io.offload(catch_up_with_conversation, self)
+        caught_up = state.with_context(inherited)
+        model, upcoming = agent.model_for(overrides), caught_up.with_context(inputs.context)
         if state.calls or not background:  # Only to report an outcome, it needs nothing.
             self.facts.deps = await agent.deps_for(self.io, upcoming, inputs.deps)
         # This comes second, so that the secrets to keep out of its error are known.
@@ -174,7 +175,8 @@ class Driver:
             agent.definition.version,
             inputs.overrides,
             own_deps=inputs.deps is not None and not self.parent,
-            edits=state.edits_for(context),
+            inherited=state.edits_for(inherited),
+            edits=caught_up.edits_for(inputs.context),
             checks_input=agent.definition.check_input is not None,
         )
 

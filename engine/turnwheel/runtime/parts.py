@@ -120,6 +120,7 @@ class Inputs(NamedTuple):
     context: dict[str, Any] | None = None
     deps: Any = None
     ended: Collection[str] = ()  # These of a sub-agent's questions have expired at its root.
+    inherited: dict[str, Any] | None = None  # These keys have changed in a sub-agent's parent.
 
     def __repr__(self) -> str:
         return "Inputs(...)"  # A traceback's locals must not show `deps`.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from turnwheel.definition.contexts import Deps, RuntimeContext
 from turnwheel.records.model import ToolCall
 from turnwheel.records.values import check_labels, to_json
+from turnwheel.runtime.process import random_id
 
 if TYPE_CHECKING:
     from turnwheel.testing.client_contract import ClientContract
@@ -33,7 +34,7 @@ def tool_context(
     """A context for a tool's unit test. Its `updates` are then what the tool has set."""
     call, stored = ToolCall("call_1", "tool", {}), to_json(context, "The context")
     checked = check_labels(labels or {})
-    return RuntimeContext("run", "agent", 0, stored, call, "key-call_1", None, deps, checked)
+    return RuntimeContext("run", "agent", 0, stored, call, random_id(), None, deps, checked)
 
 
 def __getattr__(name: str) -> Any:

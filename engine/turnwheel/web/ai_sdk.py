@@ -91,6 +91,7 @@ def read_request(body: bytes) -> tuple[Incoming, StreamWriter]:
         replaces=target.id if is_edited else request.replaces,
         keeps={each.id for each in messages} if request.tools and request.messages else None,
         regenerates=regenerates,
+        holds_no_more=not request.message,
     )
     return incoming, StreamWriter()
 
@@ -187,11 +188,6 @@ class StreamWriter(Writer):
         self.headers = {"x-vercel-ai-ui-message-stream": "v1"}
         self.continues = continued.id if continued else None
         self._parts = continued.parts if continued else []
-        self._rejected = {
-            part.tool_call_id
-            for part in self._parts
-            if part.approval and part.approval.approved is False
-        }
         self._is_in_step = self._is_step_empty = False
 
     def begin_reply(self, transcript: Transcript, prompt: Prompt) -> str:
@@ -243,8 +239,7 @@ class StreamWriter(Writer):
             yield event("tool-input-available", **whose, toolName=call.name, input=call.input)
         if call.state == "asking":
             yield event("tool-approval-request", toolCallId=call.id, approvalId=call.approval_id)
-        elif call.state == "rejected" or (call.id in self._rejected and "/" in call.id):
-            # How a sub-agent's call ended is not in the transcript, but the client knows a refusal.
+        elif call.state == "rejected":
             yield event("tool-output-denied", toolCallId=call.id)
         elif call.state == "done":
             yield event("tool-output-available", **whose, output=_output(call))
@@ -282,7 +277,8 @@ def _their_step(parts: Sequence[_Part], step: Step | None) -> Step | None:
             call = stored.get(id) or Call(id, "", None)
             is_current = part.state == _STATES[call.state] and call.state != "asking"
             is_current &= part.provider_executed == _whose(call)["providerExecuted"]
-            is_settled = id not in stored and (part.state or "").startswith("output-")
+            has_ended = (part.state or "").startswith("output-") and part.provider_executed
+            is_settled = has_ended and id not in stored
             calls += [] if is_settled else [call if is_current else evolve(call, state="answered")]
     has_thought = any(part.type == "reasoning" for part in parts)
     if not (text or has_thought or any(call.id in stored for call in calls)):

@@ -102,7 +102,8 @@ class Incoming:
 
     `replaces` is the id of a message that is edited. A client that edits by dropping messages
     gives the ids of those that it `keeps`. One that asks for another reply to `message` says
-    `regenerates`, or `implies_regenerate` if it may only have missed the reply.
+    `regenerates`, or `implies_regenerate` if it may only have missed the reply. If it
+    `holds_no_more` than up to `message`, it cannot mean the reply to a later background outcome.
     """
 
     chat_id: str
@@ -112,6 +113,7 @@ class Incoming:
     keeps: set[str] | None = None
     regenerates: bool = False
     implies_regenerate: bool = False
+    holds_no_more: bool = False
 
 
 def well_formed(body: bytes) -> bytes:
@@ -211,7 +213,8 @@ class Chat:
         saved = next((prompt for prompt in _said(transcript) if prompt.id == id), None)
         if saved and await self._is_reworded(state, saved, message):
             return await self._send(transcript, message, random_id(), saved)
-        if incoming.regenerates and saved != next(_said(transcript)):
+        latest = next(transcript.prompts() if incoming.holds_no_more else _said(transcript))
+        if incoming.regenerates and saved != latest:
             raise HTTPException(409, "Only the latest reply can be asked for again.")
         return None
 

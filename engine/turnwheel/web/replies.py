@@ -9,8 +9,6 @@ from contextlib import ExitStack, aclosing
 from itertools import takewhile
 from typing import Protocol
 
-from attrs import evolve
-
 from turnwheel.features.going_back import WentBack
 from turnwheel.kernel.changes import Change
 from turnwheel.records.model import Citation
@@ -100,6 +98,8 @@ class ReplyStream(ChatStream):
         self._next: int | None = None  # The messages from this index on may still change.
         self._shown_through = -1
         self._calls: dict[str, Call] = {}
+        # These calls of sub-agents ask no more. Only their own runs say how they came out.
+        self._inner_calls: dict[str, tuple[int, Call]] = {}
         self._draft: dict[str, list[str]] = {}
         self._draft_index, self._open_kind = -1, ""
         self._is_overtaken = False
@@ -110,7 +110,13 @@ class ReplyStream(ChatStream):
         async with aclosing(self.following()) as chunks:
             async for chunk in chunks:
                 yield chunk
-        yield "".join(self._ending()) if self._is_whole else self._writer.broken_off()
+        if not self._is_whole:
+            yield self._writer.broken_off()
+            return
+        for index, call in self._inner_calls.values():
+            ended = await self.io.offload(self.transcript.inner_call, self.host.store, call)
+            yield "".join(self._writer.call(index, ended, call))
+        yield "".join(self._ending())
 
     @property
     def is_done(self) -> bool:
@@ -160,7 +166,7 @@ class ReplyStream(ChatStream):
                 break
             yield from self._show(entry)
             standing.update(call.id for call in entry.calls)
-        yield from self._close_calls_except(standing)
+        self._put_by_calls_except(standing)
         if not self.state.is_cancelling:  # A cancel goes on to save the text that was shown.
             yield from self._take_back()
 
@@ -185,7 +191,9 @@ class ReplyStream(ChatStream):
             yield from self._finish_draft(step)
             self._shown_through = step.index
         for call in step.calls:
+            _, put_by = self._inner_calls.pop(call.id, (0, None))
             if call != (before := self._calls.get(call.id)):
+                before = before or put_by
                 yield from self._writer.call(step.index, call, before)
                 self._calls[call.id] = call
 
@@ -204,12 +212,12 @@ class ReplyStream(ChatStream):
             yield from self._writer.begin_step(step.index)
         self._draft, self._open_kind = {}, ""
 
-    def _close_calls_except(self, standing: set[str]) -> Iterator[str]:
+    def _put_by_calls_except(self, standing: set[str]) -> None:
         """A sub-agent's call is in the transcript only while it asks."""
         for id in self._calls.keys() - standing:
             call = self._calls.pop(id)
             if call.state in ("asking", "for_the_page", "answered"):
-                yield from self._writer.call(self._shown_through, evolve(call, state="done"), call)
+                self._inner_calls[id] = self._shown_through, call
 
     def _say(self, kind: str, index: int, text: str) -> Iterator[str]:
         if kind != self._open_kind:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain, takewhile
 from typing import Any, Literal, NamedTuple
 
 from attrs import define, evolve, frozen
 
+from turnwheel.errors import RunNotFound
 from turnwheel.features.background import result_in
 from turnwheel.kernel.open_calls import OpenCall
 from turnwheel.kernel.results import waits_of
@@ -19,7 +21,7 @@ from turnwheel.records.model import CallOutcome, Citation, Message, ToolCall
 from turnwheel.records.runs import COMPLETED, PAUSED
 from turnwheel.records.store import Store
 from turnwheel.runtime.journal import SignalBody
-from turnwheel.runtime.reading import on_store
+from turnwheel.runtime.reading import load, on_store
 
 CallState = Literal["called", "asking", "for_the_page", "answered", "done", "failed", "rejected"]
 Status = Literal["running", "waiting", "queued", "overtaken", "completed", "stopped", "failed"]
@@ -195,6 +197,21 @@ class Transcript:
         )
         return {question.id: question for question in asked}
 
+    def inner_call(self, store: Store, shown: Call) -> Call:
+        """How a sub-agent's call that has been answered stands, without its output."""
+        *parents, id = shown.id.split("/")
+        state = self.state
+        with suppress(RunNotFound):
+            for parent in parents:
+                state = load(store, state.child_id(parent))
+        results = (m for m in reversed(state.conversation.messages) if m.tool_call_id == id)
+        if result := next(results, None):
+            ended = self._closed_call(ToolCall(id, shown.name, shown.input), result)
+            return evolve(shown, state=ended.state, error=ended.error)
+        if id in state.calls and not state.calls[id].may_have_run:
+            return evolve(shown, state="called")
+        return evolve(shown, state="failed", error=_CALL_ERRORS["unknown"])
+
     @property
     def _messages(self) -> Sequence[Message]:
         return self.state.conversation.messages
@@ -253,6 +270,9 @@ class Transcript:
             if not (outcome := self._outcome_of(call, index)):
                 return None  # A fork does not inherit it, so nothing true can be said.
             result = evolve(outcome, content=result_in(outcome))
+        return self._closed_call(call, result)
+
+    def _closed_call(self, call: ToolCall, result: Message) -> Call:
         shown = partial(Call, call.id, call.name, result.input_of(call))
         if error := _PARTLY_DONE if result.partial else _CALL_ERRORS.get(result.outcome):
             return shown("rejected" if result.outcome == "rejected" else "failed", error=error)
