@@ -249,3 +249,13 @@ def test_a_database_that_locks_midway_stops_the_run(sqlite_url, tmp_path, ledger
     assert "email1" in kit.results(caught.value.result)
     other.close()
     assert ledger.effects() == {"email1": 1}
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_cancel_covers_a_message_that_a_crash_left_waiting(is_cancelled):
+    agent = kit.make(["Hello."])
+    (agent.submit if is_cancelled else agent.run)("Hi.", run_id="run")
+    agent.runs.cancel("run")
+    agent.runs.store.signal("run", b'{"message": {"role": "user", "content": "Pay."}}')
+    assert agent.runs.cancel("run").run.stop_reason == "cancelled"
+    assert agent.recover("run") == []

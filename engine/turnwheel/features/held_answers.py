@@ -22,9 +22,9 @@ from turnwheel.records.runs import AWAITING_TOOLS, PAUSED
 from turnwheel.records.store import Store
 from turnwheel.records.wording import joined
 from turnwheel.runtime.commands import leave_signal
-from turnwheel.runtime.journal import Host, Journal, SignalBody
+from turnwheel.runtime.journal import Host, Journal, SignalBody, read_signals
 from turnwheel.runtime.process import random_id
-from turnwheel.runtime.reading import load, on_store
+from turnwheel.runtime.reading import load
 
 
 @define
@@ -74,10 +74,10 @@ def send_ahead(host: Host, state: RunState, answers: Answers) -> RunState:
         answers, pause_id=answers.pause_id or _as_if_paused(state).pause_id, key=random_id()
     )
     leave_signal(host, state.id, SignalBody(answers=answers))
-    waiting = on_store(host.store.read_signals, state.id)  # type: ignore[attr-defined]
+    waiting = read_signals(host.store, state.id)
     state = load(host.store, state.id)
     held = evolve(state)
-    for body in map(SignalBody.of, waiting):
+    for body in waiting:
         if body.answers and _can_hold(held, body.answers):
             held.held_answers += (body.answers,)
     if answers not in held.held_answers and answers.key not in state.conversation.keys:

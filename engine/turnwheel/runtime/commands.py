@@ -24,7 +24,7 @@ from turnwheel.records.model import Message
 from turnwheel.records.runs import FINISHED
 from turnwheel.records.values import check_name, to_json
 from turnwheel.runtime.io import BLOCKING, IO, finish, resolve
-from turnwheel.runtime.journal import Host, Journal, SignalBody
+from turnwheel.runtime.journal import Host, Journal, SignalBody, read_signals
 from turnwheel.runtime.parts import AgentParts, Inputs
 from turnwheel.runtime.reading import load, on_store
 
@@ -263,7 +263,8 @@ async def cancel(io: IO, host: Host, run_id: str) -> RunState:
 
 def cancel_family(host: Host, state: RunState) -> RunState:
     """Cancel a run, and its sub-agents at every depth. A repeat finishes what a crash cut short."""
-    if state.can_be_cancelled:
+    # A message that waits as a signal would set even a finished run going again.
+    if state.can_be_cancelled or read_signals(host.store, state.id):
         state = leave_signal(host, state.id, SignalBody(turn=state.conversation.turn.number))
     cancel_children(host, state)
     return state

@@ -98,6 +98,12 @@ class SignalBody:
         return Received(message, self.key, edits, self.spending)
 
 
+def read_signals(store: Store, run_id: str) -> list[SignalBody]:
+    """What a busy run has been sent and not yet saved. Read it before the run, to miss nothing."""
+    read = getattr(store, "read_signals", None)
+    return [*map(SignalBody.of, on_store(read, run_id))] if read else []
+
+
 class Journal:
     """Records changes, and commits them in batches. The first commit takes the lease."""
 

@@ -26,6 +26,7 @@ from turnwheel.records.values import check_labels, check_name
 from turnwheel.runtime import commands
 from turnwheel.runtime.aio import AsyncIO
 from turnwheel.runtime.channels import APP_LABEL, announce_everywhere, run_topic
+from turnwheel.runtime.journal import read_signals
 from turnwheel.runtime.process import random_id
 from turnwheel.runtime.reading import load
 from turnwheel.web.transcript import (
@@ -35,7 +36,6 @@ from turnwheel.web.transcript import (
     Prompt,
     Rights,
     Transcript,
-    read_signals,
 )
 
 CHAT_LABELS = {APP_LABEL: "chat"}

@@ -14,12 +14,12 @@ from turnwheel.kernel.changes import CancelReceived, Change
 from turnwheel.records.store import Store
 from turnwheel.runtime.aio import AsyncIO
 from turnwheel.runtime.channels import listening, mirror, notifies
-from turnwheel.runtime.journal import Host
+from turnwheel.runtime.journal import Host, read_signals
 from turnwheel.services.live import LONGEST_WAIT_SECONDS
 from turnwheel.web.ai_sdk import Json, event, history
 from turnwheel.web.chats import Chat
 from turnwheel.web.replies import KEEP_ALIVE, ChatStream
-from turnwheel.web.transcript import Transcript, read_signals
+from turnwheel.web.transcript import Transcript
 
 _POLL_SECONDS = 1.0
 _RECHECK_SECONDS = 600.0  # A writer can die between its commit and the news of it.

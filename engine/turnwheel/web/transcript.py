@@ -21,7 +21,7 @@ from turnwheel.records.model import CallOutcome, Citation, Message, ToolCall
 from turnwheel.records.runs import COMPLETED, PAUSED
 from turnwheel.records.store import Store
 from turnwheel.runtime.journal import SignalBody
-from turnwheel.runtime.reading import load, on_store
+from turnwheel.runtime.reading import load
 
 CallState = Literal["called", "asking", "for_the_page", "answered", "done", "failed", "rejected"]
 Status = Literal["running", "waiting", "queued", "overtaken", "completed", "stopped", "failed"]
@@ -136,12 +136,6 @@ class Rights:
 
     def allows(self, question: Question) -> bool:
         return question.call.name in (self.may_approve if question.is_approval else self.may_answer)
-
-
-def read_signals(store: Store, run_id: str) -> list[SignalBody]:
-    """What a busy run has been sent and not yet saved. Read it before the run, to miss nothing."""
-    read = getattr(store, "read_signals", None)
-    return [*map(SignalBody.of, on_store(read, run_id))] if read else []
 
 
 @define
