@@ -351,3 +351,11 @@ def test_a_runs_time_adds_up_calls_that_ran_one_after_another():
     agent = make([[call("slow", f"c{n}") for n in range(5)], "Done."], slow, setup=clock.setup)
     agent.run("Go.")
     assert [row.p50_ms for row in agent.runs.stats("agent")] == [5000]
+
+
+def test_a_copy_of_a_withdrawn_call_waits_for_its_approval_in_the_timeline():
+    agent, other = make([call("pay")], recorder("pay", [], require_approval=True)), make([])
+    with closing(agent.stream(run=agent.run("Go.", run_id="run"), approvals=["c1"])) as stream:
+        next(event for event in stream if event.event_type == "tool.started")
+    copy = other.runs.load(agent.runs.export("run"))
+    assert other.runs.timeline(copy)[-1].name == copy.run.pause.kind == "tool_approval"

@@ -61,12 +61,14 @@ def told_failed(request):
     """The calls of the latest reply that the model has been told failed, and no more than that."""
     asked = next((m.tool_calls for m in reversed(request.messages) if m.role == "assistant"), ())
     errors = {m.tool_call_id: m.content for m in request.messages if m.is_error}
+    notes = "".join(m.content for m in request.messages if m.background)  # An edit leaves one.
     return [
         evolve(each, id="c1")
         for each in asked
         if each.id in errors
         and each.name in ("write", "pay", "charge", "wire", "hang")
         and not re.search("may or may not have run|cut off", errors[each.id])
+        and not re.search(rf'"intent": {each.input["intent"]}\b', notes)
     ]
 
 

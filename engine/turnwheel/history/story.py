@@ -322,6 +322,8 @@ class Story:
         if interval := self._under_way.pop(call_id, None):
             interval.end_ms, interval.end_seq = self._now, self.seq
             interval.outcome = self._trigger
+            if call_id and self._trigger != "withdraw_call":
+                self._approved.pop(call_id, None)
         return interval
 
     # The run.
@@ -425,7 +427,6 @@ class Story:
     def _start_call(self, data: Snapshot) -> None:
         call = self.calls[data["call_id"]]
         call.is_delegated = data.get("child", False)
-        self._approved.pop(call.id, None)
         self._tries[call.id] = self._begin("tool", call.name, call.step, call.id)
 
     def _end_try(self, data: Snapshot) -> None:
