@@ -1,6 +1,7 @@
 """A coding agent with a todo list, skills, and files and git from MCP servers.
 
-    pip install mcp-server-git && npm install -g @modelcontextprotocol/server-filesystem
+    pip install mcp-server-git  # With a Git before 2.52, add "gitpython<3.3".
+    npm install -g @modelcontextprotocol/server-filesystem
     python coder.py REPOSITORY "Fix the typo in README.md and commit it"
 
 It asks before every change. Stop it at any point, and run the same command to go on.
