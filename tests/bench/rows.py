@@ -114,6 +114,8 @@ def guard_rows():
         work, none = Work(store, 2, runs=100_000), ("with none", {"runs": 0})
         title = f"An idle sweep with 100,000 sleeping runs, {name}"
         yield guard(f"sweep-{store}", title, work, *none, 1.3, "browsing:idle_sweep", "sweep")
+        title = f"List the questions among 100,000 sleeping runs, {name}"
+        yield guard(f"questions-{store}", title, work, *none, 1.3, "browsing:questions", "list")
     work, small = Work("sqlite", 2, runs=100_000), ("100 runs", {"runs": 100})
     title = "The inspector's list of 100,000 runs"
     yield guard("ui-list", title, work, *small, 3, "browsing:run_list", "page")

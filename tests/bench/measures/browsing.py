@@ -8,9 +8,10 @@ import httpx
 from attrs import evolve
 
 from tests.bench.contenders import open_contender
+from tests.bench.contenders.turnwheel import Model
 from tests.bench.measures import mean_seconds, new_id, warmed_up
 from tests.bench.work import ANSWER, require
-from turnwheel import Commit
+from turnwheel import Commit, Sleep, create_agent, define_tool
 
 WANTED = 50  # paused runs under the label, spread evenly, whatever the store's size
 LISTED = 20
@@ -123,3 +124,30 @@ def idle_sweep(job):
 
     check(contender.agent.recover())
     return lambda: {"sweep": mean_seconds(contender.agent.recover, check)}
+
+
+def questions(job):
+    """A list of what waits for a person, among `work.runs` runs that are paused on a timer."""
+    contender = warmed_up(job)
+
+    def lookup(n: int) -> Sleep:
+        return Sleep(86_400)
+
+    napper = evolve(contender.agent.definition, tools=[define_tool(lookup)])
+    source = create_agent(napper, store="memory:", client=Model(contender))
+    sleeper = source.run(contender.work.prompt).run
+    require(sleeper.status == "paused", "the sleeper did not pause")
+    copy = copier(source.runs, sleeper.id)
+    sleepers = (evolve(copy(new_id()), asks=False) for _ in range(contender.work.runs))
+    append_all(contender.runs, sleepers)
+    gated = open_contender(job | {"work": contender.work._replace(gated=True)})
+    wanted = {gated.run(new_id()).run.id for _ in range(LISTED)}
+
+    def action():
+        return {question.run_id for question in contender.runs.questions()}
+
+    def check(found):
+        require(found == wanted, "the wrong questions were listed")
+
+    check(action())
+    return lambda: {"list": mean_seconds(action, check)}
